@@ -1,0 +1,42 @@
+// What a test may ask of the fake driver beyond the CUDA API. Plain C linkage, so that Python
+// reaches it through ctypes.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+
+extern "C" {
+
+/// Queues a gate on `stream`: later work there does not run until the gate is opened.
+uint64_t fake_cuda_hold(CUstream stream);
+void fake_cuda_open(uint64_t gate);
+
+/// Queues `kernel(argument)` on `stream`. It runs late, on whichever thread forces the stream, and
+/// may call only fake_cuda_backing.
+CUresult fake_cuda_launch(CUstream stream, void (*kernel)(void*), void* argument);
+
+/// A CPU address for the device bytes at `pointer`, or null if they are not mapped.
+void* fake_cuda_backing(CUdeviceptr pointer);
+
+/// Runs all queued work that no gate holds back.
+void fake_cuda_drain();
+
+/// How many times this process has called `function`, a base name such as "cuMemHostRegister".
+uint64_t fake_cuda_calls(const char* function);
+
+/// After `skip` more calls of `function`, the next `count` fail with `result` and do nothing.
+void fake_cuda_fail(const char* function, CUresult result, uint64_t skip, uint64_t count);
+
+/// How many of `kind` this process holds now: "events", "streams", "contexts", "handles",
+/// "mappings", "reservations", "registrations", "allocations" or "ipc".
+uint64_t fake_cuda_live(const char* kind);
+
+/// How many async copies touched pageable memory, and so may have blocked their caller.
+uint64_t fake_cuda_pageable_copies();
+
+/// Misuse that a real driver leaves undefined, or punishes later, one line each. Copies up to
+/// `capacity - 1` bytes and a NUL to `text`, forgets them, and returns how many there were.
+uint64_t fake_cuda_take_violations(char* text, size_t capacity);
+}
