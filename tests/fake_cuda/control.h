@@ -7,6 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 
+/// What new device memory holds: in all of its first 16 MiB, then in 4 KiB of each 64, and at its
+/// end.
+inline constexpr unsigned char kFakeCudaPoison = 0xDB;
+
 extern "C" {
 
 /// Queues a gate on `stream`: later work there does not run until the gate is opened.

@@ -1,0 +1,20 @@
+add_library(fake_cuda SHARED
+  address_space.cc allocation.cc capture.cc config.cc context.cc control.cc copy.cc device.cc
+  driver.cc errors.cc event.cc host.cc lookup.cc physical.cc stream.cc vmm.cc work.cc)
+target_link_libraries(fake_cuda PUBLIC mtier_cuda_headers PRIVATE Threads::Threads)
+# Never unloaded, since its fork handler and its state must outlive any dlclose.
+target_link_options(fake_cuda PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+  "LINKER:-Bsymbolic-functions" "LINKER:-z,nodelete")
+set_target_properties(fake_cuda PROPERTIES
+  OUTPUT_NAME cuda
+  SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/fake_cuda"
+  CXX_VISIBILITY_PRESET default
+  LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+
+add_executable(fake_cuda_test memory_test.cc stream_test.cc)
+target_link_libraries(fake_cuda_test PRIVATE fake_cuda GTest::gtest_main Threads::Threads)
+# An RPATH, unlike a RUNPATH, wins over a real driver in LD_LIBRARY_PATH.
+target_link_options(fake_cuda_test PRIVATE "LINKER:--disable-new-dtags")
+add_test(NAME fake_cuda_test COMMAND fake_cuda_test)
