@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/sizes.h"
+
+namespace mtier {
+
+inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
+
+uint64_t PageBytes();
+
+/// A shared, writable mapping of a whole file, aligned so that its huge pages map as such.
+class Mapping {
+ public:
+  Mapping(int fd, uint64_t size);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  uint64_t size() const { return size_; }
+
+ private:
+  std::byte* data_;
+  uint64_t size_;
+};
+
+}  // namespace mtier

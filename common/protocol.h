@@ -1,0 +1,23 @@
+// Constants of the protocol that the .proto files cannot express.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mtier {
+
+inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr char kSideSocketSuffix[] = ".fd";
+inline constexpr char kTokenHeader[] = "mtier-token";
+inline constexpr char kSystemSocket[] = "/run/mtier/mtierd.sock";
+/// Follows $XDG_RUNTIME_DIR.
+inline constexpr char kUserSocketSuffix[] = "/mtier/mtierd.sock";
+
+inline constexpr size_t kMaxPacketBytes = size_t{16} << 10;
+inline constexpr size_t kMaxJobBytes = 256;
+inline constexpr size_t kMaxCommandBytes = 1024;
+inline constexpr size_t kMaxBankNameBytes = 64;
+/// Of a bank, a segment or a block. Sums of a few such sizes cannot overflow.
+inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50;
+
+}  // namespace mtier
