@@ -1,0 +1,30 @@
+#include "daemon/banks/bank.h"
+
+#include "common/failure.h"
+#include "common/sizes.h"
+#include "daemon/banks/gpu/gpu_bank.h"
+#include "daemon/banks/host/host_bank.h"
+
+namespace mtier::daemon {
+
+std::unique_ptr<Bank> OpenBank(const BankConfig& config) {
+  return config.kind == BankKind::kGpu ? OpenGpuBank(config.settings)
+                                       : OpenHostBank(config.settings);
+}
+
+uint64_t ReadCapacity(const Setting& size, uint64_t granularity, uint64_t most,
+                      std::string_view what) {
+  if (size.value.empty()) size.Reject("is missing. Give one such as 8GiB or 25%");
+  const uint64_t bytes = size.Size(most);
+  if (bytes < granularity) {
+    size.Reject(fmt::format("{} is less than the smallest segment, {}. Is the unit missing?",
+                            FormatSize(bytes), FormatSize(granularity)));
+  }
+  if (bytes > most) {
+    size.Reject(fmt::format("{} is more than the {} {}. Make the bank smaller", FormatSize(bytes),
+                            FormatSize(most), what));
+  }
+  return RoundDown(bytes, granularity);
+}
+
+}  // namespace mtier::daemon

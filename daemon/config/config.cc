@@ -1,0 +1,148 @@
+#include "daemon/config/config.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <climits>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/text.h"
+#include "daemon/config/toml_file.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr size_t kMaxBanks = 256;
+// What is left of sockaddr_un after "/proc/self/fd/N/" and the side socket's suffix.
+constexpr size_t kMaxSocketNameBytes = 80;
+
+std::string DefaultSocket() {
+  if (std::string named = Environment("MTIER_SOCKET"); !named.empty()) return named;
+  const std::string runtime = Environment("XDG_RUNTIME_DIR");
+  return geteuid() == 0 || runtime.empty() ? kSystemSocket : runtime + kUserSocketSuffix;
+}
+
+std::string ReadSocket(const Setting& setting) {
+  const std::string& path = setting.value;
+  const size_t name_bytes = path.size() - (path.rfind('/') + 1);
+  if (name_bytes == 0 || path.find('\0') != std::string::npos) {
+    setting.Reject(fmt::format("{} does not name a file. Write a path such as {}", Quote(path),
+                               kSystemSocket));
+  }
+  if (name_bytes > kMaxSocketNameBytes || path.size() >= PATH_MAX) {
+    setting.Reject(fmt::format("the path may have {} bytes, and its last part {}", PATH_MAX - 1,
+                               kMaxSocketNameBytes));
+  }
+  return path;
+}
+
+unsigned ReadMode(const Setting& setting) {
+  std::string_view digits = setting.value;
+  if (digits.starts_with("0o")) digits.remove_prefix(2);
+  unsigned mode = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), mode, 8);
+  if (error != std::errc() || end != digits.end() || mode > 0777) {
+    setting.Reject(fmt::format("{} is not a mode. Write it in octal: 0660", Quote(setting.value)));
+  }
+  return mode;
+}
+
+std::string ReadName(const Setting& setting, const std::vector<BankConfig>& earlier) {
+  const std::string& name = setting.value;
+  if (name.size() > kMaxBankNameBytes || Printable(name) != name ||
+      name.find_first_not_of("0123456789") == std::string::npos) {
+    setting.Reject(fmt::format("{} cannot name a bank. Use 1 to {} bytes of text, not just digits",
+                               Quote(name), kMaxBankNameBytes));
+  }
+  if (const auto other = LookUpBank(earlier, name)) {
+    setting.Reject(fmt::format("bank {} is already named {}. Give each bank its own name", *other,
+                               Quote(name)));
+  }
+  return name;
+}
+
+BankConfig ReadBank(const Table& table, const std::vector<BankConfig>& earlier) {
+  const Setting kind = table.Get("kind", "");
+  if (kind.value.empty()) {
+    // A mistyped "kind" is better reported as that than as a missing one.
+    table.AllowOnly({"name", "kind", "size", "overflow", "device", "handle", "numa_node",
+                     "huge_pages", "reserve"},
+                    "a bank");
+    kind.Reject("is missing. Use one of: gpu, host");
+  }
+  BankConfig bank{.kind = static_cast<BankKind>(kind.Choice({"gpu", "host"})), .settings = table};
+  if (bank.kind == BankKind::kGpu) {
+    table.AllowOnly({"name", "kind", "size", "overflow", "device", "handle"}, "a gpu bank");
+  } else {
+    table.AllowOnly({"name", "kind", "size", "overflow", "numa_node", "huge_pages", "reserve"},
+                    "a host bank");
+  }
+  if (earlier.size() == kMaxBanks) kind.Reject(fmt::format("more than {} banks", kMaxBanks));
+  bank.name = ReadName(table.Get("name", Lower(kind.value)), earlier);
+  return bank;
+}
+
+void LinkOverflows(std::vector<BankConfig>& banks) {
+  for (uint32_t id = 0; id < banks.size(); ++id) {
+    const std::optional<Setting> overflow = banks[id].settings.Find("overflow");
+    if (!overflow) continue;
+    banks[id].overflow = LookUpBank(banks, overflow->value);
+    if (!banks[id].overflow) {
+      overflow->Reject(fmt::format("there is no bank {}. The banks are {}", Quote(overflow->value),
+                                   ListBankNames(banks)));
+    }
+    // The links made so far have no cycle, so a new one passes through this bank.
+    std::string path = banks[id].name;
+    for (auto next = banks[id].overflow; next; next = banks[*next].overflow) {
+      path += " -> " + banks[*next].name;
+      if (*next == id) overflow->Reject(fmt::format("{} is a cycle. Remove one step", path));
+    }
+  }
+}
+
+}  // namespace
+
+Config LoadConfig(const Flags& flags) {
+  ConfigFile file;
+  if (!flags.config.empty()) {
+    file = ReadConfigFile(flags.config);
+  } else if (access(kDefaultConfigPath, F_OK) == 0 || errno != ENOENT) {
+    file = ReadConfigFile(kDefaultConfigPath);
+  }
+  file.top.AllowOnly({"socket", "socket_mode", "bank"}, "the top level");
+
+  Config config;
+  config.socket = ReadSocket(flags.socket.empty() ? file.top.Get("socket", DefaultSocket())
+                                                  : Setting{"socket", flags.socket, "--socket"});
+  config.socket_mode = ReadMode(flags.socket_mode.empty()
+                                    ? file.top.Get("socket_mode", "0660")
+                                    : Setting{"socket_mode", flags.socket_mode, "--socket-mode"});
+  if (!flags.banks.empty()) file.banks.clear();
+  for (const std::string& spec : flags.banks) file.banks.push_back(ParseSpec(spec, "--bank"));
+  if (file.banks.empty()) file.banks.push_back(ParseSpec("kind=host", "the default bank"));
+  for (const Table& table : file.banks) config.banks.push_back(ReadBank(table, config.banks));
+  LinkOverflows(config.banks);
+  return config;
+}
+
+std::optional<uint32_t> LookUpBank(const std::vector<BankConfig>& banks, std::string_view text) {
+  const std::string wanted = Lower(Trim(text));
+  for (uint32_t id = 0; id < banks.size(); ++id) {
+    if (wanted == Lower(banks[id].name) || wanted == std::to_string(id)) return id;
+  }
+  return std::nullopt;
+}
+
+std::string ListBankNames(const std::vector<BankConfig>& banks) {
+  constexpr size_t kMaxListed = 16;
+  std::string list;
+  for (size_t id = 0; id < banks.size(); ++id) {
+    if (id == kMaxListed) return fmt::format("{} and {} more", list, banks.size() - id);
+    list += fmt::format("{}{} {}", id == 0 ? "" : ", ", id, Quote(banks[id].name));
+  }
+  return list;
+}
+
+}  // namespace mtier::daemon

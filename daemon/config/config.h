@@ -1,0 +1,48 @@
+// The daemon's configuration, from its file and flags, checked as far as text alone allows. What
+// depends on the machine (sizes, devices, nodes) is checked by each bank as it opens.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/config/settings.h"
+
+namespace mtier::daemon {
+
+inline constexpr char kDefaultConfigPath[] = "/etc/mtier/mtierd.toml";
+
+enum class BankKind { kGpu, kHost };
+
+struct BankConfig {
+  std::string name;
+  BankKind kind = BankKind::kHost;
+  std::optional<uint32_t> overflow;  // a bank's number; never part of a cycle
+  Table settings;                    // holds only keys that this kind takes
+};
+
+struct Config {
+  std::string socket;
+  unsigned socket_mode = 0;
+  std::vector<BankConfig> banks;  // never empty
+};
+
+/// What the command line said. Each replaces the file's setting; banks replace all of its banks.
+struct Flags {
+  std::string config;
+  std::string socket;
+  std::string socket_mode;
+  std::vector<std::string> banks;
+};
+
+/// Throws Failure, naming the file and line or the flag.
+Config LoadConfig(const Flags& flags);
+
+/// The bank that `text` means: its number, or its name in any letter case.
+std::optional<uint32_t> LookUpBank(const std::vector<BankConfig>& banks, std::string_view text);
+
+/// `0 "ram", 1 "ssd"`.
+std::string ListBankNames(const std::vector<BankConfig>& banks);
+
+}  // namespace mtier::daemon

@@ -1,0 +1,140 @@
+#include "daemon/config/toml_file.h"
+
+#include <fcntl.h>
+#include <iconv.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "common/failure.h"
+#include "common/fd.h"
+#include "common/sizes.h"
+#include "common/text.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr size_t kMaxFileBytes = kMiB;
+// The parser recurses on each part of a dotted key, so a line's length bounds its stack.
+constexpr size_t kMaxLineBytes = 4 * kKiB;
+
+std::string ReadBytes(const std::string& path) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const auto fail = [&path](int error) { FailErrno(error, "read " + Printable(path)); };
+  if (!file) fail(errno);
+  std::string bytes(kMaxFileBytes + 1, '\0');
+  size_t size = 0;
+  while (size < bytes.size()) {
+    const ssize_t count = read(file.get(), bytes.data() + size, bytes.size() - size);
+    if (count < 0) fail(errno);
+    if (count == 0) return bytes.substr(0, size);
+    size += static_cast<size_t>(count);
+  }
+  Fail(Code::kInvalidArgument, "{}: larger than the limit of {}. Is it the right file?",
+       Printable(path), FormatSize(kMaxFileBytes));
+}
+
+std::string ToUtf8(std::string bytes, const std::string& name) {
+  if (!bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF")) return bytes;
+  std::string text(2 * bytes.size(), '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  size_t in_left = bytes.size();
+  size_t out_left = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) != -1) {
+    iconv(converter, &in, &in_left, &out, &out_left);
+    iconv_close(converter);
+  }
+  if (in_left != 0) {
+    Fail(Code::kInvalidArgument, "{}: not readable as UTF-16. Save it as UTF-8", name);
+  }
+  text.resize(text.size() - out_left);
+  return text;
+}
+
+std::vector<std::string_view> SplitLines(std::string_view text, const std::string& name) {
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    lines.push_back(text.substr(0, text.find('\n')));
+    text.remove_prefix(std::min(lines.back().size() + 1, text.size()));
+    if (lines.back().size() > kMaxLineBytes) {
+      Fail(Code::kInvalidArgument, "{}:{}: longer than the limit of {} for a line", name,
+           lines.size(), FormatSize(kMaxLineBytes));
+    }
+  }
+  return lines;
+}
+
+toml::table Parse(std::string_view text, const std::string& name) {
+  const std::vector<std::string_view> lines = SplitLines(text, name);
+  try {
+    return toml::parse(text);
+  } catch (const toml::parse_error& error) {
+    const size_t number = error.source().begin.line;
+    const std::string_view line = number - 1 < lines.size() ? Trim(lines[number - 1]) : "";
+    const bool bare = line.find('=') != std::string::npos && line.find('"') == std::string::npos;
+    Fail(Code::kInvalidArgument, "{}:{}: cannot read {}: {}{}", name, number, Quote(line),
+         Printable(error.description()),
+         bare ? ". Words and sizes need quotes, as in size = \"4GiB\"" : "");
+  }
+}
+
+std::string Origin(const std::string& name, const toml::node& node) {
+  return fmt::format("{}:{}", name, node.source().begin.line);
+}
+
+std::string Scalar(std::string_view key, const toml::node& node, const std::string& name) {
+  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* flag = node.as_boolean()) return flag->get() ? "on" : "off";
+  if (const auto* real = node.as_floating_point()) return fmt::format("{:f}", real->get());
+  if (const auto* number = node.as_integer()) {
+    // A mode is read in octal whether it was written 0o660 or 660.
+    const bool octal = number->flags() == toml::value_flags::format_as_octal;
+    return octal ? fmt::format("{:o}", number->get()) : std::to_string(number->get());
+  }
+  Fail(Code::kInvalidArgument,
+       "{}: {} is a list, table or date. Values are text or numbers, and the only table is "
+       "[[bank]]",
+       Origin(name, node), Quote(key));
+}
+
+Table ReadBank(const toml::node& node, const std::string& name) {
+  const toml::table* keys = node.as_table();
+  if (keys == nullptr) {
+    Fail(Code::kInvalidArgument, "{}: a bank is a table. Write [[bank]] and then its keys",
+         Origin(name, node));
+  }
+  Table bank(Origin(name, node));
+  for (const auto& [key, value] : *keys) {
+    bank.Add(key.str(), Scalar(key.str(), value, name), Origin(name, value));
+  }
+  return bank;
+}
+
+}  // namespace
+
+ConfigFile ReadConfigFile(const std::string& path) {
+  const std::string name = Printable(path);
+  const toml::table document = Parse(ToUtf8(ReadBytes(path), name), name);
+  ConfigFile file{Table(name), {}};
+  std::vector<const toml::node*> banks;
+  for (const auto& [key, node] : document) {
+    if (CanonicalKey(key.str()) != "bank") {
+      file.top.Add(key.str(), Scalar(key.str(), node, name), Origin(name, node));
+    } else if (const toml::array* list = node.as_array()) {
+      for (const toml::node& bank : *list) banks.push_back(&bank);
+    } else {
+      banks.push_back(&node);
+    }
+  }
+  // Banks are numbered in the file's order, also where [[bank]] and [[Bank]] are mixed.
+  std::sort(banks.begin(), banks.end(), [](const toml::node* a, const toml::node* b) {
+    return a->source().begin < b->source().begin;
+  });
+  for (const toml::node* bank : banks) file.banks.push_back(ReadBank(*bank, name));
+  return file;
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,161 @@
+// mtierd: owns the node's spare memory as banks, and leases it to clients.
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <systemd/sd-daemon.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/sizes.h"
+#include "common/text.h"
+#include "daemon/service/broker.h"
+#include "daemon/service/grpc_server.h"
+#include "daemon/service/listeners.h"
+#include "daemon/service/side_server.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongUsage = 2;
+
+struct Options {
+  Flags flags;
+  bool check = false;
+  std::string log_level = "info";
+  int supervisor = -1;
+};
+
+void Declare(CLI::App& app, Options& options) {
+  app.add_option("--config", options.flags.config,
+                 fmt::format("Configuration file (default: {}, if there)", kDefaultConfigPath))
+      ->type_name("FILE");
+  app.add_option("--socket", options.flags.socket, "Where to listen")->type_name("PATH");
+  app.add_option("--socket-mode", options.flags.socket_mode, "Who may connect (default: 0660)")
+      ->type_name("MODE");
+  app.add_option("--bank", options.flags.banks,
+                 "A bank, such as name=ram,kind=host,size=4GiB; replaces the file's banks")
+      ->type_name("SPEC")
+      ->allow_extra_args(false);
+  app.add_flag("--check", options.check, "Check the configuration against this machine and exit");
+  app.add_option("--log-level", options.log_level, "debug, info (the default), warning or error")
+      ->type_name("LEVEL")
+      ->transform(CLI::IsMember({"debug", "info", "warning", "warn", "error"}, CLI::ignore_case)
+                      .description(""));
+  app.add_option("--supervisor-fd", options.supervisor,
+                 "A socket to write one byte to when ready; its closing stops the daemon")
+      ->type_name("FD");
+  app.set_version_flag("--version", "mtierd " MTIER_VERSION);
+}
+
+void SetUpLog(const std::string& level) {
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("mtierd"));
+  spdlog::set_level(spdlog::level::from_str(level));
+  // The journal adds the time itself.
+  spdlog::set_pattern(Environment("JOURNAL_STREAM").empty() ? "%Y-%m-%d %T mtierd %l: %v"
+                                                            : "%l: %v");
+}
+
+// Before any thread starts, so that all inherit the mask.
+Fd CatchStopSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGHUP, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return Fd(signalfd(-1, &signals, SFD_CLOEXEC));
+}
+
+// Each client and each host segment takes descriptors.
+void RaiseFileLimit() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+std::vector<std::string> Summary(const Catalog& catalog) {
+  std::vector<std::string> lines;
+  for (BankId id = 0; id < catalog.size(); ++id) {
+    const v1::Bank bank = catalog.Describe(id, {.capacity = catalog.bank(id).facts().capacity});
+    lines.push_back(fmt::format("bank {} {}: {} ({})", id, Quote(bank.name()),
+                                FormatSize(bank.capacity_bytes()), bank.detail()));
+    if (bank.has_overflow_bank_id()) {
+      lines.back() += ", overflows to " + Quote(catalog.name(bank.overflow_bank_id()));
+    }
+    for (const std::string& fallback : bank.fallbacks()) {
+      lines.push_back(fmt::format("bank {} uses {}", id, fallback));
+    }
+  }
+  return lines;
+}
+
+void Check(const Config& config) {
+  for (const std::string& line : Summary(Catalog(config.banks))) fmt::print("{}\n", line);
+  fmt::print("socket {}, mode {:04o}\nThe configuration is valid.\n", Quote(config.socket),
+             config.socket_mode);
+}
+
+void Serve(const Config& config, int supervisor) {
+  const Fd stop_signals = CatchStopSignals();
+  RaiseFileLimit();
+  const SocketLock lock(config.socket);
+  const Catalog catalog(config.banks);
+  const std::string boot_id = NewToken();
+  Broker broker(catalog);
+  EventLoop loop;
+  SideServer side(loop, broker, boot_id);
+  GrpcServer grpc(catalog, broker, boot_id);
+  for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
+
+  const Listener side_listener(loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET,
+                               config.socket_mode, [&](Fd fd) { side.Adopt(std::move(fd)); });
+  const Listener grpc_listener(loop, config.socket, SOCK_STREAM, config.socket_mode,
+                               [&](Fd fd) { grpc.Adopt(std::move(fd)); });
+  const EventLoop::Watch signal_watch(loop, stop_signals.get(), [&] { loop.Stop(); });
+  std::optional<EventLoop::Watch> supervisor_watch;
+  if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });
+
+  for (const std::string& line : Summary(catalog)) spdlog::info("{}", line);
+  spdlog::info("ready on {}", Quote(config.socket));
+  sd_notify(0, "READY=1");
+  if (supervisor >= 0) send(supervisor, "\n", 1, MSG_NOSIGNAL);
+  loop.Run();
+  sd_notify(0, "STOPPING=1");
+  spdlog::info("stopping");
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Owns this node's spare memory as banks, and leases it to training processes.",
+               "mtierd");
+  Options options;
+  Declare(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kWrongUsage;
+  }
+  SetUpLog(options.log_level);
+  const Config config = LoadConfig(options.flags);
+  options.check ? Check(config) : Serve(config, options.supervisor);
+  return 0;
+}
+
+}  // namespace
+}  // namespace mtier::daemon
+
+int main(int argc, char** argv) {
+  try {
+    return mtier::daemon::Main(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "mtierd: %s\n", error.what());
+    return mtier::daemon::kFailed;
+  }
+}

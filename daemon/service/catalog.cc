@@ -1,0 +1,76 @@
+#include "daemon/service/catalog.h"
+
+#include <numa.h>
+
+#include <climits>
+
+#include "common/failure.h"
+#include "common/text.h"
+
+namespace mtier::daemon {
+namespace {
+
+// On the kernel's scale a node is 10 from itself and more from any other. A bank bound to no node
+// may have its pages anywhere, so it ranks just behind one bound to the right node.
+constexpr int kSameNode = 10;
+constexpr int kUnbound = 11;
+
+int Distance(std::optional<uint32_t> from, std::optional<uint32_t> to) {
+  if (!from || from == to) return kSameNode;
+  if (!to) return kUnbound;
+  const bool known = *from <= static_cast<uint32_t>(numa_max_node());
+  const int distance = known ? numa_distance(static_cast<int>(*from), static_cast<int>(*to)) : 0;
+  return distance > 0 ? distance : INT_MAX - 1;
+}
+
+}  // namespace
+
+Catalog::Catalog(std::vector<BankConfig> configs) : configs_(std::move(configs)) {
+  for (const BankConfig& config : configs_) banks_.push_back(OpenBank(config));
+}
+
+BankId Catalog::Find(std::string_view text) const {
+  const std::optional<BankId> id = LookUpBank(configs_, text);
+  if (!id) {
+    Fail(Code::kNotFound, "there is no bank {}. Use one of: {}", Quote(text),
+         ListBankNames(configs_));
+  }
+  return *id;
+}
+
+BankId Catalog::Choose(std::optional<uint32_t> numa_node) const {
+  BankId best = 0;
+  int least = INT_MAX;
+  for (BankId id = 0; id < size(); ++id) {
+    const BankFacts& facts = bank(id).facts();
+    if (facts.kind != v1::BANK_KIND_HOST) continue;
+    if (const int distance = Distance(numa_node, facts.numa_node); distance < least) {
+      best = id;
+      least = distance;
+    }
+  }
+  return best;
+}
+
+std::vector<BankId> Catalog::Chain(BankId id) const {
+  std::vector<BankId> chain = {id};
+  while (const auto next = configs_.at(chain.back()).overflow) chain.push_back(*next);
+  return chain;
+}
+
+v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
+  v1::Bank described;
+  described.set_id(id);
+  described.set_name(name(id));
+  described.set_kind(bank(id).facts().kind);
+  described.set_state("ready");
+  described.set_capacity_bytes(account.capacity);
+  described.set_leased_bytes(account.leased);
+  described.set_available_bytes(account.available());
+  described.set_peak_bytes(account.peak);
+  if (const auto overflow = configs_[id].overflow) described.set_overflow_bank_id(*overflow);
+  bank(id).Describe(described);
+  return described;
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,95 @@
+#include "daemon/service/listeners.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "common/failure.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace mtier::daemon {
+namespace {
+
+Fd OpenSpare() { return Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)); }
+
+bool IsStillAt(const Fd& file, const std::string& path) {
+  struct stat held {};
+  struct stat named {};
+  return fstat(file.get(), &held) == 0 && stat(path.c_str(), &named) == 0 &&
+         held.st_ino == named.st_ino && held.st_dev == named.st_dev;
+}
+
+}  // namespace
+
+SocketLock::SocketLock(const std::string& socket_path) : path_(socket_path + ".lock") {
+  std::error_code ignored;  // opening the lock says the same, better
+  std::filesystem::create_directories(std::filesystem::path(path_).parent_path(), ignored);
+  // A daemon that is leaving removes the file, perhaps between this open and this lock.
+  do {
+    file_.Reset(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+    if (!file_) {
+      Fail(Code::kPermission, "cannot create {}: {}. Give --socket a path in a writable directory",
+           Quote(path_), ErrnoText(ignored ? ignored.value() : errno));
+    }
+    if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0) {
+      if (errno != EWOULDBLOCK) FailErrno(errno, "lock the socket's path");
+      Fail(Code::kAlreadyExists, "another mtierd is serving {}. Stop it, or give another --socket",
+           Quote(socket_path));
+    }
+  } while (!IsStillAt(file_, path_));
+}
+
+SocketLock::~SocketLock() {
+  if (IsStillAt(file_, path_)) unlink(path_.c_str());
+}
+
+Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode,
+                   std::function<void(Fd)> accepted)
+    : path_(std::move(path)),
+      accepted_(std::move(accepted)),
+      socket_(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
+      spare_(OpenSpare()) {
+  const std::string action = "listen on " + Quote(path_);
+  if (!socket_) FailErrno(errno, action);
+  if (struct stat left{}; lstat(path_.c_str(), &left) == 0) {
+    if (!S_ISSOCK(left.st_mode)) {
+      Fail(Code::kAlreadyExists, "cannot {}: it exists and is not a socket. Give another --socket",
+           action);
+    }
+    unlink(path_.c_str());
+  }
+  if (const int error = UnixAddress(path_).Bind(socket_.get())) FailErrno(error, action);
+  // Nobody can connect before listen, so the mode is right for the first who does.
+  if (chmod(path_.c_str(), mode) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
+    FailErrno(errno, action);
+  }
+  watch_.emplace(loop, socket_.get(), [this] { Accept(); });
+}
+
+Listener::~Listener() { unlink(path_.c_str()); }
+
+void Listener::Accept() {
+  const auto accept = [this] {
+    return Fd(accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  };
+  Fd connection = accept();
+  if (!connection && (errno == EMFILE || errno == ENFILE)) {
+    // Left in the queue, the connection would wake the loop for ever.
+    spare_.Reset();
+    accept();
+    spare_ = OpenSpare();
+    return;
+  }
+  try {
+    if (connection) accepted_(std::move(connection));
+  } catch (const std::exception& error) {
+    spdlog::debug("dropped a connection: {}", error.what());
+  }
+}
+
+}  // namespace mtier::daemon

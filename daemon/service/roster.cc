@@ -1,0 +1,119 @@
+#include "daemon/service/roster.h"
+
+#include <sys/random.h>
+
+#include <array>
+#include <cerrno>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace mtier::daemon {
+namespace {
+
+bool Owes(const Roster::Member& member) { return member.asked > member.answered; }
+
+bool Silent(const Roster::Member& member) {
+  return Owes(member) && Clock::now() - member.silent_since > Roster::kPatience;
+}
+
+}  // namespace
+
+std::string Label(const Identity& identity) {
+  constexpr size_t kMaxCommandShown = 60;
+  const std::string_view name =
+      identity.job.empty() ? Prefix(identity.command, kMaxCommandShown) : identity.job;
+  return fmt::format("pid {} {}", identity.pid, Quote(name));
+}
+
+std::string NewToken() {
+  std::array<uint64_t, 2> random{};
+  if (getrandom(random.data(), sizeof random, 0) != sizeof random) {
+    FailErrno(errno, "draw random bytes");
+  }
+  return fmt::format("{:016x}{:016x}", random[0], random[1]);
+}
+
+ClientId Roster::Add(Identity identity, std::shared_ptr<const Fd> socket) {
+  const ClientId client = ++last_client_;
+  const std::string token = NewToken();
+  members_[client] = {.identity = std::move(identity), .token = token, .socket = std::move(socket)};
+  tokens_[token] = client;
+  return client;
+}
+
+void Roster::Remove(ClientId client) {
+  tokens_.erase(Get(client).token);
+  members_.erase(client);
+}
+
+ClientId Roster::Authenticate(const std::string& token) const {
+  const auto found = tokens_.find(token);
+  if (found == tokens_.end()) {
+    Fail(Code::kPermission,
+         "this call needs the token of an open connection to the side socket (the socket's path "
+         "plus \"{}\") as the metadata \"{}\"",
+         kSideSocketSuffix, kTokenHeader);
+  }
+  return found->second;
+}
+
+const Roster::Member& Roster::Get(ClientId client) const {
+  const auto found = members_.find(client);
+  if (found == members_.end()) Fail(Code::kUnavailable, "the client's side socket has closed");
+  return found->second;
+}
+
+Roster::Question Roster::Ask(const std::vector<ClientId>& clients,
+                             const std::vector<BankId>& trim) {
+  Question question{.sequence = ++last_sequence_};
+  v1::DaemonPacket packet;
+  packet.mutable_notice()->set_sequence(question.sequence);
+  for (const BankId bank : trim) packet.mutable_notice()->add_trim_bank_ids(bank);
+  const std::string bytes = packet.SerializeAsString();
+  for (const ClientId client : clients) {
+    Member& member = members_.at(client);
+    if (Silent(member)) continue;
+    const int error = SendPacket(member.socket->get(), bytes);
+    // A closed socket is a client about to be removed, and its leases are worth waiting for.
+    if (error != 0 && error != EPIPE && error != ECONNRESET && !Owes(member)) continue;
+    if (!Owes(member)) member.silent_since = Clock::now();
+    if (error != EAGAIN) member.asked = question.sequence;
+    question.clients.push_back(client);
+  }
+  return question;
+}
+
+bool Roster::Awaits(const Question& question) const {
+  for (const ClientId client : question.clients) {
+    const auto found = members_.find(client);
+    if (found == members_.end()) continue;
+    const Member& member = found->second;
+    if (member.answered < question.sequence && Owes(member) && !Silent(member)) return true;
+  }
+  return false;
+}
+
+void Roster::Record(ClientId client, const v1::Report& report, BankId bank_count) {
+  Member& member = members_.at(client);
+  member.active_bytes.clear();
+  for (const v1::Holding& holding : report.holdings()) {
+    if (holding.bank_id() < bank_count) {
+      member.active_bytes[holding.bank_id()] = holding.active_bytes();
+    }
+  }
+  if (report.sequence() > member.answered) {
+    member.answered = std::min(report.sequence(), member.asked);
+    HeardFrom(client);
+  }
+}
+
+void Roster::HeardFrom(ClientId client) {
+  if (const auto found = members_.find(client); found != members_.end()) {
+    found->second.silent_since = Clock::now();
+  }
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,77 @@
+// The connected clients: who each is, and which notices it has yet to answer. Its owner serialises
+// access. Nothing here waits for a client.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/fd.h"
+#include "daemon/ledger/ledger.h"
+#include "mtier/v1/side.pb.h"
+
+namespace mtier::daemon {
+
+struct Identity {
+  uint32_t pid = 0;
+  uint32_t uid = 0;
+  std::string job;
+  std::string command;
+  bool observer = false;
+};
+
+/// `pid 4121 "llama-ft"`.
+std::string Label(const Identity& identity);
+
+/// Random, in hexadecimal.
+std::string NewToken();
+
+class Roster {
+ public:
+  struct Member {
+    Identity identity;
+    std::string token;
+    std::shared_ptr<const Fd> socket;
+    std::map<BankId, uint64_t> active_bytes;
+    uint64_t asked = 0;
+    uint64_t answered = 0;
+    Deadline silent_since;  // meaningful while asked > answered
+  };
+
+  /// A notice that was sent, to wait on.
+  struct Question {
+    uint64_t sequence = 0;
+    std::vector<ClientId> clients;
+  };
+
+  /// A client that has not answered for this long is stopped or stuck, and is not waited for.
+  static constexpr std::chrono::seconds kPatience{3};
+
+  ClientId Add(Identity identity, std::shared_ptr<const Fd> socket);
+  void Remove(ClientId client);
+
+  /// Both throw Failure if there is no such client.
+  ClientId Authenticate(const std::string& token) const;
+  const Member& Get(ClientId client) const;
+  const std::map<ClientId, Member>& members() const { return members_; }
+
+  /// Asks `clients` to release what they cache in `trim`, if any, and to report.
+  Question Ask(const std::vector<ClientId>& clients, const std::vector<BankId>& trim);
+  /// Whether an answer is still expected.
+  bool Awaits(const Question& question) const;
+  void Record(ClientId client, const v1::Report& report, BankId bank_count);
+  /// The client is making progress, though it has not answered yet.
+  void HeardFrom(ClientId client);
+
+ private:
+  std::map<ClientId, Member> members_;
+  std::unordered_map<std::string, ClientId> tokens_;
+  ClientId last_client_ = 0;
+  uint64_t last_sequence_ = 0;
+};
+
+}  // namespace mtier::daemon

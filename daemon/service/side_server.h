@@ -1,0 +1,44 @@
+// The daemon's end of the side socket: it admits clients, hears their reports, and sees them die.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "common/fd.h"
+#include "daemon/service/broker.h"
+#include "daemon/service/event_loop.h"
+
+namespace mtier::daemon {
+
+/// Lives on the event loop's thread.
+class SideServer {
+ public:
+  SideServer(EventLoop& loop, Broker& broker, std::string boot_id);
+
+  void Adopt(Fd socket);
+
+ private:
+  struct Peer {
+    std::shared_ptr<const Fd> socket;
+    Fd process;
+    Identity identity;
+    std::optional<ClientId> client;  // from its Hello on
+    std::optional<EventLoop::Watch> socket_watch;
+    std::optional<EventLoop::Watch> process_watch;
+  };
+  using PeerRef = std::list<Peer>::iterator;
+
+  void Read(PeerRef peer);
+  void Admit(Peer& peer, const v1::Hello& hello);
+  void Drop(PeerRef peer);
+
+  EventLoop& loop_;
+  Broker& broker_;
+  std::string boot_id_;
+  std::optional<uint32_t> unmapped_uid_;
+  std::list<Peer> peers_;
+};
+
+}  // namespace mtier::daemon
