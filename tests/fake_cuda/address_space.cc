@@ -81,7 +81,9 @@ void RemoveRegion(const RegionPtr& region, const char* caller) {
   Forget(*region, caller);
   switch (region->kind) {
     case Region::Kind::kMapping:
-      mmap(region->bytes, region->size, PROT_NONE, kHole | MAP_FIXED, -1, 0);
+      if (mmap(region->bytes, region->size, PROT_NONE, kHole | MAP_FIXED, -1, 0) == MAP_FAILED) {
+        Violation(std::string(caller) + ": the fake itself failed to unmap the memory");
+      }
       break;
     case Region::Kind::kAllocation:
     case Region::Kind::kIpc:
