@@ -39,8 +39,6 @@ constexpr Group kGroups[] = {
     {"context", AskContext},
     {"fork", AskFork},
     {"vmm", AskVmm},
-    {"no_access", AskCopyWithoutAccess},
-    {"read_only", AskCopyToReadOnly},
     {"fd", AskFdSharing},
     {"fabric", AskFabricSharing},
     {"ipc", AskIpcSharing},
@@ -48,6 +46,9 @@ constexpr Group kGroups[] = {
     {"batch", AskBatch},
     {"stream", AskStreams},
     {"capture", AskCapture},
+    // Last, since a driver may answer these by faulting the context, which it logs as Xid 31.
+    {"no_access", AskCopyWithoutAccess},
+    {"read_only", AskCopyToReadOnly},
 };
 
 // Returns whether the group reached its end.
