@@ -11,10 +11,18 @@ namespace {
 // these parts of the bank and of the room left in it.
 constexpr uint64_t kCapacityPart = 8;
 constexpr uint64_t kAvailablePart = 2;
-// Rounding up to the granularity should waste under this part of a segment. To get there a grant
-// may grow, though not past the other part of the bank.
-constexpr uint64_t kWastePart = 32;
+// Rounding up to the granularity should waste under this share of a segment. To get there a grant
+// may grow, up to the other part of the bank.
+constexpr double kSmallWaste = 1.0 / 32;
 constexpr uint64_t kStretchedCapacityPart = 4;
+// A bank filled with equal pieces, of up to this part of it, is nine tenths payload. A grant grows
+// as far as that takes. The waste falls short of a tenth by what the client's alignment may add.
+constexpr uint64_t kLargestPiecePart = 16;
+constexpr double kMostWaste = 0.096;
+
+double Share(uint64_t part, uint64_t whole) {
+  return static_cast<double>(part) / static_cast<double>(whole);
+}
 
 }  // namespace
 
@@ -30,20 +38,23 @@ uint64_t Ledger::SizeGrant(BankId bank, uint64_t least, uint64_t preferred) cons
   const uint64_t room = RoundDown(account.available(), unit);
   if (least > room) return 0;
   const auto fit = [&](uint64_t bytes) { return RoundUp(RoundDown(bytes, least), unit); };
-  const auto waste = [&](uint64_t size) { return size % least; };
+  const auto waste = [&](uint64_t size) { return Share(size % least, size); };
 
   const uint64_t budget =
       std::min({preferred, account.capacity / kCapacityPart, room / kAvailablePart});
   uint64_t best = fit(std::max(least, RoundDown(budget, unit)));
-  if (preferred <= least) return best;
-  const uint64_t limit = std::min(room, account.capacity / kStretchedCapacityPart);
-  for (uint64_t size = best; waste(best) * kWastePart > best;) {
+  if (preferred < least) return best;
+
+  // Up to one piece's worth is lost at the end of the bank; the segments may waste the rest.
+  const bool promised = least <= RoundUp(account.capacity / kLargestPiecePart, unit);
+  const double tolerable =
+      promised ? std::max(kSmallWaste, kMostWaste - Share(least, account.capacity)) : 1;
+  const uint64_t modest = preferred > least ? account.capacity / kStretchedCapacityPart : 0;
+  for (uint64_t size = best; waste(best) > kSmallWaste;) {
     size = fit(RoundDown(size, least) + least);
-    if (size > limit) break;
-    const auto share = [&](uint64_t s) {
-      return static_cast<double>(waste(s)) / static_cast<double>(s);
-    };
-    if (share(size) < share(best)) best = size;
+    if (size > std::min(modest, room) && waste(best) <= tolerable) break;
+    if (size > room) return fit(room);
+    if (waste(size) < waste(best)) best = size;
   }
   return best;
 }

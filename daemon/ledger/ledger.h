@@ -40,7 +40,8 @@ class Ledger {
 
   BankId AddBank(uint64_t capacity, uint64_t granularity);
 
-  /// The size to grant for pieces of `least` bytes (not 0), or 0 if not even one fits.
+  /// The size to grant for pieces of `least` bytes (not 0), or 0 if not even one fits. It may
+  /// pass `preferred` to waste less on rounding, unless that is under `least`.
   uint64_t SizeGrant(BankId bank, uint64_t least, uint64_t preferred) const;
 
   /// `size` comes from SizeGrant, and the client has no lease of this id.
