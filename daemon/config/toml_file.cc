@@ -54,6 +54,22 @@ std::string ToUtf8(std::string bytes, const std::string& name) {
   return text;
 }
 
+// TOML has no use for a carriage return by itself, so one can only be the end of a line.
+std::string MendLineEnds(std::string text) {
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '\r' && text[at + 1] != '\n') text[at] = '\n';
+  }
+  return text;
+}
+
+// The likely remedy for a line that does not parse, or "".
+std::string_view Hint(std::string_view line) {
+  const auto has = [line](std::string_view part) { return line.find(part) != std::string::npos; };
+  if (has("\u00A0") || has("\u202F")) return ". It has a no-break space: type a plain one";
+  if (has("=") && !has("\"")) return ". Words and sizes need quotes, as in size = \"4GiB\"";
+  return "";
+}
+
 std::vector<std::string_view> SplitLines(std::string_view text, const std::string& name) {
   std::vector<std::string_view> lines;
   while (!text.empty()) {
@@ -73,11 +89,9 @@ toml::table Parse(std::string_view text, const std::string& name) {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {
     const size_t number = error.source().begin.line;
-    const std::string_view line = number - 1 < lines.size() ? Trim(lines[number - 1]) : "";
-    const bool bare = line.find('=') != std::string::npos && line.find('"') == std::string::npos;
-    Fail(Code::kInvalidArgument, "{}:{}: cannot read {}: {}{}", name, number, Quote(line),
-         Printable(error.description()),
-         bare ? ". Words and sizes need quotes, as in size = \"4GiB\"" : "");
+    const std::string_view line = number - 1 < lines.size() ? lines[number - 1] : "";
+    Fail(Code::kInvalidArgument, "{}:{}: cannot read {}: {}{}", name, number, Quote(Trim(line)),
+         Printable(error.description()), Hint(line));
   }
 }
 
@@ -117,7 +131,7 @@ Table ReadBank(const toml::node& node, const std::string& name) {
 
 ConfigFile ReadConfigFile(const std::string& path) {
   const std::string name = Printable(path);
-  const toml::table document = Parse(ToUtf8(ReadBytes(path), name), name);
+  const toml::table document = Parse(MendLineEnds(ToUtf8(ReadBytes(path), name)), name);
   ConfigFile file{Table(name), {}};
   std::vector<const toml::node*> banks;
   for (const auto& [key, node] : document) {
