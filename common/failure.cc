@@ -25,9 +25,9 @@ void FailErrno(int error, std::string_view action) {
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
     Fail(Code::kOutOfMemory,
-         "cannot {}: the process is at its limit of {} open files (RLIMIT_NOFILE). "
+         "cannot {}: the process ({}) is at its limit of {} open files (RLIMIT_NOFILE). "
          "Raise it with ulimit -n, or LimitNOFILE in a systemd unit",
-         action, limit.rlim_cur);
+         action, program_invocation_short_name, limit.rlim_cur);
   }
   Code code = Code::kInternal;
   if (error == ENOMEM || error == ENOSPC || error == ENFILE) code = Code::kOutOfMemory;

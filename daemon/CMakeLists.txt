@@ -12,9 +12,22 @@ else()
   target_sources(mtier_banks PRIVATE banks/gpu/absent.cc)
 endif()
 
+set(out ${CMAKE_CURRENT_BINARY_DIR}/health)
+file(MAKE_DIRECTORY ${out})
+add_custom_command(
+  OUTPUT ${out}/health.pb.cc ${out}/health.pb.h ${out}/health.grpc.pb.cc ${out}/health.grpc.pb.h
+  COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR}/service --cpp_out=${out} --grpc_out=${out}
+          --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} health.proto
+  DEPENDS service/health.proto)
+add_library(mtier_health STATIC ${out}/health.pb.cc ${out}/health.grpc.pb.cc)
+target_include_directories(mtier_health SYSTEM PUBLIC ${out})
+target_compile_options(mtier_health PRIVATE -w)
+target_link_libraries(mtier_health PUBLIC protobuf::libprotobuf PkgConfig::grpcpp)
+
 add_executable(mtierd main.cc service/broker.cc service/catalog.cc service/event_loop.cc
                       service/grpc_server.cc service/listeners.cc service/reaper.cc
                       service/roster.cc service/side_server.cc)
-target_link_libraries(mtierd PRIVATE mtier_banks PkgConfig::numa mtier_ledger mtier_grpc spdlog::spdlog CLI11::CLI11
-                                     PkgConfig::systemd ${GRPC_REFLECTION})
-install(TARGETS mtierd)
+target_link_libraries(mtierd PRIVATE mtier_banks mtier_ledger mtier_grpc mtier_health spdlog::spdlog
+                                     CLI11::CLI11 PkgConfig::numa PkgConfig::systemd
+                                     ${GRPC_REFLECTION})
+install(TARGETS mtierd COMPONENT daemon)

@@ -23,6 +23,9 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
+// A client that was let in on the side socket has its gRPC connection still to make.
+constexpr unsigned kSideHeadroom = 32;
+constexpr unsigned kGrpcHeadroom = 16;
 
 struct Options {
   Flags flags;
@@ -98,7 +101,8 @@ std::vector<std::string> Summary(const Catalog& catalog) {
 }
 
 void Check(const Config& config) {
-  for (const std::string& line : Summary(Catalog(config.banks))) fmt::print("{}\n", line);
+  const Catalog catalog(config.banks, SideServer::Fallbacks());
+  for (const std::string& line : Summary(catalog)) fmt::print("{}\n", line);
   fmt::print("socket {}, mode {:04o}\nThe configuration is valid.\n", Quote(config.socket),
              config.socket_mode);
 }
@@ -107,7 +111,7 @@ void Serve(const Config& config, int supervisor) {
   const Fd stop_signals = CatchStopSignals();
   RaiseFileLimit();
   const SocketLock lock(config.socket);
-  const Catalog catalog(config.banks);
+  const Catalog catalog(config.banks, SideServer::Fallbacks());
   const std::string boot_id = NewToken();
   Broker broker(catalog);
   EventLoop loop;
@@ -115,10 +119,11 @@ void Serve(const Config& config, int supervisor) {
   GrpcServer grpc(catalog, broker, boot_id);
   for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
 
-  const Listener side_listener(loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET,
-                               config.socket_mode, [&](Fd fd) { side.Adopt(std::move(fd)); });
+  const Listener side_listener(
+      loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET, config.socket_mode,
+      {kSideHeadroom, [&](Fd fd) { side.Adopt(std::move(fd)); }, SideServer::Refuse});
   const Listener grpc_listener(loop, config.socket, SOCK_STREAM, config.socket_mode,
-                               [&](Fd fd) { grpc.Adopt(std::move(fd)); });
+                               {kGrpcHeadroom, [&](Fd fd) { grpc.Adopt(std::move(fd)); }});
   const EventLoop::Watch signal_watch(loop, stop_signals.get(), [&] { loop.Stop(); });
   std::optional<EventLoop::Watch> supervisor_watch;
   if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });

@@ -39,7 +39,9 @@ std::string Explain(CUresult result) {
 std::string Load() {
   // Never closed: the driver does not survive being unloaded.
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return "libcuda.so.1 cannot be loaded. Install the NVIDIA driver";
+  if (library == nullptr) {
+    return fmt::format("libcuda.so.1 cannot be loaded ({}). Install the NVIDIA driver", dlerror());
+  }
   const auto lookup =
       reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
   if (lookup == nullptr) return "the driver is older than CUDA 12.0. Upgrade to 525 or later";

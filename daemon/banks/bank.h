@@ -59,6 +59,9 @@ class Bank {
   /// Throws Failure, with kOutOfMemory if the machine is short.
   virtual std::unique_ptr<Segment> Create(uint64_t size) = 0;
 
+  /// The machine is short: frees any memory that is held ahead of need. May be slow.
+  virtual void Shed() {}
+
   /// Fills in `detail`, `fallbacks` and `reserve_bytes`.
   virtual void Describe(v1::Bank& bank) const = 0;
 };

@@ -17,6 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kMaxLeasesOfClient = 8192;
+// A gRPC client drops a status of more than 8 KiB, so a long chain is not listed in full.
+constexpr size_t kMaxRefusalsListed = 4;
 // For caches to be given up and ended segments to be freed, over all the banks tried.
 constexpr auto kLeaseWait = 20s;
 constexpr auto kReportWait = 500ms;
@@ -190,6 +192,7 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
     chain.resize(request.overflow_limit() + 1);
   }
   std::string refusals;
+  size_t refused = 0;
   for (const BankId bank : chain) {
     lock.unlock();
     std::string reason = Mismatch(catalog_.bank(bank), request);
@@ -204,8 +207,12 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
       if (failure.code() != Code::kOutOfMemory) throw;
       reason = failure.what();
     }
+    if (++refused > kMaxRefusalsListed) continue;
     refusals += fmt::format("{}bank {} cannot lease {}: {}.\n", refusals.empty() ? "" : "Overflow ",
                             Quote(catalog_.name(bank)), FormatSize(request.least_bytes()), reason);
+  }
+  if (refused > kMaxRefusalsListed) {
+    refusals += fmt::format("Nor can {} more.\n", refused - kMaxRefusalsListed);
   }
   Fail(Code::kOutOfMemory,
        "{}Free tensors, set overflow on bank {}, or raise its size in mtierd's configuration",
@@ -217,7 +224,7 @@ SegmentId Broker::GrantFrom(Lock& lock, const Call& call, BankId bank) {
   const auto attempt = [&](uint64_t preferred) {
     const auto size = [&] { return ledger_.SizeGrant(bank, least, preferred); };
     if (size() == 0 && least <= ledger_.account(bank).capacity) {
-      Reclaim(lock, call, bank, [&] { return size() > 0; });
+      Reclaim(lock, call, {bank}, [&] { return size() > 0; });
     }
     if (size() == 0) throw Failure(Code::kOutOfMemory, Shortage(bank, least));
     return size();
@@ -228,8 +235,12 @@ SegmentId Broker::GrantFrom(Lock& lock, const Call& call, BankId bank) {
   } catch (const Failure& failure) {
     if (failure.code() != Code::kOutOfMemory) throw;
   }
-  // The bank has room and the machine has not: caches may be what is in the way.
-  Reclaim(lock, call, bank, [] { return false; });
+  // The bank has room and the machine has not: reserves and caches may be what is in the way.
+  const std::vector<BankId> rivals = catalog_.Rivals(bank);
+  lock.unlock();
+  for (const BankId rival : rivals) catalog_.bank(rival).Shed();
+  lock.lock();
+  Reclaim(lock, call, rivals, [] { return false; });
   return Make(lock, call, bank, attempt(least));
 }
 
@@ -262,12 +273,16 @@ SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size)
   return id;
 }
 
-void Broker::Reclaim(Lock& lock, const Call& call, BankId bank,
+void Broker::Reclaim(Lock& lock, const Call& call, const std::vector<BankId>& banks,
                      const std::function<bool()>& enough) {
-  std::vector<ClientId> holders;
-  for (const auto& [client, bytes] : ledger_.holders(bank)) holders.push_back(client);
-  const Roster::Question question = roster_.Ask(holders, {bank});
-  while (!enough() && (roster_.Awaits(question) || ledger_.account(bank).ending > 0) &&
+  std::set<ClientId> holders;
+  for (const BankId bank : banks) {
+    for (const auto& [client, bytes] : ledger_.holders(bank)) holders.insert(client);
+  }
+  const Roster::Question question = roster_.Ask({holders.begin(), holders.end()}, banks);
+  const auto ending = [this](BankId bank) { return ledger_.account(bank).ending > 0; };
+  while (!enough() &&
+         (roster_.Awaits(question) || std::any_of(banks.begin(), banks.end(), ending)) &&
          Clock::now() < call.deadline) {
     Pause(lock, call);
   }

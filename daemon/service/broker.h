@@ -54,7 +54,8 @@ class Broker {
   SegmentId Grant(Lock& lock, const Call& call);
   SegmentId GrantFrom(Lock& lock, const Call& call, BankId bank);
   SegmentId Make(Lock& lock, const Call& call, BankId bank, uint64_t size);
-  void Reclaim(Lock& lock, const Call& call, BankId bank, const std::function<bool()>& enough);
+  void Reclaim(Lock& lock, const Call& call, const std::vector<BankId>& banks,
+               const std::function<bool()>& enough);
   void Pause(Lock& lock, const Call& call);
   std::string Shortage(BankId bank, uint64_t least) const;
   void End(ClientId client, LeaseId lease);

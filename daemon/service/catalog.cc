@@ -25,7 +25,8 @@ int Distance(std::optional<uint32_t> from, std::optional<uint32_t> to) {
 
 }  // namespace
 
-Catalog::Catalog(std::vector<BankConfig> configs) : configs_(std::move(configs)) {
+Catalog::Catalog(std::vector<BankConfig> configs, std::vector<std::string> fallbacks)
+    : configs_(std::move(configs)), fallbacks_(std::move(fallbacks)) {
   for (const BankConfig& config : configs_) banks_.push_back(OpenBank(config));
 }
 
@@ -58,6 +59,16 @@ std::vector<BankId> Catalog::Chain(BankId id) const {
   return chain;
 }
 
+std::vector<BankId> Catalog::Rivals(BankId id) const {
+  const BankFacts& own = bank(id).facts();
+  std::vector<BankId> rivals;
+  for (BankId other = 0; other < size(); ++other) {
+    const BankFacts& facts = bank(other).facts();
+    if (facts.kind == own.kind && facts.gpu_uuid == own.gpu_uuid) rivals.push_back(other);
+  }
+  return rivals;
+}
+
 v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
   v1::Bank described;
   described.set_id(id);
@@ -70,6 +81,7 @@ v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
   described.set_peak_bytes(account.peak);
   if (const auto overflow = configs_[id].overflow) described.set_overflow_bank_id(*overflow);
   bank(id).Describe(described);
+  for (const std::string& fallback : fallbacks_) described.add_fallbacks(fallback);
   return described;
 }
 

@@ -15,7 +15,8 @@ namespace mtier::daemon {
 class Catalog {
  public:
   /// Opens every bank. Throws Failure, with the file and line, if one cannot be.
-  explicit Catalog(std::vector<BankConfig> configs);
+  /// `fallbacks` are the daemon's own, which hold for every bank.
+  Catalog(std::vector<BankConfig> configs, std::vector<std::string> fallbacks);
 
   BankId size() const { return static_cast<BankId>(banks_.size()); }
   Bank& bank(BankId id) const { return *banks_.at(id); }
@@ -30,10 +31,14 @@ class Catalog {
   /// The bank, then each that it overflows to.
   std::vector<BankId> Chain(BankId id) const;
 
+  /// The banks that draw on the same memory as this one, which is among them.
+  std::vector<BankId> Rivals(BankId id) const;
+
   v1::Bank Describe(BankId id, const Ledger::Account& account) const;
 
  private:
   std::vector<BankConfig> configs_;
+  std::vector<std::string> fallbacks_;
   std::vector<std::unique_ptr<Bank>> banks_;
 };
 

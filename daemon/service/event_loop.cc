@@ -23,6 +23,12 @@ EventLoop::Watch::~Watch() {
   loop_.handlers_.erase(id_);
 }
 
+void EventLoop::Watch::SetStuck(bool stuck) {
+  if (std::exchange(stuck_, stuck) == stuck) return;
+  epoll_event event{.events = stuck ? EPOLLIN | EPOLLET : uint32_t{EPOLLIN}, .data = {.u64 = id_}};
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &event);
+}
+
 EventLoop::EventLoop() : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
   if (!epoll_) FailErrno(errno, "create an epoll instance");
 }

@@ -21,10 +21,14 @@ class EventLoop {
     Watch& operator=(const Watch&) = delete;
     ~Watch();
 
+    /// While set, the handler is called only for new data: it cannot take what is there.
+    void SetStuck(bool stuck);
+
    private:
     EventLoop& loop_;
     int fd_;
     uint64_t id_;
+    bool stuck_ = false;
   };
 
   EventLoop();

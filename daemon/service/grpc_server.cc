@@ -1,10 +1,10 @@
 #include "daemon/service/grpc_server.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
+#include <grpcpp/support/server_interceptor.h>
 #include <spdlog/spdlog.h>
 
 #include <climits>
@@ -13,10 +13,14 @@
 #include "common/protocol.h"
 #include "common/text.h"
 #include "daemon/service/broker.h"
+#include "health.grpc.pb.h"
 #include "mtier/v1/service.grpc.pb.h"
 
 namespace mtier::daemon {
 namespace {
+
+namespace health = grpc::health::v1;
+namespace hooks = grpc::experimental;
 
 constexpr int kMaxRequestBytes = 256 << 10;
 constexpr int kMaxCallsOnConnection = 64;
@@ -36,6 +40,51 @@ grpc::Status Answer(const Body& body) {
     return {grpc::StatusCode::INTERNAL, fmt::format("mtierd failed: {}", error.what())};
   }
 }
+
+// gRPC refuses an unknown method, or a request that does not parse, before any handler runs and
+// with no message. This supplies one.
+class Explainer final : public hooks::Interceptor {
+ public:
+  class Factory final : public hooks::ServerInterceptorFactoryInterface {
+    Interceptor* CreateServerInterceptor(hooks::ServerRpcInfo*) override { return new Explainer; }
+  };
+
+  void Intercept(hooks::InterceptorBatchMethods* batch) override {
+    using Point = hooks::InterceptionHookPoints;
+    if (batch->QueryInterceptionHookPoint(Point::POST_RECV_MESSAGE)) {
+      parsed_ = batch->GetRecvMessage() != nullptr;
+    }
+    if (batch->QueryInterceptionHookPoint(Point::PRE_SEND_STATUS)) {
+      const grpc::StatusCode code = batch->GetSendStatus().error_code();
+      if (code == grpc::StatusCode::INTERNAL && !parsed_) {
+        batch->ModifySendStatus({grpc::StatusCode::INVALID_ARGUMENT,
+                                 "the request is missing, or is not this method's message. Build "
+                                 "it from mtier/v1/service.proto, with text in UTF-8"});
+      } else if (code == grpc::StatusCode::UNIMPLEMENTED) {
+        batch->ModifySendStatus({code, "mtierd " MTIER_VERSION
+                                       " has no such method. Install matching versions of mtier "
+                                       "and mtierd"});
+      }
+    }
+    batch->Proceed();
+  }
+
+ private:
+  bool parsed_ = false;
+};
+
+class HealthService final : public health::Health::Service {
+  grpc::Status Check(grpc::ServerContext*, const health::HealthCheckRequest* request,
+                     health::HealthCheckResponse* response) override {
+    return Answer([&] {
+      if (!request->service().empty() && request->service() != v1::Tier::service_full_name()) {
+        Fail(Code::kNotFound, "there is no service {}. Ask about {}", Quote(request->service()),
+             v1::Tier::service_full_name());
+      }
+      response->set_status(health::HealthCheckResponse::SERVING);
+    });
+  }
+};
 
 class TierService final : public v1::Tier::Service {
  public:
@@ -118,6 +167,7 @@ struct GrpcServer::Parts {
       : service(catalog, broker, boot_id) {}
 
   TierService service;
+  HealthService health;
   std::unique_ptr<grpc::Server> server;
 };
 
@@ -125,10 +175,13 @@ GrpcServer::GrpcServer(const Catalog& catalog, Broker& broker, const std::string
     : parts_(std::make_unique<Parts>(catalog, broker, boot_id)) {
   // Protobuf would log a line for each malformed request, as many as a client cares to send.
   google::protobuf::SetLogHandler(nullptr);
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.RegisterService(&parts_->service);
+  builder.RegisterService(&parts_->health);
+  std::vector<std::unique_ptr<hooks::ServerInterceptorFactoryInterface>> interceptors;
+  interceptors.push_back(std::make_unique<Explainer::Factory>());
+  builder.experimental().SetInterceptorCreators(std::move(interceptors));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOnConnection);
@@ -138,7 +191,6 @@ GrpcServer::GrpcServer(const Catalog& catalog, Broker& broker, const std::string
   builder.SetSyncServerOption(grpc::ServerBuilder::CQ_TIMEOUT_MSEC, INT_MAX);
   parts_->server = builder.BuildAndStart();
   if (!parts_->server) Fail(Code::kInternal, "cannot start the gRPC server");
-  parts_->server->GetHealthCheckService()->SetServingStatus(v1::Tier::service_full_name(), true);
 }
 
 GrpcServer::~GrpcServer() { parts_->server->Shutdown(std::chrono::system_clock::now()); }

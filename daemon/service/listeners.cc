@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <cerrno>
@@ -24,17 +25,25 @@ bool IsStillAt(const Fd& file, const std::string& path) {
          held.st_ino == named.st_ino && held.st_dev == named.st_dev;
 }
 
+// Whatever its type, a socket file refuses connections once its owner has gone.
+bool IsServed(const std::string& path) {
+  const Fd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const int error = UnixAddress(path).Connect(probe.get());
+  return error == 0 || error == EAGAIN || error == EPROTOTYPE;
+}
+
 }  // namespace
 
 SocketLock::SocketLock(const std::string& socket_path) : path_(socket_path + ".lock") {
-  std::error_code ignored;  // opening the lock says the same, better
-  std::filesystem::create_directories(std::filesystem::path(path_).parent_path(), ignored);
+  const std::filesystem::path directory = std::filesystem::path(path_).parent_path();
+  std::error_code unmade;  // matters only if the lock cannot be opened
+  if (!directory.empty()) std::filesystem::create_directories(directory, unmade);
   // A daemon that is leaving removes the file, perhaps between this open and this lock.
   do {
     file_.Reset(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
     if (!file_) {
       Fail(Code::kPermission, "cannot create {}: {}. Give --socket a path in a writable directory",
-           Quote(path_), ErrnoText(ignored ? ignored.value() : errno));
+           Quote(path_), ErrnoText(unmade ? unmade.value() : errno));
     }
     if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0) {
       if (errno != EWOULDBLOCK) FailErrno(errno, "lock the socket's path");
@@ -48,10 +57,9 @@ SocketLock::~SocketLock() {
   if (IsStillAt(file_, path_)) unlink(path_.c_str());
 }
 
-Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode,
-                   std::function<void(Fd)> accepted)
+Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door)
     : path_(std::move(path)),
-      accepted_(std::move(accepted)),
+      door_(std::move(door)),
       socket_(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
       spare_(OpenSpare()) {
   const std::string action = "listen on " + Quote(path_);
@@ -60,6 +68,11 @@ Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode,
     if (!S_ISSOCK(left.st_mode)) {
       Fail(Code::kAlreadyExists, "cannot {}: it exists and is not a socket. Give another --socket",
            action);
+    }
+    // The lock does not cover another program, nor a daemon whose lock file was cleaned away.
+    if (IsServed(path_)) {
+      Fail(Code::kAlreadyExists,
+           "cannot {}: another process is serving it. Stop that, or give another --socket", action);
     }
     unlink(path_.c_str());
   }
@@ -78,15 +91,30 @@ void Listener::Accept() {
     return Fd(accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   };
   Fd connection = accept();
-  if (!connection && (errno == EMFILE || errno == ENFILE)) {
-    // Left in the queue, the connection would wake the loop for ever.
+  const bool full = !connection && (errno == EMFILE || errno == ENFILE);
+  if (full) {
     spare_.Reset();
-    accept();
-    spare_ = OpenSpare();
-    return;
+    connection = accept();
   }
+  // Even the spare may not do: another thread can take its place. A connection left in the queue
+  // would wake the loop for ever.
+  watch_->SetStuck(!connection && errno != EAGAIN);
+
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  // Descriptors are numbered lowest first.
+  if (connection &&
+      (full || static_cast<rlim_t>(connection.get()) + door_.headroom >= files.rlim_cur)) {
+    const Failure why(
+        Code::kUnavailable,
+        fmt::format("mtierd is near its limit of {} open files. Raise its LimitNOFILE",
+                    files.rlim_cur));
+    if (door_.turned_away) door_.turned_away(connection, why);
+    connection.Reset();
+  }
+  if (!spare_) spare_ = OpenSpare();
   try {
-    if (connection) accepted_(std::move(connection));
+    if (connection) door_.accepted(std::move(connection));
   } catch (const std::exception& error) {
     spdlog::debug("dropped a connection: {}", error.what());
   }

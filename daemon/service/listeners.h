@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "common/failure.h"
 #include "common/fd.h"
 #include "daemon/service/event_loop.h"
 
@@ -26,16 +27,24 @@ class SocketLock {
 /// Listens at a path that a SocketLock covers, and removes the file when it goes.
 class Listener {
  public:
-  /// `accepted` gets each connection, non-blocking, and may throw to drop it.
-  Listener(EventLoop& loop, std::string path, int type, unsigned mode,
-           std::function<void(Fd)> accepted);
+  struct Door {
+    /// Newcomers are turned away this far short of the descriptor limit, so that the clients
+    /// already here can go on leasing.
+    unsigned headroom = 0;
+    /// Gets each connection, non-blocking, and may throw to drop it.
+    std::function<void(Fd)> accepted;
+    /// If set, tells a connection why it is about to be closed.
+    std::function<void(const Fd&, const Failure&)> turned_away;
+  };
+
+  Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door);
   ~Listener();
 
  private:
   void Accept();
 
   std::string path_;
-  std::function<void(Fd)> accepted_;
+  Door door_;
   Fd socket_;
   Fd spare_;
   std::optional<EventLoop::Watch> watch_;

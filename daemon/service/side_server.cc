@@ -1,7 +1,7 @@
 #include "daemon/service/side_server.h"
 
+#include <poll.h>
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include <cerrno>
@@ -9,6 +9,7 @@
 
 #include "common/failure.h"
 #include "common/protocol.h"
+#include "common/sizes.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
 
@@ -16,9 +17,6 @@ namespace mtier::daemon {
 namespace {
 
 constexpr size_t kMaxClients = 4096;
-// Newcomers are turned away this far short of the descriptor limit, so that the clients already
-// here can go on leasing.
-constexpr rlim_t kSpareDescriptors = 32;
 // Caps the packets, and so the descriptors, queued for a client that does not read: too many in
 // flight would make sends to every client fail.
 constexpr int kSendBufferBytes = 32 << 10;
@@ -27,15 +25,29 @@ constexpr int kSendBufferBytes = 32 << 10;
 std::optional<uint32_t> UnmappedUid() {
   uint64_t inside = 0;
   uint64_t outside = 0;
-  uint64_t count = UINT32_MAX;
-  std::ifstream("/proc/self/uid_map") >> inside >> outside >> count;
-  if (count == UINT32_MAX) return std::nullopt;
+  uint64_t count = 0;
+  std::ifstream map("/proc/self/uid_map");
+  map >> inside >> outside >> count;
+  if (!map.is_open() || count == UINT32_MAX) return std::nullopt;
   uint32_t uid = 65534;
   std::ifstream("/proc/sys/kernel/overflowuid") >> uid;
   return uid;
 }
 
-void Refuse(const Fd& socket, const Failure& failure) {
+Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
+
+}  // namespace
+
+SideServer::SideServer(EventLoop& loop, Broker& broker, std::string boot_id)
+    : loop_(loop), broker_(broker), boot_id_(std::move(boot_id)), unmapped_uid_(UnmappedUid()) {}
+
+std::vector<std::string> SideServer::Fallbacks() {
+  if (OpenProcess(getpid())) return {};
+  return {fmt::format("sockets alone to see that a client has died: pidfd_open is refused ({})",
+                      ErrnoText(errno))};
+}
+
+void SideServer::Refuse(const Fd& socket, const Failure& failure) {
   spdlog::debug("refused a client: {}", failure.what());
   v1::DaemonPacket packet;
   packet.mutable_refusal()->set_code(static_cast<uint32_t>(failure.code()));
@@ -43,28 +55,12 @@ void Refuse(const Fd& socket, const Failure& failure) {
   SendPacket(socket.get(), packet.SerializeAsString());
 }
 
-void CheckRoom(const Fd& socket, size_t clients) {
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  // Descriptors are numbered lowest first.
-  if (static_cast<rlim_t>(socket.get()) + kSpareDescriptors >= files.rlim_cur) {
-    Fail(Code::kUnavailable, "mtierd is near its limit of {} open files. Raise its LimitNOFILE",
-         files.rlim_cur);
-  }
-  if (clients >= kMaxClients) {
-    Fail(Code::kUnavailable, "mtierd is at its limit of {} clients. End some", kMaxClients);
-  }
-}
-
-}  // namespace
-
-SideServer::SideServer(EventLoop& loop, Broker& broker, std::string boot_id)
-    : loop_(loop), broker_(broker), boot_id_(std::move(boot_id)), unmapped_uid_(UnmappedUid()) {}
-
 void SideServer::Adopt(Fd socket) {
   ucred caller{};
   try {
-    CheckRoom(socket, peers_.size());
+    if (peers_.size() >= kMaxClients) {
+      Fail(Code::kUnavailable, "mtierd is at its limit of {} clients. End some", kMaxClients);
+    }
     socklen_t length = sizeof caller;
     if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &caller, &length) != 0) {
       FailErrno(errno, "identify the client");
@@ -84,7 +80,8 @@ void SideServer::Adopt(Fd socket) {
     peer->identity = {.pid = static_cast<uint32_t>(caller.pid), .uid = caller.uid};
     peer->socket_watch.emplace(loop_, peer->socket->get(), [this, peer] { Read(peer); });
     // A child may inherit the socket and keep it open. Where there is no pidfd, the socket must do.
-    peer->process.Reset(static_cast<int>(syscall(SYS_pidfd_open, caller.pid, 0)));
+    peer->process = OpenProcess(caller.pid);
+    if (!peer->process && errno == ESRCH) return Drop(peer);
     if (peer->process) {
       peer->process_watch.emplace(loop_, peer->process.get(), [this, peer] { Drop(peer); });
     }
@@ -97,22 +94,30 @@ void SideServer::Adopt(Fd socket) {
 void SideServer::Read(PeerRef peer) {
   const Packet received = ReceivePacket(peer->socket->get(), false);
   if (received.state == Packet::State::kNone) return;
-  if (received.state == Packet::State::kClosed) return Drop(peer);
-  v1::ClientPacket packet;
-  const bool understood = packet.ParseFromString(received.bytes);
-  if (peer->client) {
-    // A bad packet is no reason to end leases that hold someone's only copy.
-    if (understood && packet.has_report()) broker_.Report(*peer->client, packet.report());
-    return;
-  }
+  // An empty or oversized packet reads as a closed socket too.
+  const bool unreadable = received.state == Packet::State::kClosed;
+  if (unreadable && AwaitFd(peer->socket->get(), POLLRDHUP, Clock::now())) return Drop(peer);
   try {
-    if (!understood || !packet.has_hello()) {
-      Fail(Code::kInvalidArgument, "the first packet must be a mtier.v1.ClientPacket with a hello");
+    v1::ClientPacket packet;
+    if (unreadable) {
+      Fail(Code::kInvalidArgument, "the packet is empty or too large. Send 1 byte to {}",
+           FormatSize(kMaxPacketBytes));
     }
-    Admit(*peer, packet.hello());
+    if (!packet.ParseFromString(received.bytes)) {
+      Fail(Code::kInvalidArgument,
+           "the packet is not a ClientPacket. Build it from mtier/v1/side.proto");
+    }
+    if (peer->client) {
+      if (packet.has_report()) broker_.Report(*peer->client, packet.report());
+    } else if (packet.has_hello()) {
+      Admit(*peer, packet.hello());
+    } else {
+      Fail(Code::kInvalidArgument, "the first packet has no hello. Send one first");
+    }
   } catch (const Failure& failure) {
     Refuse(*peer->socket, failure);
-    Drop(peer);
+    // A bad packet is no reason to end leases that hold someone's only copy.
+    if (!peer->client) Drop(peer);
   }
 }
 

@@ -5,7 +5,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "common/failure.h"
 #include "common/fd.h"
 #include "daemon/service/broker.h"
 #include "daemon/service/event_loop.h"
@@ -16,6 +18,10 @@ namespace mtier::daemon {
 class SideServer {
  public:
   SideServer(EventLoop& loop, Broker& broker, std::string boot_id);
+
+  /// What this machine makes it do without, and why.
+  static std::vector<std::string> Fallbacks();
+  static void Refuse(const Fd& socket, const Failure& failure);
 
   void Adopt(Fd socket);
 

@@ -70,6 +70,8 @@ class HostBank final : public Bank {
     return std::make_unique<HostSegment>(Back(size), reserve_);
   }
 
+  void Shed() override { reserve_.Drop(); }
+
   void Describe(v1::Bank& bank) const override {
     bank.set_detail(pager_.Detail());
     bank.set_reserve_bytes(reserve_.ready_bytes());
