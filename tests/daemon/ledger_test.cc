@@ -1,0 +1,172 @@
+#include "daemon/ledger/ledger.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "common/sizes.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr uint64_t kPage = 4 * kKiB;
+constexpr uint64_t kGpuPage = 2 * kMiB;
+
+Ledger OneBank(uint64_t capacity, uint64_t granularity) {
+  Ledger ledger;
+  ledger.AddBank(capacity, granularity);
+  return ledger;
+}
+
+// How many pieces one client gets into a bank, asking for segments as libmtier does.
+uint64_t PiecesThatFit(uint64_t capacity, uint64_t granularity, uint64_t piece) {
+  Ledger ledger = OneBank(capacity, granularity);
+  const uint64_t least = RoundUp(piece, 256);
+  uint64_t pieces = 0;
+  for (LeaseId lease = 1;; ++lease) {
+    const uint64_t wish = std::clamp(ledger.account(0).leased / 2, 16 * kMiB, kGiB);
+    const uint64_t size = ledger.SizeGrant(0, least, std::max(least, wish));
+    if (size == 0) return pieces;
+    ledger.Lease(1, lease, 0, size);
+    pieces += size / least;
+  }
+}
+
+TEST(Ledger, ABankOfEqualPiecesIsNineTenthsPayload) {
+  for (const uint64_t granularity : {kPage, kGpuPage}) {
+    for (const uint64_t mebibytes : {2, 8, 18, 34, 64, 100, 256, 272, 300, 1024, 4096, 81920}) {
+      const uint64_t capacity = mebibytes * kMiB;
+      for (uint64_t near = 64 * kKiB; near <= capacity / 16; near += near / 200) {
+        // One byte past a round size wastes the most.
+        for (const uint64_t piece : {near, RoundDown(near - 1, kMiB) + 1, capacity / 16}) {
+          if (piece < 64 * kKiB) continue;
+          ASSERT_GE(10 * piece * PiecesThatFit(capacity, granularity, piece), 9 * capacity)
+              << "pieces of " << piece << " in " << mebibytes << " MiB, by " << granularity;
+        }
+      }
+    }
+  }
+}
+
+TEST(Ledger, PiecesJustOverAPowerOfTwoAreNotDoubled) {
+  EXPECT_GE(PiecesThatFit(256 * kMiB, kPage, 8 * kMiB + 1), 29);
+  EXPECT_GE(PiecesThatFit(256 * kMiB, kGpuPage, 8 * kMiB + 1), 29);
+}
+
+TEST(Ledger, ASmallPieceLeavesMostOfTheBankToOthers) {
+  EXPECT_EQ(OneBank(64 * kMiB, kPage).SizeGrant(0, 256, kGiB), 8 * kMiB);
+  EXPECT_EQ(OneBank(64 * kGiB, kPage).SizeGrant(0, 256, 16 * kMiB), 16 * kMiB);
+}
+
+TEST(Ledger, WithNoPreferenceAGrantIsTheLeastThatFits) {
+  EXPECT_EQ(OneBank(kGiB, kGpuPage).SizeGrant(0, 2 * kMiB + 1, 0), 4 * kMiB);
+}
+
+TEST(Ledger, AnEndedSegmentCountsUntilItIsFreed) {
+  Ledger ledger = OneBank(kMiB, kPage);
+  const SegmentId segment = ledger.Lease(1, 7, 0, kMiB);
+  EXPECT_FALSE(ledger.End(2, 7)) << "lease ids belong to their client";
+  EXPECT_EQ(ledger.End(1, 7), segment);
+  EXPECT_FALSE(ledger.End(1, 7));
+  EXPECT_EQ(ledger.account(0).ending, kMiB);
+  ledger.Linger(segment);
+  EXPECT_EQ(ledger.account(0).ending, 0);
+  EXPECT_EQ(ledger.SizeGrant(0, 1, 1), 0);
+  ledger.Free(segment);
+  EXPECT_EQ(ledger.SizeGrant(0, kMiB, 0), kMiB);
+  EXPECT_EQ(ledger.account(0).peak, kMiB);
+}
+
+// Drives a ledger at random, keeping its own count of each bank.
+class History {
+ public:
+  static constexpr ClientId kClients = 5;
+
+  explicit History(uint64_t seed) : random_(seed) {
+    ledger_.AddBank(64 * kMiB, kPage);
+    ledger_.AddBank(256 * kMiB, kGpuPage);
+  }
+
+  void Step() {
+    const ClientId client = Below(kClients);
+    const LeaseId lease = Below(12);
+    const uint64_t action = Below(20);
+    if (action < 9) {
+      if (!ledger_.Find(client, lease)) Lease(client, lease);
+    } else if (action < 13) {
+      End(client, lease);
+    } else if (action == 13) {
+      Kill(client);
+    } else if (!ended_.empty()) {
+      std::swap(ended_[Below(ended_.size())], ended_.back());
+      action == 14 ? ledger_.Linger(ended_.back()) : FreeOne();
+    }
+    ASSERT_TRUE(ledger_.Consistent());
+    for (const BankId bank : {0, 1}) {
+      ASSERT_EQ(ledger_.account(bank).leased, leased_[bank]);
+      ASSERT_LE(leased_[bank], ledger_.account(bank).capacity);
+    }
+  }
+
+  const Ledger& Drain() {
+    for (ClientId client = 0; client < kClients; ++client) Kill(client);
+    while (!ended_.empty()) FreeOne();
+    return ledger_;
+  }
+
+ private:
+  uint64_t Below(uint64_t bound) { return random_() % bound; }
+
+  void Lease(ClientId client, LeaseId lease) {
+    const auto bank = static_cast<BankId>(Below(2));
+    const Ledger::Account& account = ledger_.account(bank);
+    const uint64_t least = 1 + Below(uint64_t{1} << (8 + Below(20)));
+    const uint64_t size = ledger_.SizeGrant(bank, least, random_() >> Below(64));
+    ASSERT_EQ(size == 0, least > account.capacity - leased_[bank]);
+    if (size == 0) return;
+    ASSERT_GE(size, least);
+    ASSERT_EQ(size % account.granularity, 0);
+    ledger_.Lease(client, lease, bank, size);
+    leased_[bank] += size;
+  }
+
+  void End(ClientId client, LeaseId lease) {
+    if (const auto segment = ledger_.End(client, lease)) ended_.push_back(*segment);
+  }
+
+  void Kill(ClientId client) {
+    for (const LeaseId lease : ledger_.LeasesOf(client)) End(client, lease);
+    ASSERT_EQ(ledger_.LeaseCount(client), 0);
+  }
+
+  void FreeOne() {
+    const Ledger::Entry entry = ledger_.entry(ended_.back());
+    leased_[entry.bank] -= entry.size;
+    ledger_.Free(ended_.back());
+    ended_.pop_back();
+  }
+
+  std::mt19937_64 random_;
+  Ledger ledger_;
+  std::map<BankId, uint64_t> leased_;
+  std::vector<SegmentId> ended_;
+};
+
+TEST(Ledger, AnyHistoryAddsUpAndEndsEmpty) {
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    History history(seed);
+    for (int step = 0; step < 2000; ++step) {
+      ASSERT_NO_FATAL_FAILURE(history.Step()) << "seed " << seed << ", step " << step;
+    }
+    const Ledger& ledger = history.Drain();
+    for (const BankId bank : {0, 1}) {
+      EXPECT_GT(ledger.account(bank).peak, ledger.account(bank).capacity / 2);
+      EXPECT_EQ(ledger.account(bank).leased, 0);
+      EXPECT_TRUE(ledger.holders(bank).empty());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mtier::daemon

@@ -1,0 +1,25 @@
+#!/bin/sh
+# under_systemd.sh CGROUP RUN SYSTEMD: runs a systemd that sees RUN as /run and CGROUP as the whole
+# tree, and starts mtierd.service from the prefix /run/prefix. Killing this process ends them all.
+set -eu
+
+if [ "$1" != inside ]; then
+  # systemd rearranges every process in its cgroup, so it gets a new one.
+  echo $$ >"$1/cgroup.procs"
+  exec unshare --mount --cgroup --pid --mount-proc --kill-child sh "$0" inside "$2" "$3"
+fi
+
+mount --bind "$2" /run
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mkdir -p /run/systemd/system /run/root/etc
+systemd-sysusers --root=/run/root --inline 'u root 0'
+systemd-sysusers --root=/run/root - </run/prefix/lib/sysusers.d/mtier.conf
+mount --bind /run/root/etc/passwd /etc/passwd
+mount --bind /run/root/etc/group /etc/group
+
+# The service's user must be able to write to the manager's notification socket.
+umask 0
+exec env -i HOME=/run/root XDG_RUNTIME_DIR=/run LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-}" \
+  SYSTEMD_UNIT_PATH=/run/prefix/lib/systemd/system:/run/units \
+  SYSTEMD_GENERATOR_PATH=/run/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/none \
+  sh -c '"$0" --user --unit=mtierd.service --log-target=console & wait' "$3"
