@@ -1,0 +1,111 @@
+// The C ABI: clients and their blocks.
+#include "client/abi/edge.h"
+#include "common/sizes.h"
+
+using namespace mtier::client;
+
+namespace {
+
+constexpr mtier_connect_options kConnectDefaults = MTIER_CONNECT_OPTIONS_INIT;
+constexpr mtier_allocate_options kAllocateDefaults = MTIER_ALLOCATE_OPTIONS_INIT;
+
+// With `bank` null, every bank that this client has used.
+std::map<uint32_t, Blocks::Usage> UsageOf(Arena& arena, const char* bank) {
+  if (bank == nullptr) return arena.Usage();
+  const uint32_t id = arena.BankId(BankText(bank));
+  return {{id, arena.Usage()[id]}};
+}
+
+}  // namespace
+
+const char* mtier_version() { return MTIER_VERSION; }
+
+mtier_status mtier_parse_size(const char* text, uint64_t* bytes) {
+  return Guard([&] { *Required(bytes, "bytes") = mtier::ParseSize(Required(text, "text")); });
+}
+
+mtier_status mtier_connect(const mtier_connect_options* options, mtier_client** client) {
+  return Guard([&] {
+    *Required(client, "client") = nullptr;
+    const auto& given = CheckedOptions(options, kConnectDefaults, MTIER_OBSERVER);
+    Settings settings = ReadSettings(given.socket, given.job, given.timeout_ms,
+                                     (given.flags & MTIER_OBSERVER) != 0);
+    auto session = std::make_unique<Session>(settings);
+    settings.sockets = {session->link()->path()};
+    *client = new mtier_client{std::move(settings), session.release()};
+  });
+}
+
+void mtier_disconnect(mtier_client* client) {
+  if (client == nullptr) return;
+  Session* session = client->session;
+  delete client;
+  if (!session->Inherited()) Guard([&] { Session::Retire(std::unique_ptr<Session>(session)); });
+}
+
+mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t bytes,
+                            const mtier_allocate_options* options, mtier_block* block,
+                            uint32_t* bank_id) {
+  return Guard([&] {
+    *Required(block, "block") = kNoBlock;
+    const auto& given = CheckedOptions(options, kAllocateDefaults, MTIER_NO_WAIT);
+    const Arena::Request request = {BankText(bank), bytes, CheckedDevice(given.device)};
+    Arena& arena = SessionOf(client).arena();
+    const bool no_wait = (given.flags & MTIER_NO_WAIT) != 0;
+    *block = no_wait ? arena.AllocateCached(request) : arena.Allocate(request);
+    if (*block == kNoBlock) {
+      return Report(MTIER_WOULD_BLOCK, "the cache has no room. Call again without MTIER_NO_WAIT");
+    }
+    if (bank_id != nullptr) *bank_id = arena.Locate(*block).bank_id;
+    return MTIER_OK;
+  });
+}
+
+mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
+                        size_t stream_count) {
+  return Guard([&] { SessionOf(client).Free(block, CheckedStreams(streams, stream_count)); });
+}
+
+mtier_status mtier_block_describe(mtier_client* client, mtier_block block, mtier_block_info* info) {
+  return Guard([&] {
+    const Arena::Place place = SessionOf(client).arena().Locate(block);
+    Fill(info, {.bank_id = place.bank_id,
+                .bytes = place.size,
+                .address = reinterpret_cast<void*>(place.segment->address() + place.offset),
+                .device = place.segment->device()});
+  });
+}
+
+mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t device,
+                              void** address) {
+  return Guard([&] {
+    *Required(address, "address") = SessionOf(client).View(block, CheckedDevice(device));
+  });
+}
+
+mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
+                           const mtier_allocate_options* options) {
+  return Guard([&] {
+    const auto& given = CheckedOptions(options, kAllocateDefaults, 0);
+    SessionOf(client).Reserve({BankText(bank), bytes, CheckedDevice(given.device)});
+  });
+}
+
+mtier_status mtier_trim(mtier_client* client, const char* bank) {
+  return Guard([&] {
+    Arena& arena = SessionOf(client).arena();
+    std::vector<uint32_t> ids;
+    for (const auto& [id, usage] : UsageOf(arena, bank)) ids.push_back(id);
+    arena.Trim(ids);
+  });
+}
+
+mtier_status mtier_get_usage(mtier_client* client, const char* bank, mtier_usage* usage) {
+  return Guard([&] {
+    Blocks::Usage total;
+    for (const auto& [id, own] : UsageOf(SessionOf(client).arena(), bank)) total += own;
+    Fill(usage, {.active_bytes = total.active_bytes,
+                 .leased_bytes = total.leased_bytes,
+                 .leases_taken = total.leases_taken});
+  });
+}

@@ -1,0 +1,94 @@
+// The C ABI: transfers.
+#include <algorithm>
+
+#include "client/abi/edge.h"
+
+using namespace mtier;
+using namespace mtier::client;
+
+struct mtier_transfer {
+  uint64_t born = ForkCount();
+  TransferPtr transfer;
+};
+
+namespace {
+
+constexpr mtier_transfer_options kDefaults = MTIER_TRANSFER_OPTIONS_INIT;
+constexpr size_t kMaxSpans = size_t{1} << 24;
+// A longer time-out would overflow the clock.
+constexpr std::chrono::microseconds kLongestWait = std::chrono::years(100);
+
+Transfer& Own(const mtier_transfer& handle) {
+  if (handle.born != ForkCount()) {
+    Fail(Code::kInvalidArgument,
+         "this transfer was started before a fork. Wait for it in the parent");
+  }
+  return *handle.transfer;
+}
+
+mtier_status Outcome(const Transfer& transfer) {
+  const Failure* failure = transfer.failure();
+  if (failure == nullptr) return MTIER_OK;
+  return Report(static_cast<mtier_status>(failure->code()), failure->what());
+}
+
+mtier_status Start(Direction direction, mtier_client* client, const mtier_span* spans, size_t count,
+                   const mtier_transfer_options* options, mtier_transfer** handle) {
+  return Guard([&] {
+    // Made first, since nothing may fail once the transfer is under way.
+    std::unique_ptr<mtier_transfer> made;
+    if (handle != nullptr) {
+      *handle = nullptr;
+      made = std::make_unique<mtier_transfer>();
+    }
+    const auto& given = CheckedOptions(options, kDefaults, MTIER_INLINE);
+    TransferPtr transfer = SessionOf(client).Start(
+        direction, CheckedArray(spans, count, kMaxSpans, "spans"), CheckedDevice(given.device),
+        CheckedStreams(given.streams, given.stream_count),
+        handle == nullptr || (given.flags & MTIER_INLINE) != 0);
+    if (!transfer) return MTIER_OK;
+    if (handle == nullptr) {
+      transfer->Await(Deadline::max());
+      return Outcome(*transfer);
+    }
+    made->transfer = std::move(transfer);
+    *handle = made.release();
+    return MTIER_OK;
+  });
+}
+
+}  // namespace
+
+mtier_status mtier_write(mtier_client* client, const mtier_span* spans, size_t count,
+                         const mtier_transfer_options* options, mtier_transfer** transfer) {
+  return Start(Direction::kWrite, client, spans, count, options, transfer);
+}
+
+mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t count,
+                        const mtier_transfer_options* options, mtier_transfer** transfer) {
+  return Start(Direction::kRead, client, spans, count, options, transfer);
+}
+
+mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us) {
+  if (transfer == nullptr) return MTIER_OK;
+  return Guard([&] {
+    const auto timeout = std::min(std::chrono::microseconds(timeout_us), kLongestWait);
+    Transfer& own = Own(*transfer);
+    if (own.Await(timeout_us < 0 ? Deadline::max() : Clock::now() + timeout)) return Outcome(own);
+    return Report(MTIER_TIMEOUT, "the transfer has not ended yet, and goes on. Wait for it again");
+  });
+}
+
+mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream* stream) {
+  if (transfer == nullptr) return MTIER_OK;
+  return Guard([&] {
+    Transfer& own = Own(*transfer);
+    own.Precede({Required(stream, "stream")->handle, stream->device});
+    return Outcome(own);
+  });
+}
+
+void mtier_transfer_release(mtier_transfer* transfer) {
+  // A child's copy may be locked by a thread that the child does not have.
+  if (transfer != nullptr && transfer->born == ForkCount()) delete transfer;
+}

@@ -1,0 +1,175 @@
+#include "client/arena/heap.h"
+
+#include <bit>
+
+namespace mtier::client {
+namespace {
+
+constexpr unsigned kClassBits = 5;
+// A request's own class holds pieces both smaller and larger than it. Only so many are looked at.
+constexpr unsigned kMostLookedAt = 128;
+
+}  // namespace
+
+unsigned Heap::ClassOf(uint64_t size) {
+  const uint64_t units = size / kAlignment;
+  const unsigned shift = std::bit_width(units >> (kClassBits + 1));
+  return shift * kClassesInLevel + static_cast<unsigned>(units >> shift);
+}
+
+Heap::Pool Heap::AddPool() {
+  pools_.emplace_back().heads.fill(kNone);
+  return static_cast<Pool>(pools_.size() - 1);
+}
+
+Heap::Index Heap::AddRange(Pool pool, uint64_t size) {
+  const Index index = NewRecord();
+  pieces_[index] = {.size = size, .range = index, .pool = pool};
+  List(index);
+  return index;
+}
+
+void Heap::RemoveFreeRange(Index first) {
+  Unlist(first);
+  DropRecord(first);
+}
+
+Heap::Index Heap::Find(Pool pool, uint64_t size) const {
+  const Lists& lists = pools_[pool];
+  const unsigned own = ClassOf(size);
+  // Tensors come in the same few sizes, so the hole that one left is the best place for the next.
+  Index index = lists.heads[own];
+  if (index != kNone && pieces_[index].size >= size) return index;
+
+  unsigned level = own / kClassesInLevel;
+  uint32_t larger = lists.classes[level] & (~uint32_t{1} << (own % kClassesInLevel));
+  if (const uint64_t above = lists.levels & (~uint64_t{1} << level); larger == 0 && above != 0) {
+    level = std::countr_zero(above);
+    larger = lists.classes[level];
+  }
+  if (larger != 0) return lists.heads[level * kClassesInLevel + std::countr_zero(larger)];
+
+  for (unsigned looked = 0; index != kNone && looked < kMostLookedAt; ++looked) {
+    if (pieces_[index].size >= size) return index;
+    index = pieces_[index].next_free;
+  }
+  return kNone;
+}
+
+void Heap::Take(Index index, uint64_t size) {
+  // First, as it may throw and may move the records.
+  const Index rest = pieces_[index].size > size ? NewRecord() : kNone;
+  Unlist(index);
+  if (rest == kNone) return;
+  Piece& piece = pieces_[index];
+  pieces_[rest] = {.offset = piece.offset + size,
+                   .size = piece.size - size,
+                   .range = piece.range,
+                   .previous = index,
+                   .next = piece.next,
+                   .pool = piece.pool};
+  if (piece.next != kNone) pieces_[piece.next].previous = rest;
+  piece.next = rest;
+  piece.size = size;
+  List(rest);
+}
+
+void Heap::Free(Index index) {
+  if (const Index next = pieces_[index].next; next != kNone && pieces_[next].free) {
+    Unlist(next);
+    Absorb(index, next);
+  }
+  if (const Index previous = pieces_[index].previous; previous != kNone && pieces_[previous].free) {
+    Unlist(previous);
+    Absorb(previous, index);
+    index = previous;
+  }
+  List(index);
+}
+
+void Heap::Absorb(Index front, Index back) {
+  const Index next = pieces_[back].next;
+  pieces_[front].size += pieces_[back].size;
+  pieces_[front].next = next;
+  if (next != kNone) pieces_[next].previous = front;
+  DropRecord(back);
+}
+
+Heap::Index Heap::NewRecord() {
+  if (spare_ == kNone) {
+    pieces_.emplace_back();
+    return static_cast<Index>(pieces_.size() - 1);
+  }
+  const Index index = spare_;
+  spare_ = pieces_[index].next_free;
+  return index;
+}
+
+void Heap::DropRecord(Index index) {
+  pieces_[index].size = 0;
+  pieces_[index].next_free = spare_;
+  spare_ = index;
+}
+
+void Heap::List(Index index) {
+  Piece& piece = pieces_[index];
+  Lists& lists = pools_[piece.pool];
+  const unsigned own = ClassOf(piece.size);
+  piece.free = 1;
+  piece.previous_free = kNone;
+  piece.next_free = lists.heads[own];
+  if (piece.next_free != kNone) pieces_[piece.next_free].previous_free = index;
+  lists.heads[own] = index;
+  lists.classes[own / kClassesInLevel] |= uint32_t{1} << (own % kClassesInLevel);
+  lists.levels |= uint64_t{1} << (own / kClassesInLevel);
+}
+
+void Heap::Unlist(Index index) {
+  Piece& piece = pieces_[index];
+  piece.free = 0;
+  if (piece.next_free != kNone) pieces_[piece.next_free].previous_free = piece.previous_free;
+  if (piece.previous_free != kNone) {
+    pieces_[piece.previous_free].next_free = piece.next_free;
+    return;
+  }
+  Lists& lists = pools_[piece.pool];
+  const unsigned own = ClassOf(piece.size);
+  lists.heads[own] = piece.next_free;
+  if (piece.next_free != kNone) return;
+  uint32_t& classes = lists.classes[own / kClassesInLevel];
+  classes &= ~(uint32_t{1} << (own % kClassesInLevel));
+  if (classes == 0) lists.levels &= ~(uint64_t{1} << (own / kClassesInLevel));
+}
+
+bool Heap::Consistent() const {
+  size_t unlisted = 0;
+  for (Index index = 0; index < pieces_.size(); ++index) {
+    const Piece& piece = pieces_[index];
+    if (piece.size == 0) continue;
+    unlisted += piece.free;
+    if ((piece.previous == kNone) != (piece.range == index && piece.offset == 0)) return false;
+    if (piece.next == kNone) continue;
+    const Piece& next = pieces_[piece.next];
+    if (next.previous != index || next.offset != piece.offset + piece.size ||
+        next.range != piece.range || (piece.free && next.free)) {
+      return false;
+    }
+  }
+  for (Pool pool = 0; pool < pools_.size(); ++pool) {
+    const Lists& lists = pools_[pool];
+    for (unsigned own = 0; own < lists.heads.size(); ++own) {
+      const uint32_t classes = lists.classes[own / kClassesInLevel];
+      if ((classes >> (own % kClassesInLevel) & 1) != (lists.heads[own] != kNone) ||
+          (lists.levels >> (own / kClassesInLevel) & 1) != (classes != 0)) {
+        return false;
+      }
+      for (Index at = lists.heads[own]; at != kNone; at = pieces_[at].next_free, --unlisted) {
+        const Piece& piece = pieces_[at];
+        if (!piece.free || piece.pool != pool || ClassOf(piece.size) != own) return false;
+      }
+    }
+  }
+  return unlisted == 0;
+}
+
+}  // namespace mtier::client

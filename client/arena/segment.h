@@ -1,0 +1,74 @@
+// A leased segment as this process sees it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "client/engines/transfer.h"
+
+namespace mtier::client {
+
+/// Ends when it is destroyed.
+class Lease {
+ public:
+  virtual ~Lease() = default;
+  /// Whether the run of the daemon that granted it goes on.
+  virtual bool DaemonLives() const = 0;
+};
+
+/// Bytes that one copy may cover.
+struct Extent {
+  uint64_t address = 0;
+  uint64_t length = 0;
+};
+
+/// Thread-safe. Destroying it unmaps the memory and then ends the lease, which may be slow.
+class Segment {
+ public:
+  virtual ~Segment() = default;
+
+  uint64_t size() const { return size_; }
+  /// Where it is mapped, and whose address that is.
+  uint64_t address() const { return address_; }
+  int device() const { return device_; }
+  /// Null unless the CPU can use the memory.
+  std::byte* host() const {
+    return device_ == kHost ? reinterpret_cast<std::byte*>(address_) : nullptr;
+  }
+
+  /// How a GPU reaches the bytes from `offset` on. The first call for each may be slow.
+  virtual Extent Reach(int device, uint64_t offset) = 0;
+  /// Copies to or from host memory, and returns when that is done.
+  virtual void CopyWithHost(Direction direction, uint64_t offset, std::byte* pointer,
+                            uint64_t length) = 0;
+  /// The program is about to be given an address in it.
+  virtual void Expose() {}
+
+  /// Whether the memory has gone with the daemon.
+  virtual bool Lost() const { return false; }
+  void CheckIntact() const {
+    if (!Lost()) return;
+    Fail(Code::kDataLoss,
+         "mtierd has stopped, and a bank with handle=ipc ends with it. Use handle=auto for tensors "
+         "that must outlive the daemon");
+  }
+
+ protected:
+  Segment(std::shared_ptr<Lease> lease, uint64_t size) : lease_(std::move(lease)), size_(size) {}
+
+  const Lease& lease() const { return *lease_; }
+  /// Once, from the constructor.
+  void MappedAt(uint64_t address, int device) {
+    address_ = address;
+    device_ = device;
+  }
+
+ private:
+  std::shared_ptr<Lease> lease_;
+  uint64_t size_;
+  uint64_t address_ = 0;
+  int device_ = kHost;
+};
+
+}  // namespace mtier::client

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/arena/segment.h"
+
+namespace mtier::client {
+
+/// Where the arena gets segments: the daemon, or a model of it. Thread-safe. Every call may be
+/// slow, and throws Failure.
+class Supplier {
+ public:
+  struct Bank {
+    uint32_t id = 0;
+    int kind = 0;
+    std::string name;
+  };
+
+  struct Order {
+    uint64_t epoch = 0;
+    uint32_t bank_id = 0;
+    uint32_t overflow_limit = 0;
+    uint64_t least_bytes = 0;
+    uint64_t preferred_bytes = 0;
+    int device = kHost;
+  };
+
+  struct Delivery {
+    uint32_t bank_id = 0;
+    std::unique_ptr<Segment> segment;
+  };
+
+  virtual ~Supplier() = default;
+
+  /// Rises when the daemon has restarted, and may have numbered its banks anew.
+  virtual uint64_t Epoch() = 0;
+  /// The bank that `text` means ("" for the daemon's choice), then each that it overflows to.
+  virtual std::vector<Bank> FindBank(std::string_view text, int device) = 0;
+  /// Refuses an order of an earlier epoch.
+  virtual Delivery Deliver(const Order& order) = 0;
+};
+
+}  // namespace mtier::client

@@ -1,0 +1,230 @@
+#include "client/connection/link.h"
+
+#include <fmt/format.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <thread>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/sizes.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace mtier::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t kMaxIdleChannels = 4;
+// A lease is given a second more for each of these, which the daemon must fault.
+constexpr uint64_t kSlowestFaulting = 128 * kMiB;
+constexpr auto kBacklogPause = 5ms;
+
+// Empty if nothing listens there.
+PrivateFd Dial(const std::string& path, int type, Deadline deadline) {
+  int error = 0;
+  PrivateFd socket = [&] {
+    const NoFork no_fork;
+    Fd opened(::socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    error = errno;
+    return PrivateFd(no_fork, std::move(opened));
+  }();
+  if (!socket) FailErrno(error, "connect to mtierd");
+  // A full backlog cannot be polled for.
+  while ((error = UnixAddress(path).Connect(socket.get())) == EAGAIN) {
+    if (Clock::now() >= deadline) FailSilent();
+    std::this_thread::sleep_for(kBacklogPause);
+  }
+  if (error == 0) return socket;
+  if (error == EACCES || error == EPERM) {
+    Fail(Code::kPermission,
+         "this user may not connect to {}. Join the socket's group (sudo usermod -aG mtier $USER) "
+         "and log in again",
+         Quote(path));
+  }
+  if (error == EMFILE || error == ENFILE || error == ENOMEM) FailErrno(error, "connect to mtierd");
+  return {};
+}
+
+[[noreturn]] void FailNoDaemon(std::vector<std::string> paths) {
+  for (std::string& path : paths) path = Quote(path);
+  Fail(Code::kUnavailable,
+       "no mtierd is listening at {}. Start it (systemctl start mtierd), point MTIER_SOCKET at its "
+       "socket, or use a private one: mtierctl run -- COMMAND",
+       fmt::join(paths, " or "));
+}
+
+std::string CommandLine() {
+  std::string command(kMaxCommandBytes, '\0');
+  std::ifstream file("/proc/self/cmdline");
+  command.resize(file.read(command.data(), std::ssize(command)).gcount());
+  std::replace(command.begin(), command.end(), '\0', ' ');
+  return std::string(Trim(command));
+}
+
+}  // namespace
+
+Link::Link(const Settings& settings, std::function<void()> wake)
+    : timeout_(settings.timeout), wake_(std::move(wake)) {
+  const Deadline deadline = Clock::now() + timeout_;
+  for (auto path = settings.sockets.begin(); !side_; ++path) {
+    if (path == settings.sockets.end()) FailNoDaemon(settings.sockets);
+    path_ = *path;
+    side_ = Dial(path_ + kSideSocketSuffix, SOCK_SEQPACKET, deadline);
+  }
+  Greet(settings, deadline);
+  // Opened now, so that a process which later runs out of descriptors can still release.
+  idle_.push_back(TakeChannel(deadline));
+}
+
+void Link::Greet(const Settings& settings, Deadline deadline) {
+  v1::ClientPacket greeting;
+  v1::Hello& hello = *greeting.mutable_hello();
+  hello.set_protocol_version(kProtocolVersion);
+  hello.set_job(std::string(Prefix(settings.job, kMaxJobBytes)));
+  hello.set_command(CommandLine());
+  hello.set_observer(settings.observer);
+  // If this fails the daemon has hung up, perhaps after saying why.
+  SendPacket(side_.get(), greeting.SerializeAsString());
+
+  Packet received;
+  while ((received = ReceivePacket(side_.get(), false)).state == Packet::State::kNone) {
+    if (!AwaitFd(side_.get(), POLLIN, deadline)) FailSilent();
+  }
+  v1::DaemonPacket answer;
+  if (!answer.ParseFromString(received.bytes)) FailHungUp();
+  if (answer.has_refusal()) {
+    throw Failure(CodeFromWire(answer.refusal().code()), answer.refusal().message());
+  }
+  if (!answer.has_welcome()) FailHungUp();
+  token_ = answer.welcome().token();
+}
+
+void Link::Drain() {
+  const std::lock_guard lock(mutex_);
+  while (open_) {
+    Packet received;
+    PrivateFd descriptor = [&] {
+      const NoFork no_fork;
+      received = ReceivePacket(side_.get(), true);
+      return PrivateFd(no_fork, std::move(received.descriptor));
+    }();
+    if (received.state == Packet::State::kNone) return;
+    if (received.state == Packet::State::kClosed) {
+      open_ = false;
+      wake_();
+    } else if (v1::DaemonPacket packet; packet.ParseFromString(received.bytes)) {
+      Keep(packet, std::move(descriptor));
+    }
+  }
+}
+
+void Link::Keep(const v1::DaemonPacket& packet, PrivateFd descriptor) {
+  if (packet.has_lease_descriptor()) {
+    const uint64_t lease = packet.lease_descriptor().lease_id();
+    if (const auto awaited = awaited_.find(lease); awaited != awaited_.end()) {
+      awaited->second = std::move(descriptor);
+    } else {
+      unreleased_.push_back(lease);  // granted after its call had timed out
+      wake_();
+    }
+  } else if (packet.has_notice()) {
+    if (!notice_) notice_.emplace();
+    notice_->MergeFrom(packet.notice());
+    wake_();
+  }
+}
+
+std::optional<v1::Notice> Link::TakeNotice() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(notice_, std::nullopt);
+}
+
+void Link::Report(const v1::Report& report) {
+  v1::ClientPacket packet;
+  *packet.mutable_report() = report;
+  // A report that is lost only makes the daemon wait out its patience.
+  SendPacket(side_.get(), packet.SerializeAsString());
+}
+
+std::unique_ptr<Channel> Link::TakeChannel(Deadline deadline) {
+  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
+    std::unique_ptr<Channel> channel = std::move(idle_.back());
+    idle_.pop_back();
+    return channel;
+  }
+  PrivateFd socket = Dial(path_, SOCK_STREAM, deadline);
+  if (!socket) FailNoDaemon({path_});
+  return std::make_unique<Channel>(std::move(socket));
+}
+
+void Link::Call(std::string_view method, const google::protobuf::MessageLite& request,
+                google::protobuf::MessageLite& response, Deadline deadline) {
+  std::unique_ptr<Channel> channel = TakeChannel(deadline);
+  const Channel::Reply reply = channel->Call(method, token_, request.SerializeAsString(), deadline);
+  if (const std::lock_guard lock(mutex_); idle_.size() < kMaxIdleChannels) {
+    idle_.push_back(std::move(channel));
+  }
+  if (reply.status != 0) {
+    // A daemon that is stopping, or its successor, would give a reason that misleads.
+    Drain();
+    if (!open_ || reply.text.empty()) FailHungUp();
+    throw Failure(CodeFromWire(reply.status), reply.text);
+  }
+  if (!response.ParseFromString(reply.text)) {
+    Fail(Code::kInternal, "mtierd's answer to {} cannot be read. Install matching versions",
+         method);
+  }
+}
+
+Link::Grant Link::Lease(const v1::LeaseRequest& request) {
+  RetryReleases();
+  const uint64_t lease = request.lease_id();
+  const uint64_t bytes = std::max(request.least_bytes(), request.preferred_bytes());
+  const Deadline deadline = Clock::now() + timeout_ + bytes / kSlowestFaulting * 1s;
+  std::unique_lock lock(mutex_);
+  awaited_[lease];
+  lock.unlock();
+  Grant grant;
+  try {
+    Call("Lease", request, grant.response, deadline);
+    Drain();  // the descriptor was sent before the reply
+  } catch (const Failure& failure) {
+    lock.lock();
+    awaited_.erase(lease);
+    if (failure.code() != Code::kOutOfMemory) unreleased_.push_back(lease);
+    throw;
+  }
+  lock.lock();
+  grant.descriptor = std::move(awaited_.extract(lease).mapped());
+  return grant;
+}
+
+void Link::Release(uint64_t lease) noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    unreleased_.push_back(lease);
+  }
+  RetryReleases();
+}
+
+void Link::RetryReleases() noexcept {
+  std::unique_lock lock(mutex_);
+  const std::vector<uint64_t> leases = std::exchange(unreleased_, {});
+  lock.unlock();
+  if (leases.empty() || !open_) return;
+  try {
+    v1::ReleaseRequest request;
+    request.mutable_lease_ids()->Add(leases.begin(), leases.end());
+    Call<v1::ReleaseResponse>("Release", request);
+  } catch (const std::exception&) {
+    lock.lock();
+    unreleased_.insert(unreleased_.end(), leases.begin(), leases.end());
+  }
+}
+
+}  // namespace mtier::client

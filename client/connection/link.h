@@ -1,0 +1,80 @@
+// This client's tie to one run of the daemon: the side socket, whose closing ends every lease, and
+// channels for calls. It has no thread. Whoever needs a packet reads the side socket, and keeps
+// what is meant for others.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/connection/channel.h"
+#include "client/connection/settings.h"
+#include "mtier/v1/service.pb.h"
+#include "mtier/v1/side.pb.h"
+
+namespace mtier::client {
+
+/// Thread-safe.
+class Link {
+ public:
+  struct Grant {
+    v1::LeaseResponse response;
+    PrivateFd descriptor;
+  };
+
+  /// Connects. `wake` is called when TakeNotice or open() has news.
+  Link(const Settings& settings, std::function<void()> wake);
+
+  const std::string& path() const { return path_; }
+  int side_socket() const { return side_.get(); }
+  /// As of the last Drain.
+  bool open() const { return open_; }
+
+  /// Reads what has arrived on the side socket, without waiting.
+  void Drain();
+  /// All the notices since the last, as one.
+  std::optional<v1::Notice> TakeNotice();
+  void Report(const v1::Report& report);
+
+  template <typename Response>
+  Response Call(std::string_view method, const google::protobuf::MessageLite& request) {
+    Response response;
+    Call(method, request, response, Clock::now() + timeout_);
+    return response;
+  }
+
+  uint64_t NewLeaseId() { return ++last_lease_; }
+  /// A lease that may have been granted when this throws is released later.
+  Grant Lease(const v1::LeaseRequest& request);
+  /// If the daemon cannot be told now, it is told with the next lease or release.
+  void Release(uint64_t lease) noexcept;
+  void RetryReleases() noexcept;
+
+ private:
+  void Greet(const Settings& settings, Deadline deadline);
+  void Call(std::string_view method, const google::protobuf::MessageLite& request,
+            google::protobuf::MessageLite& response, Deadline deadline);
+  std::unique_ptr<Channel> TakeChannel(Deadline deadline);
+  void Keep(const v1::DaemonPacket& packet, PrivateFd descriptor);
+
+  const std::chrono::milliseconds timeout_;
+  const std::function<void()> wake_;
+  std::string path_;
+  std::string token_;
+  PrivateFd side_;
+  std::atomic<bool> open_ = true;
+  std::atomic<uint64_t> last_lease_ = 0;
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Channel>> idle_;
+  std::map<uint64_t, PrivateFd> awaited_;  // by lease, while its call runs
+  std::vector<uint64_t> unreleased_;
+  std::optional<v1::Notice> notice_;
+};
+
+}  // namespace mtier::client

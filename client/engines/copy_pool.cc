@@ -1,0 +1,156 @@
+#include "client/engines/copy_pool.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+
+#include "common/clock.h"
+#include "common/failure.h"
+#include "common/sizes.h"
+#include "common/text.h"
+#include "common/threads.h"
+
+namespace mtier::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned kDefaultMostThreads = 8;
+constexpr unsigned kMostThreads = 64;
+// A lane is taken in this many steps, so that a late or slow thread leaves little undone.
+constexpr uint64_t kStepsInLane = 8;
+constexpr uint64_t kLeastStep = 64 * kKiB;
+// Copies come in bursts, and a helper that has gone to sleep misses much of the next one.
+constexpr auto kLinger = 100us;
+
+void CopyAlone(std::span<const CopyPool::Copy> copies) {
+  for (const CopyPool::Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.length);
+}
+
+}  // namespace
+
+// The copies laid end to end, and cut into a lane for each thread. A thread does its own lane
+// first, which keeps the same bytes in the same cache from one copy to the next, and then others'.
+class CopyPool::Job {
+ public:
+  Job(std::span<const Copy> copies, uint64_t total, unsigned threads)
+      : copies_(copies),
+        total_(total),
+        lanes_(static_cast<unsigned>(std::min<uint64_t>(threads, total / kLeastStep))),
+        lane_bytes_(RoundUp(total / lanes_ + 1, 4 * kKiB)),
+        step_(std::max(kLeastStep, RoundUp(lane_bytes_ / kStepsInLane, 4 * kKiB))) {
+    ends_.reserve(copies.size());
+    for (uint64_t end = 0; const Copy& copy : copies) ends_.push_back(end += copy.length);
+  }
+
+  void Work(unsigned own) {
+    for (unsigned turn = 0; turn < lanes_; ++turn) {
+      const unsigned lane = (own + turn) % lanes_;
+      const uint64_t end = std::min(total_, (lane + 1) * lane_bytes_);
+      for (uint64_t at = 0;
+           (at = lane * lane_bytes_ + taken_[lane].bytes.fetch_add(step_)) < end;) {
+        CopyRange(at, std::min(at + step_, end));
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Cursor {
+    std::atomic<uint64_t> bytes = 0;
+  };
+
+  void CopyRange(uint64_t at, uint64_t end) const {
+    for (size_t i = std::upper_bound(ends_.begin(), ends_.end(), at) - ends_.begin(); at < end;
+         ++i) {
+      const uint64_t offset = copies_[i].length - (ends_[i] - at);
+      const uint64_t length = std::min(ends_[i], end) - at;
+      std::memcpy(copies_[i].to + offset, copies_[i].from + offset, length);
+      at += length;
+    }
+  }
+
+  const std::span<const Copy> copies_;
+  const uint64_t total_;
+  const unsigned lanes_;
+  const uint64_t lane_bytes_;
+  const uint64_t step_;
+  std::vector<uint64_t> ends_;
+  std::array<Cursor, kMostThreads> taken_;
+};
+
+unsigned CopyPool::DefaultThreads() {
+  const std::string variable = Environment("MTIER_COPY_THREADS");
+  const std::string_view text = Trim(variable);
+  if (text.empty()) return std::min(UsableCpus(), kDefaultMostThreads);
+  unsigned threads = 0;
+  if (std::from_chars(text.begin(), text.end(), threads).ptr != text.end() || threads < 1 ||
+      threads > kMostThreads) {
+    Fail(Code::kInvalidArgument, "MTIER_COPY_THREADS is {}. Give a number from 1 to {}",
+         Quote(text), kMostThreads);
+  }
+  return threads;
+}
+
+CopyPool::~CopyPool() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  posted_.notify_all();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void CopyPool::Run(std::span<const Copy> copies) {
+  uint64_t total = 0;
+  for (const Copy& copy : copies) total += copy.length;
+  if (total < kLeastShared) return CopyAlone(copies);
+  // Another caller that has the helpers is filling the bus already.
+  const std::unique_lock turn(turn_, std::try_to_lock);
+  if (turn) StartHelpers();
+  if (!turn || helpers_.empty()) return CopyAlone(copies);
+
+  Job job(copies, total, threads_);
+  job_ = &job;
+  {
+    const std::lock_guard lock(mutex_);
+    ++jobs_posted_;
+  }
+  posted_.notify_all();
+  job.Work(0);
+  // A helper counts itself in before it looks for the job, so none can reach it after this.
+  job_ = nullptr;
+  while (helping_ != 0) std::this_thread::yield();
+}
+
+void CopyPool::StartHelpers() {
+  try {
+    while (helpers_.size() + 1 < threads_) {
+      helpers_.push_back(
+          StartThread("mtier-copy", [this, lane = helpers_.size() + 1] { Help(lane); }));
+    }
+  } catch (const Failure&) {
+    threads_ = helpers_.size() + 1;  // slower, and no less right
+  }
+}
+
+void CopyPool::Help(unsigned lane) {
+  for (uint64_t seen = 0; AwaitJob(seen);) {
+    seen = jobs_posted_;
+    ++helping_;
+    if (Job* job = job_) job->Work(lane);
+    --helping_;
+  }
+}
+
+bool CopyPool::AwaitJob(uint64_t seen) {
+  for (const Deadline until = Clock::now() + kLinger; Clock::now() < until;) {
+    if (jobs_posted_ != seen) return true;
+    std::this_thread::yield();
+  }
+  std::unique_lock lock(mutex_);
+  posted_.wait(lock, [&] { return stopping_ || jobs_posted_ != seen; });
+  return !stopping_;
+}
+
+}  // namespace mtier::client

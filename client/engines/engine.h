@@ -1,0 +1,51 @@
+// An engine moves bytes between segments and one kind of the caller's memory. It knows nothing of
+// blocks: the arena says what a batch must follow, and keeps its segments mapped until it ends.
+#pragma once
+
+#include <vector>
+
+#include "client/arena/segment.h"
+#include "client/engines/transfer.h"
+#include "common/failure.h"
+
+namespace mtier::client {
+
+struct Piece {
+  Segment* segment = nullptr;
+  uint64_t offset = 0;
+  std::byte* pointer = nullptr;
+  uint64_t length = 0;  // not 0
+};
+
+struct Batch {
+  Direction direction = Direction::kWrite;
+  int device = kHost;      // where the pointers point
+  void* origin = nullptr;  // the caller's stream; batches from different ones need not queue up
+  bool caller_waits = false;
+  std::vector<Piece> pieces;
+  /// Nothing is copied before all these have ended.
+  std::vector<TransferPtr> after;
+  /// Those that produce bytes which this relies on, so that their failure is its own.
+  std::vector<TransferPtr> sources;
+
+  void CheckSources() const {
+    for (const TransferPtr& source : sources) {
+      if (const Failure* failure = source->failure()) {
+        Fail(Code::kDataLoss, "the data was left half written ({}). Write all of it again",
+             failure->what());
+      }
+    }
+  }
+};
+
+/// Thread-safe. Destroy it only when its transfers have ended.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  /// Null if the batch is already done. Throws Failure only if it has copied, and will copy,
+  /// nothing; any later failure is the transfer's.
+  virtual TransferPtr Submit(Batch& batch) = 0;
+};
+
+}  // namespace mtier::client

@@ -1,0 +1,276 @@
+/* libmtier: lease memory from mtierd, and move data in and out of it.
+ *
+ * Every function may be called from any thread, and returns a status; after one that is not
+ * MTIER_OK, mtier_last_error() says why. A bank is named by text: its name, its number in decimal,
+ * or NULL for the daemon's choice.
+ *
+ * A struct that starts with `size` may gain fields at its end. Start yours from its _INIT macro,
+ * or pass NULL for the defaults.
+ *
+ * After fork() a client connects afresh on first use. The parent's blocks and transfers give
+ * MTIER_INVALID_ARGUMENT in the child, and freeing them there does nothing to the parent. */
+#ifndef MTIER_MTIER_H_
+#define MTIER_MTIER_H_
+
+/* NOLINTBEGIN(modernize-*): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum mtier_status {
+  MTIER_OK = 0,
+  MTIER_INVALID_ARGUMENT = 3,
+  MTIER_TIMEOUT = 4,
+  MTIER_NOT_FOUND = 5,
+  MTIER_ALREADY_EXISTS = 6,
+  MTIER_PERMISSION = 7,
+  MTIER_OUT_OF_MEMORY = 8,
+  /* This build, driver, GPU or daemon cannot do what was asked. */
+  MTIER_UNSUPPORTED = 9,
+  MTIER_INTERNAL = 13,
+  /* No daemon answers. */
+  MTIER_UNAVAILABLE = 14,
+  MTIER_DATA_LOSS = 15,
+  /* Only where MTIER_NO_WAIT was given. */
+  MTIER_WOULD_BLOCK = 100
+} mtier_status;
+
+/* The cause of this thread's last failure, and the remedy, in UTF-8. Valid until its next call. */
+const char* mtier_last_error(void);
+
+const char* mtier_version(void);
+
+/* Reads "4096", "512MiB", "1.5 G" or "4gb". */
+mtier_status mtier_parse_size(const char* text, uint64_t* bytes);
+
+/* A device is a CUDA ordinal of this process, or this. */
+#define MTIER_HOST (-1)
+
+typedef struct mtier_stream {
+  void* handle; /* A cudaStream_t or CUstream; NULL is the device's default stream. */
+  int32_t device;
+} mtier_stream;
+
+/* ---- Clients ---- */
+
+typedef struct mtier_client mtier_client;
+
+/* The client only reads figures: it cannot allocate, and is left out of listings. */
+#define MTIER_OBSERVER 0x1U
+
+typedef struct mtier_connect_options {
+  uint32_t size;
+  uint32_t flags;
+  /* NULL: $MTIER_SOCKET, else $XDG_RUNTIME_DIR/mtier/mtierd.sock, then /run/mtier/mtierd.sock. */
+  const char* socket;
+  /* The label in listings. NULL: $MTIER_JOB. */
+  const char* job;
+  /* How long to wait for the daemon's answers. 0: $MTIER_TIMEOUT seconds, else 30. */
+  uint64_t timeout_ms;
+} mtier_connect_options;
+#define MTIER_CONNECT_OPTIONS_INIT \
+  { sizeof(mtier_connect_options), 0, NULL, NULL, 0 }
+
+mtier_status mtier_connect(const mtier_connect_options* options, mtier_client** client);
+
+/* Frees the client and all its blocks, without waiting: transfers under way still finish, and
+ * their handles stay valid. No other call on the client may be running. NULL is allowed. */
+void mtier_disconnect(mtier_client* client);
+
+/* ---- Blocks ---- */
+
+/* Never 0. An id that was freed, or is another client's, is refused. */
+typedef uint64_t mtier_block;
+
+/* Give MTIER_WOULD_BLOCK instead of asking the daemon. */
+#define MTIER_NO_WAIT 0x1U
+
+typedef struct mtier_allocate_options {
+  uint32_t size;
+  uint32_t flags;
+  /* Where the data will come from. The daemon passes over banks that this GPU cannot reach. */
+  int32_t device;
+  uint32_t reserved; /* 0 */
+} mtier_allocate_options;
+#define MTIER_ALLOCATE_OPTIONS_INIT \
+  { sizeof(mtier_allocate_options), 0, MTIER_HOST, 0 }
+
+/* A block in `bank`, or in a bank that it overflows to; `bank_id`, unless NULL, is told which. It
+ * is aligned to 256 bytes, and may hold what this client stored earlier, never what another did.
+ * Makes no system call when the cache has room. */
+mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t bytes,
+                            const mtier_allocate_options* options, mtier_block* block,
+                            uint32_t* bank_id);
+
+/* Does not wait. The memory is used again only after the block's transfers, and after the work now
+ * on each of `streams`: name those whose kernels use a view of the block. On failure the block
+ * stays. */
+mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
+                        size_t stream_count);
+
+typedef struct mtier_block_info {
+  uint32_t size;
+  uint32_t bank_id;
+  uint64_t bytes;
+  /* Valid in this process. To use it yourself, call mtier_block_view. */
+  void* address;
+  /* Whose address that is: the bank's GPU if this process sees it, else the GPU that mapped it. */
+  int32_t device;
+  uint32_t reserved;
+} mtier_block_info;
+#define MTIER_BLOCK_INFO_INIT \
+  { sizeof(mtier_block_info), 0, 0, NULL, 0, 0 }
+
+mtier_status mtier_block_describe(mtier_client* client, mtier_block block, mtier_block_info* info);
+
+/* An address at which `device` can read and write the block until it is freed. Ordering those
+ * accesses with the block's transfers is up to you. A forked child can read a host view, and its
+ * writes stay its own. */
+mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t device,
+                              void** address);
+
+/* Makes sure that the cache has room for `bytes` in `bank` itself, ready for `options->device`.
+ * The daemon may still ask for it back. */
+mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
+                           const mtier_allocate_options* options);
+
+/* Gives the daemon every cached segment of `bank`. Here and in mtier_get_usage, NULL is all. */
+mtier_status mtier_trim(mtier_client* client, const char* bank);
+
+typedef struct mtier_usage {
+  uint32_t size;
+  uint32_t reserved;
+  uint64_t active_bytes; /* Of live blocks, as they were asked for. */
+  uint64_t leased_bytes; /* Of the segments that hold them, and of cached ones. */
+  uint64_t leases_taken; /* Ever. */
+} mtier_usage;
+#define MTIER_USAGE_INIT \
+  { sizeof(mtier_usage), 0, 0, 0, 0 }
+
+mtier_status mtier_get_usage(mtier_client* client, const char* bank, mtier_usage* usage);
+
+/* ---- Transfers ---- */
+
+/* NULL stands for a transfer that has already succeeded, and is allowed wherever one is taken. */
+typedef struct mtier_transfer mtier_transfer;
+
+/* One copy. The copies of a batch have no order, so none may write what another reads or writes. */
+typedef struct mtier_span {
+  mtier_block block;
+  uint64_t offset;
+  void* pointer;
+  uint64_t length;
+} mtier_span;
+
+/* The caller is about to wait, so host memory may be copied on its thread before the call returns,
+ * which is faster. The call still never waits for a stream or another transfer. */
+#define MTIER_INLINE 0x1U
+
+typedef struct mtier_transfer_options {
+  uint32_t size;
+  uint32_t flags;
+  /* The transfer follows the work now on these. With none, a GPU's follows its default stream. */
+  const mtier_stream* streams;
+  uint32_t stream_count;
+  /* Where the spans' pointers point. */
+  int32_t device;
+} mtier_transfer_options;
+#define MTIER_TRANSFER_OPTIONS_INIT \
+  { sizeof(mtier_transfer_options), 0, NULL, 0, MTIER_HOST }
+
+/* Copy into blocks, and out of them. A transfer follows every earlier one on any of its blocks.
+ *
+ * With `transfer` NULL the call returns when the copies are done. Otherwise it returns at once,
+ * and the memory at the pointers must stay, unchanged by others, until the transfer has ended. (A
+ * GPU's transfer does wait in the call for an unfinished host transfer of the same block.)
+ *
+ * A failed call leaves nothing under way. Reading what a write left half done gives
+ * MTIER_DATA_LOSS, until the whole block is written again. */
+mtier_status mtier_write(mtier_client* client, const mtier_span* spans, size_t count,
+                         const mtier_transfer_options* options, mtier_transfer** transfer);
+mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t count,
+                        const mtier_transfer_options* options, mtier_transfer** transfer);
+
+#define MTIER_FOREVER (-1)
+
+/* The transfer's final status, as often as it is asked for; or MTIER_TIMEOUT, and then the
+ * transfer is still under way. A time-out of 0 only looks. */
+mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us);
+
+/* Work put on `stream` from now on follows the transfer. For a GPU's transfer the host does not
+ * wait; for one of host memory it does. */
+mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream* stream);
+
+/* Frees the handle. The transfer goes on. */
+void mtier_transfer_release(mtier_transfer* transfer);
+
+/* ---- The daemon's figures ----
+ *
+ * Each calls `visit` on the calling thread, with a record that is valid during that visit. Text is
+ * UTF-8 as its owner wrote it, and may hold control characters. */
+
+typedef struct mtier_daemon_info {
+  uint32_t size;
+  uint32_t protocol_version;
+  const char* version;
+  const char* socket;
+  const char* boot_id;
+  uint64_t uptime_seconds;
+  uint32_t pid;
+  uint32_t client_count;
+  uint32_t bank_count;
+} mtier_daemon_info;
+
+typedef struct mtier_bank_info {
+  uint32_t size;
+  uint32_t id;
+  const char* name;
+  const char* kind;   /* "gpu", "host" */
+  const char* state;  /* "ready" */
+  const char* detail; /* What it runs on, in words. */
+  uint64_t capacity_bytes;
+  uint64_t leased_bytes;
+  uint64_t available_bytes;
+  uint64_t peak_bytes;
+  uint64_t reserve_bytes; /* Faulted ahead of need; part of available_bytes. */
+  /* Each setting left on auto that fell back: to what, and why. */
+  const char* const* fallbacks;
+  uint32_t fallback_count;
+  int32_t overflow_bank_id; /* -1 for none. */
+} mtier_bank_info;
+
+typedef struct mtier_holding {
+  uint32_t size;
+  uint32_t bank_id;
+  uint64_t leased_bytes;
+  uint64_t active_bytes;
+} mtier_holding;
+
+typedef struct mtier_client_info {
+  uint32_t size;
+  uint32_t pid; /* 0 for a client outside the daemon's PID namespace. */
+  uint32_t uid;
+  uint32_t holding_count;
+  const mtier_holding* const* holdings;
+  const char* job;
+  const char* command;
+} mtier_client_info;
+
+mtier_status mtier_describe_daemon(mtier_client* client,
+                                   void (*visit)(const mtier_daemon_info*, void*), void* context);
+mtier_status mtier_describe_bank(mtier_client* client, const char* bank,
+                                 void (*visit)(const mtier_bank_info*, void*), void* context);
+mtier_status mtier_list_banks(mtier_client* client, void (*visit)(const mtier_bank_info*, void*),
+                              void* context);
+mtier_status mtier_list_clients(mtier_client* client,
+                                void (*visit)(const mtier_client_info*, void*), void* context);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif /* MTIER_MTIER_H_ */

@@ -1,0 +1,96 @@
+#include "client/session.h"
+
+#include <algorithm>
+
+#include "client/engines/cuda_engine.h"
+#include "common/threads.h"
+
+namespace mtier::client {
+namespace {
+
+// A child inherits this, so its sessions refuse its parent's blocks.
+std::atomic<uint64_t> sessions_made = 0;
+
+std::vector<TransferPtr> Fences(std::span<const mtier_stream> streams) {
+  std::vector<TransferPtr> fences;
+  for (const mtier_stream& stream : streams)
+    fences.push_back(Fence({stream.handle, stream.device}));
+  return fences;
+}
+
+}  // namespace
+
+Session::Session(const Settings& settings)
+    : connection_(settings, {.notice = [this](const auto& trim) { return Answer(trim); },
+                             .closed = [this] { arena_.AbandonLost(); }}),
+      supplier_(connection_),
+      arena_(supplier_, sessions_made++, settings.timeout),
+      cpu_engine_(CopyPool::DefaultThreads()),
+      cuda_engine_(NewCudaEngine()) {}
+
+void Session::Retire(std::unique_ptr<Session> session) {
+  std::vector<TransferPtr> unfinished = session->arena_.Unfinished();
+  std::erase_if(unfinished, [](const TransferPtr& transfer) { return transfer->Poll(); });
+  if (unfinished.empty()) return;
+  // If no thread can be had, it is leaked: unmapping under a transfer would be worse.
+  StartThread("mtier-retire", [doomed = session.release(), unfinished] {
+    for (const TransferPtr& transfer : unfinished) transfer->Await(Deadline::max());
+    delete doomed;
+  }).detach();
+}
+
+v1::Report Session::Answer(const std::vector<uint32_t>& trim) {
+  if (!trim.empty()) arena_.Trim(trim);
+  v1::Report report;
+  for (const auto& [bank_id, usage] : arena_.Usage()) {
+    v1::Holding& holding = *report.add_holdings();
+    holding.set_bank_id(bank_id);
+    holding.set_leased_bytes(usage.leased_bytes);
+    holding.set_active_bytes(usage.active_bytes);
+  }
+  return report;
+}
+
+void Session::Free(BlockId id, std::span<const mtier_stream> streams) {
+  arena_.Free(id, Fences(streams));
+}
+
+void Session::Reserve(const Arena::Request& request) {
+  if (request.size == 0) return void(arena_.BankId(request.bank));
+  const BlockId id = arena_.AllocateExactly(request);
+  try {
+    if (request.device != kHost) arena_.Locate(id).segment->Reach(request.device, 0);
+  } catch (...) {
+    arena_.Free(id, {});
+    throw;
+  }
+  arena_.Free(id, {});
+}
+
+void* Session::View(BlockId id, int device) {
+  const Arena::Place place = arena_.Locate(id);
+  Segment& segment = *place.segment;
+  segment.CheckIntact();
+  if (device != kHost) return reinterpret_cast<void*>(segment.Reach(device, place.offset).address);
+  if (segment.host() == nullptr) {
+    Fail(Code::kInvalidArgument,
+         "the block is in a gpu bank, so the CPU cannot view it. Name a GPU");
+  }
+  segment.Expose();
+  return segment.host() + place.offset;
+}
+
+TransferPtr Session::Start(Direction direction, std::span<const mtier_span> spans, int device,
+                           std::span<const mtier_stream> streams, bool caller_waits) {
+  const mtier_stream default_stream = {nullptr, device};
+  if (device != kHost && streams.empty()) streams = {&default_stream, 1};
+  Batch batch{.direction = direction,
+              .device = device,
+              .origin = streams.empty() ? nullptr : streams.front().handle,
+              .caller_waits = caller_waits,
+              .after = Fences(streams)};
+  batch.sources = batch.after;
+  return arena_.Submit(device == kHost ? cpu_engine_ : *cuda_engine_, spans, batch);
+}
+
+}  // namespace mtier::client

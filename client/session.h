@@ -1,0 +1,47 @@
+// One process's dealings with one daemon: the connection, the arena and the engines, tied together.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "client/arena/arena.h"
+#include "client/connection/daemon_supplier.h"
+#include "client/engines/cpu_engine.h"
+
+namespace mtier::client {
+
+/// Thread-safe. It connects on first use.
+class Session {
+ public:
+  explicit Session(const Settings& settings);
+  ~Session() { connection_.Close(); }
+
+  /// Destroys it once its transfers have ended, without waiting for that.
+  static void Retire(std::unique_ptr<Session> session);
+
+  /// True in a child forked since it was made, where nothing else of it may be used.
+  bool Inherited() const { return born_ != ForkCount(); }
+
+  std::shared_ptr<Link> link() { return connection_.Get().link; }
+  DaemonSupplier& supplier() { return supplier_; }
+  Arena& arena() { return arena_; }
+
+  void Free(BlockId id, std::span<const mtier_stream> streams);
+  void Reserve(const Arena::Request& request);
+  void* View(BlockId id, int device);
+  /// Null if it is already done.
+  TransferPtr Start(Direction direction, std::span<const mtier_span> spans, int device,
+                    std::span<const mtier_stream> streams, bool caller_waits);
+
+ private:
+  v1::Report Answer(const std::vector<uint32_t>& trim);
+
+  const uint64_t born_ = ForkCount();
+  Connection connection_;
+  DaemonSupplier supplier_;
+  Arena arena_;
+  CpuEngine cpu_engine_;
+  std::unique_ptr<Engine> cuda_engine_;
+};
+
+}  // namespace mtier::client

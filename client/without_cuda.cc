@@ -1,0 +1,33 @@
+// Stands in for the files that call CUDA, in a build that had no headers for it.
+#include "client/arena/gpu.h"
+#include "client/engines/cuda_engine.h"
+
+namespace mtier::client {
+namespace {
+
+[[noreturn]] void Refuse() {
+  Fail(Code::kUnsupported,
+       "this libmtier was built without GPU support. Build it again where the CUDA headers are");
+}
+
+class NoEngine final : public Engine {
+ public:
+  TransferPtr Submit(Batch&) override { Refuse(); }
+};
+
+}  // namespace
+
+GpuFacts DescribeGpu(int) { Refuse(); }
+
+std::unique_ptr<Pinning> Pin(std::byte*, uint64_t, int) { Refuse(); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+std::unique_ptr<Segment> MapGpuSegment(std::shared_ptr<Lease>, uint64_t, const GpuHandle&, int) {
+  Refuse();
+}
+
+std::unique_ptr<Engine> NewCudaEngine() { return std::make_unique<NoEngine>(); }
+
+TransferPtr Fence(const Stream&) { Refuse(); }
+
+}  // namespace mtier::client
