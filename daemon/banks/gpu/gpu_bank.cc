@@ -91,6 +91,7 @@ class GpuBank final : public Bank {
   }
 
   std::unique_ptr<Segment> Create(uint64_t size) override {
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): it does not follow exceptions
     const Deadline give_up = ended_at_.load() + kDriverLag;
     while (true) {
       try {
