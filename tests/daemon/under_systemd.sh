@@ -19,6 +19,7 @@ mount --bind /run/root/etc/group /etc/group
 
 # The service's user must be able to write to the manager's notification socket.
 umask 0
+# shellcheck disable=SC2016  # for the inner shell, which keeps systemd from being process 1
 exec env -i HOME=/run/root XDG_RUNTIME_DIR=/run LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-}" \
   SYSTEMD_UNIT_PATH=/run/prefix/lib/systemd/system:/run/units \
   SYSTEMD_GENERATOR_PATH=/run/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/none \
