@@ -66,8 +66,8 @@ def environment(fake: bool) -> dict[str, str]:
     prepend(variables, "PATH", BUNDLE / "bin")
     prepend(variables, "PYTHONPATH", BUNDLE / "python_client")
     prepend(variables, "PYTHONPATH", BUNDLE)
+    variables["MTIER_TEST_FAKE_CUDA"] = str(int(fake))
     if fake:
-        variables["MTIER_TEST_FAKE_CUDA"] = "1"
         variables.pop("CUDA_VISIBLE_DEVICES", None)
     return variables
 

@@ -1,0 +1,66 @@
+"""mtier: a memory tier for GPU training.
+
+    remote = mtier.offload(tensor)    # into a bank that mtierd leases to this process
+    del tensor
+    tensor = remote.prefetch()        # back again, bit for bit
+
+No call to initialise is needed. The daemon is found through MTIER_SOCKET, else at its usual places.
+"""
+
+from mtier._client import connect
+from mtier.bank_info import (
+    BankInfo,
+    banks,
+    is_available,
+    mbank_count,
+    memory_allocated,
+    memory_available,
+    reserve,
+)
+from mtier.daemon import LocalDaemon, local_daemon
+from mtier.errors import (
+    MTierAlreadyExistsError,
+    MTierDataLossError,
+    MTierError,
+    MTierInvalidArgumentError,
+    MTierNotFoundError,
+    MTierNotInitializedError,
+    MTierOutOfMemoryError,
+    MTierPermissionError,
+    MTierServiceUnavailableError,
+    MTierTimeoutError,
+    MTierUnsupportedError,
+)
+from mtier.remote import RemoteTensor
+from mtier.tensors import allocate, offload, offload_many, prefetch_many
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BankInfo",
+    "LocalDaemon",
+    "MTierAlreadyExistsError",
+    "MTierDataLossError",
+    "MTierError",
+    "MTierInvalidArgumentError",
+    "MTierNotFoundError",
+    "MTierNotInitializedError",
+    "MTierOutOfMemoryError",
+    "MTierPermissionError",
+    "MTierServiceUnavailableError",
+    "MTierTimeoutError",
+    "MTierUnsupportedError",
+    "RemoteTensor",
+    "allocate",
+    "banks",
+    "connect",
+    "is_available",
+    "local_daemon",
+    "mbank_count",
+    "memory_allocated",
+    "memory_available",
+    "offload",
+    "offload_many",
+    "prefetch_many",
+    "reserve",
+]

@@ -1,0 +1,134 @@
+"""libmtier through ctypes: <mtier/mtier.h> again, and nothing more.
+
+No argument types are declared, since converting through them would double the cost of a call.
+Callers pass ctypes values, or `bytes` for a pointer to constant data.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import sys
+from ctypes import POINTER, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import NoReturn
+
+from mtier import errors
+
+TIMEOUT = 4
+NOT_FOUND = 5
+UNSUPPORTED = 9
+WOULD_BLOCK = 100
+
+HOST = -1
+NO_WAIT = 0x1
+INLINE = 0x1
+
+CONNECT_OPTIONS = struct.Struct("IIPPQ")
+ALLOCATE_OPTIONS = struct.Struct("IIiI")
+TRANSFER_OPTIONS = struct.Struct("IIPIi")
+SPAN = struct.Struct("QQPQ")
+STREAM = struct.Struct("Pi4x")
+
+_SONAME = "libmtier.so.0"
+
+_ERRORS: dict[int, type[errors.MTierError]] = {
+    3: errors.MTierInvalidArgumentError,
+    TIMEOUT: errors.MTierTimeoutError,
+    NOT_FOUND: errors.UnknownBankError,
+    6: errors.MTierAlreadyExistsError,
+    7: errors.MTierPermissionError,
+    8: errors.MTierOutOfMemoryError,
+    UNSUPPORTED: errors.MTierUnsupportedError,
+    14: errors.MTierServiceUnavailableError,
+    15: errors.MTierDataLossError,
+}
+
+
+class BlockInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("bank_id", c_uint32),
+        ("bytes", c_uint64),
+        ("address", c_void_p),
+        ("device", c_int32),
+        ("reserved", c_uint32),
+    )
+
+
+class Usage(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("reserved", c_uint32),
+        ("active_bytes", c_uint64),
+        ("leased_bytes", c_uint64),
+        ("leases_taken", c_uint64),
+    )
+
+
+class BankInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("id", c_uint32),
+        ("name", c_char_p),
+        ("kind", c_char_p),
+        ("state", c_char_p),
+        ("detail", c_char_p),
+        ("capacity_bytes", c_uint64),
+        ("leased_bytes", c_uint64),
+        ("available_bytes", c_uint64),
+        ("peak_bytes", c_uint64),
+        ("reserve_bytes", c_uint64),
+        ("fallbacks", POINTER(c_char_p)),
+        ("fallback_count", c_uint32),
+        ("overflow_bank_id", c_int32),
+    )
+
+
+BankVisitor = ctypes.CFUNCTYPE(None, POINTER(BankInfo), c_void_p)
+
+
+def library_path() -> str:
+    """Where libmtier is, or its bare name for the loader to search for."""
+    if given := os.environ.get("MTIER_LIB_PATH"):
+        return os.path.join(given, _SONAME) if os.path.isdir(given) else given
+    installed = Path(sys.prefix, "lib", _SONAME)
+    return str(installed) if installed.exists() else _SONAME
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(library_path())
+        loaded.mtier_last_error.restype = c_char_p
+    except (OSError, AttributeError) as error:
+        raise errors.MTierNotInitializedError(
+            f"cannot load libmtier: {error}. Run scripts/setup, or set MTIER_LIB_PATH to it"
+        ) from None
+    loaded.mtier_disconnect.restype = None
+    loaded.mtier_transfer_release.restype = None
+    return loaded
+
+
+def fail(status: int) -> NoReturn:
+    """Raises for a status that this thread has just been given."""
+    message = library().mtier_last_error().decode(errors="replace")
+    raise _ERRORS.get(status, errors.MTierError)(message)
+
+
+def check(status: int) -> None:
+    if status:
+        fail(status)
+
+
+def text(value: str, what: str) -> bytes:
+    """A C string that means what `value` does."""
+    try:
+        encoded = value.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        encoded = b"\0"
+    if b"\0" in encoded:
+        raise errors.MTierInvalidArgumentError(f"{value[:80]!r} cannot be {what}")
+    return encoded

@@ -1,0 +1,129 @@
+"""The connection that this process uses, made on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import sys
+import threading
+from ctypes import byref, c_void_p
+from typing import Any, Callable, TypeVar, Union
+
+from mtier import _abi
+from mtier.errors import MTierInvalidArgumentError
+
+BankRef = Union[int, str, None]
+T = TypeVar("T")
+
+
+def bank_text(bank: BankRef) -> bytes | None:
+    """A bank's name or number, as libmtier takes it."""
+    if bank is None:
+        return None
+    if isinstance(bank, str):
+        return _abi.text(bank, "a bank's name")
+    if isinstance(bank, bool) or not hasattr(bank, "__index__"):
+        raise MTierInvalidArgumentError(
+            f"bank_id is a {type(bank).__name__}. Give a bank's number or name, or None"
+        )
+    return b"%d" % operator.index(bank)
+
+
+def interruptibly(call: Callable[[], T]) -> T:
+    """Runs a call that may wait for the daemon, so that Ctrl-C still works.
+
+    Python handles signals only between its own instructions, so the call is made on another
+    thread. After an interrupt it runs to its end there, and its result is dropped.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    results: list[T] = []
+    failures: list[BaseException] = []
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            failures.append(error)
+        done.set()
+
+    try:
+        threading.Thread(target=run, name="mtier-call", daemon=True).start()
+    except RuntimeError:  # the interpreter is exiting, or has no thread to spare
+        return call()
+    done.wait()
+    # Popped, so that neither the thread nor a traceback keeps a block alive.
+    if failures:
+        raise failures.pop()
+    return results.pop()
+
+
+class Client:
+    """A connection to one daemon. Its blocks keep it alive."""
+
+    __slots__ = ("handle", "lib", "owned", "unfreed")
+
+    def __init__(self, socket: bytes | None) -> None:
+        self.handle = c_void_p()
+        self.lib = _abi.library()
+        #: The ids of live blocks to which no view points.
+        self.owned: set[int] = set()
+        #: Frees that were refused, to try again.
+        self.unfreed: list[Callable[[], None]] = []
+        path = ctypes.c_char_p(socket)
+        options = _abi.CONNECT_OPTIONS.pack(
+            _abi.CONNECT_OPTIONS.size, 0, ctypes.cast(path, c_void_p).value or 0, 0, 0
+        )
+        _abi.check(self.lib.mtier_connect(options, byref(self.handle)))
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the kernel does it sooner.
+        if self.handle and not finalizing():
+            self.lib.mtier_disconnect(self.handle)
+
+    def call(self, function: str, *arguments: Any) -> None:
+        """Calls a function that takes the client first, and may wait for the daemon."""
+        interruptibly(lambda: _abi.check(getattr(self.lib, function)(self.handle, *arguments)))
+
+
+_current: Client | None = None
+_connecting = threading.Lock()
+
+
+def current() -> Client:
+    global _current
+    if _current is not None:
+        return _current
+    with _connecting:
+        if _current is None:
+            _current = interruptibly(lambda: Client(None))
+        return _current
+
+
+def replace(client: Client | None) -> Client | None:
+    """Makes `client` the current one, and returns the one before."""
+    global _current
+    before, _current = _current, client
+    return before
+
+
+def connect(path: str | os.PathLike[str] | None = None) -> None:
+    """Uses the daemon at `path` from now on; by default, the one that the environment names.
+
+    This is optional: the first call that needs a daemon connects. Remote tensors made earlier stay
+    with their own daemon. If this fails, nothing changes.
+    """
+    if path is not None and not isinstance(path, (str, bytes, os.PathLike)):
+        raise MTierInvalidArgumentError(f"path is a {type(path).__name__}. Give a socket's path")
+    socket = None if path is None else _abi.text(os.fsdecode(path), "a socket's path")
+    replace(interruptibly(lambda: Client(socket)))
+
+
+def _after_fork() -> None:
+    global _connecting
+    _connecting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

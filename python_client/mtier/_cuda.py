@@ -1,0 +1,135 @@
+"""All that differs between CPU and CUDA tensors. Events and copy streams are libmtier's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Union
+
+import torch
+
+from mtier import _abi
+from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
+
+Stream = torch.cuda.Stream
+DeviceRef = Union[torch.device, str, int]
+
+CPU = torch.device("cpu")
+
+
+def in_use() -> bool:
+    """Whether this process may have work on a stream."""
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
+def resolve(device: DeviceRef) -> torch.device:
+    """The CPU, or one GPU that exists."""
+    try:
+        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise MTierInvalidArgumentError(f"{device!r} is not a device: {error}") from None
+    if parsed.type == "cpu":
+        return CPU
+    count = torch.cuda.device_count()
+    if parsed.type != "cuda" or (parsed.index or 0) >= count:
+        raise MTierInvalidArgumentError(
+            f"cannot use the device {parsed}: mtier works with the CPU and with CUDA GPUs, of "
+            f"which PyTorch sees {count}"
+        )
+    index: int | None = parsed.index
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+def names(given: DeviceRef, device: torch.device) -> bool:
+    """Whether `given` may mean `device`. Plain "cuda" means any GPU."""
+    return str(given) == device.type or resolve(given) == device
+
+
+def ordinal(device: torch.device) -> int:
+    return _abi.HOST if device.type == "cpu" else device.index
+
+
+def check_stream(stream: object) -> None:
+    if not isinstance(stream, torch.cuda.Stream):
+        raise MTierInvalidArgumentError(
+            f"stream is a {type(stream).__name__}. Give a torch.cuda.Stream"
+        )
+
+
+def stream_for(tensor_device: torch.device, stream: Stream | None) -> Stream:
+    """The stream that work on a GPU's tensor follows."""
+    if stream is None:
+        return torch.cuda.current_stream(tensor_device)
+    if stream.device != tensor_device:
+        raise MTierInvalidArgumentError(
+            f"the stream is on {stream.device} and the tensor on {tensor_device}. "
+            "Give a stream of the tensor's GPU"
+        )
+    return stream
+
+
+def current_streams(devices: Iterable[torch.device]) -> list[Stream]:
+    """Of these GPUs and of the current one; none if CUDA is not in use."""
+    if not in_use():
+        return []
+    return [torch.cuda.current_stream(device) for device in (None, *devices)]
+
+
+def pack(streams: Iterable[Stream]) -> bytes:
+    """As an array of mtier_stream, without repeats."""
+    return b"".join({_abi.STREAM.pack(s.cuda_stream, s.device.index): None for s in streams})
+
+
+def working_on(
+    device: torch.device, stream: Stream | None
+) -> contextlib.AbstractContextManager[Any]:
+    """Within this, PyTorch's work on `device` follows what a transfer would."""
+    if stream is None or device.type == "cpu":
+        return contextlib.nullcontext()
+    return torch.cuda.stream(stream_for(device, stream))
+
+
+def empty(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    stream: Stream | None,
+) -> torch.Tensor:
+    """Memory that a transfer which follows `stream` may write, for use on the current stream."""
+    # The allocator hands out memory that earlier kernels on the same stream may still be using.
+    with working_on(device, stream):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if stream is not None and device.type != "cpu":
+        tensor.record_stream(torch.cuda.current_stream(device))
+    return tensor
+
+
+@functools.cache
+def side_stream(device: torch.device) -> Stream:
+    """For kernels that finish a prefetch, so that the caller's stream need not wait for it."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+class _DeviceBytes:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def view_bytes(address: int, size: int, device: int, owner: object) -> torch.Tensor:
+    """GPU memory as a uint8 tensor that keeps `owner` alive."""
+    tensor = torch.as_tensor(
+        _DeviceBytes(address, size, owner), device=torch.device("cuda", device)
+    )
+    if tensor.data_ptr() != address:
+        raise MTierUnsupportedError(
+            f"PyTorch cannot view this bank from cuda:{device} without a copy. Use prefetch"
+        )
+    return tensor

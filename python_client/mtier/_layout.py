@@ -1,0 +1,222 @@
+"""Which tensors can be moved, and how their elements lie in memory.
+
+A transfer copies bytes, so both of its ends must be dense, with the dimensions in the same order.
+Strides are in elements.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mtier import _abi, _cuda
+from mtier.errors import MTierInvalidArgumentError
+
+Strides = tuple[int, ...]
+
+PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter}
+
+_MAX_RUNS = 1 << 24
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_STRIDED = torch.strided
+
+
+def simple_address(tensor: torch.Tensor) -> int:
+    """The address of an ordinary contiguous CPU tensor that no GPU can be using, else 0.
+
+    This is the quick test that small tensors pass. Whatever fails it goes through `plain`.
+    """
+    if (
+        type(tensor) not in PLAIN_TYPES
+        or not tensor.is_cpu
+        or tensor.layout is not _STRIDED
+        or tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or not tensor.is_contiguous()
+        or (_cuda.in_use() and tensor.is_pinned())
+    ):
+        return 0
+    try:
+        return tensor.data_ptr() if _has_memory(tensor) else 0
+    except RuntimeError:
+        return 0
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """False once its storage has been resized to nothing, as FSDP does."""
+    offset = tensor.storage_offset()
+    return tensor.data_ptr() != (offset and offset * tensor.element_size())
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a module that takes seconds to load."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _local(tensor: Any) -> Any:
+    """A DTensor's own shard."""
+    if any(_is_a(tensor, f"torch.distributed.{m}", "DTensor") for m in ("tensor", "_tensor")):
+        tensor = tensor._local_tensor
+    if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
+    if type(tensor) not in PLAIN_TYPES:
+        return (
+            f"is a {type(tensor).__name__}, and would not come back as one. "
+            "Pass the plain tensors that it holds"
+        )
+    if tensor.layout is not _STRIDED or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout)
+        return f"is {kind}, not strided. Pass its values and indices, or a dense copy"
+    if tensor.is_quantized:
+        return "is quantized, and its scales would be lost. Pass its int_repr()"
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return f"is on the device {tensor.device}. Only CPU and CUDA tensors have bytes to move"
+    try:
+        if tensor.numel() and not _has_memory(tensor):
+            return "has no memory: its storage was freed. Resize the storage first"
+    except RuntimeError as error:
+        return f"has no memory of its own ({error}). Use mtier outside vmap and other transforms"
+    return None
+
+
+def plain(value: object, name: str) -> torch.Tensor:
+    """The strided CPU or CUDA tensor that `value` is or stands for, outside any autograd graph."""
+    tensor = value if type(value) in PLAIN_TYPES else _local(value)
+    if not isinstance(tensor, torch.Tensor):
+        raise MTierInvalidArgumentError(f"{name} is a {type(value).__name__}. Give a torch.Tensor")
+    if obstacle := _obstacle(tensor):
+        raise MTierInvalidArgumentError(f"{name} {obstacle}")
+    # It also keeps the storage alive if the caller gives the original another.
+    return tensor.detach()
+
+
+def nbytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+@functools.cache
+def item_size(dtype: torch.dtype) -> int:
+    return torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
+
+
+def narrowed(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """The type in which to store a tensor, given `offload`'s dtype."""
+    if wanted is None:
+        return own
+    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
+        raise MTierInvalidArgumentError(
+            f"dtype is {wanted!r}. Give a floating type, such as torch.bfloat16"
+        )
+    return wanted if own.is_floating_point and item_size(wanted) < item_size(own) else own
+
+
+def _dimension_order(strides: Strides) -> list[int]:
+    """Outermost first. A broadcast dimension has no place in memory, and keeps its position."""
+    placed = iter(sorted((d for d, s in enumerate(strides) if s), key=lambda d: -strides[d]))
+    return [next(placed) if stride else dimension for dimension, stride in enumerate(strides)]
+
+
+def alike(shape: Sequence[int], one: Strides, other: Strides) -> bool:
+    """Whether both put each element in the same place."""
+    return one == other or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, one, other))
+
+
+def dense(shape: Sequence[int], strides: Strides) -> Strides:
+    """Strides with the same dimension order and no gaps: these very ones, if they have none."""
+    packed = [0] * len(shape)
+    step = 1
+    for dimension in reversed(_dimension_order(strides)):
+        packed[dimension] = step
+        step *= max(shape[dimension], 1)
+    return strides if alike(shape, strides, tuple(packed)) else tuple(packed)
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether its elements are too many for the memory that they span."""
+    shape, strides = tensor.shape, tensor.stride()
+    return tensor.numel() > extent(shape, strides) or (
+        0 not in shape and any(n > 1 and stride == 0 for n, stride in zip(shape, strides))
+    )
+
+
+def is_laid_out(tensor: torch.Tensor, strides: Strides, dtype: torch.dtype) -> bool:
+    """Whether its bytes are those of a tensor with these strides and this type."""
+    return (
+        tensor.dtype is dtype
+        and not (tensor.is_conj() or tensor.is_neg())
+        and alike(tensor.shape, tensor.stride(), strides)
+    )
+
+
+def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_`, keeping every bit if the types agree, also types that have no kernels."""
+    integer = _INTEGERS.get(source.element_size())
+    lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
+    # The target may have been made in inference mode, and this may run outside it.
+    with torch.inference_mode():
+        if integer is None or lazy or target.dtype is not source.dtype:
+            target.copy_(source)
+        else:
+            target.view(integer).copy_(source.view(integer))
+
+
+def _writer_of_versions() -> Callable[[tuple[torch.Tensor]], object]:
+    def with_an_empty_write(tensors: tuple[torch.Tensor]) -> None:
+        if not tensors[0].is_inference():
+            tensors[0].detach().as_strided((0,), (1,)).zero_()
+
+    try:
+        torch._C._increment_version(())
+    except (AttributeError, RuntimeError, TypeError):  # before PyTorch 2.5
+        return with_an_empty_write
+    return torch._C._increment_version
+
+
+#: Tells autograd that a tensor, given in a tuple, has been written.
+mark_written = _writer_of_versions()
+
+
+def extent(shape: Sequence[int], strides: Strides) -> int:
+    """How many elements lie from the first to the last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+
+
+def spans(block: int, offset: int, strides: Strides, tensor: torch.Tensor) -> bytes:
+    """The mtier_spans between elements of a block and a dense tensor in the same order."""
+    shape, count, itemsize = tensor.shape, tensor.numel(), tensor.element_size()
+    pointer = tensor.data_ptr()
+    if count == extent(shape, strides):
+        return _abi.SPAN.pack(block, offset, pointer, count * itemsize)
+    outer = [d for d in _dimension_order(strides) if shape[d] > 1]
+    run = 1
+    while strides[outer[-1]] == run:
+        run *= shape[outer.pop()]
+    if count // run > _MAX_RUNS:
+        raise MTierInvalidArgumentError(
+            f"this part lies in {count // run} pieces, and the limit is {_MAX_RUNS}. "
+            "Offload a contiguous tensor, or move the whole"
+        )
+
+    def steps(number: int, size: int) -> torch.Tensor:
+        return torch.arange(number, device=_cuda.CPU) * size
+
+    starts = steps(1, 0) + offset
+    for dimension in outer:
+        starts = (
+            starts[:, None] + steps(shape[dimension], strides[dimension] * itemsize)
+        ).flatten()
+    ids = torch.full_like(starts, ctypes.c_int64(block).value)
+    pointers = steps(len(starts), run * itemsize) + pointer
+    table = torch.stack([ids, starts, pointers, torch.full_like(starts, run * itemsize)], dim=1)
+    return ctypes.string_at(table.data_ptr(), len(starts) * _abi.SPAN.size)

@@ -1,0 +1,176 @@
+"""Transfers under way, and the tensors that must live until they end.
+
+libmtier knows only addresses. If a tensor were freed under a copy, PyTorch would hand its memory to
+the next one, so each transfer holds its tensors, and a thread lets go of them when it has ended.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import ctypes
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from ctypes import byref, c_int64, c_size_t, c_void_p
+from typing import Callable
+
+from mtier import _abi, _cuda
+from mtier._client import Client
+
+# A wait returns to Python this often, for Ctrl-C.
+_SLICE = 0.1
+# The keeper polls, since a wait would spin on the driver's lock beside the training thread.
+_POLL = 0.002
+# It looks at the oldest transfers, and this seldom at those behind one that is held up.
+_POLLS_BETWEEN_SWEEPS = 25
+
+_LEAK = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+class Transfer:
+    __slots__ = ("device", "handle", "lib", "tensors")
+
+    def __init__(self, lib: ctypes.CDLL, device: int, tensors: object) -> None:
+        self.lib = lib
+        self.device = device
+        self.tensors = tensors
+        self.handle = c_void_p()
+
+    def __del__(self, leak: Callable[[object], object] = _LEAK) -> None:
+        if not self.handle:
+            return
+        # The keeper lets go early only at exit, or never had it if the start was interrupted.
+        if self.tensors is not None:
+            leak(self.tensors)
+        self.lib.mtier_transfer_release(self.handle)
+
+    def _status(self, seconds: float) -> int:
+        status: int = self.lib.mtier_transfer_wait(self.handle, c_int64(int(seconds * 1e6)))
+        if status != _abi.TIMEOUT:
+            self.tensors = None
+        return status
+
+    def ended(self) -> bool:
+        """Whether it is over, well or badly."""
+        return self.tensors is None or self._status(0) != _abi.TIMEOUT
+
+    def settle(self, deadline: float = math.inf) -> int:
+        """Its status, or TIMEOUT if it is still under way at `deadline`, by `time.monotonic`."""
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            status = self._status(min(left, _SLICE))
+            if status != _abi.TIMEOUT or left <= _SLICE:
+                return status
+
+    def wait(self, deadline: float = math.inf) -> bool:
+        """False if it is still under way at `deadline`. Raises if it failed."""
+        status = self.settle(deadline)
+        if status != _abi.TIMEOUT:
+            _abi.check(status)
+        return status != _abi.TIMEOUT
+
+    def precede(self, stream: _cuda.Stream) -> None:
+        _abi.check(self.lib.mtier_transfer_precede(self.handle, _cuda.pack([stream])))
+
+
+def start(
+    client: Client,
+    function: str,
+    spans: bytes,
+    *,
+    device: int,
+    streams: Sequence[_cuda.Stream],
+    tensors: object,
+    inline: bool,
+) -> Transfer:
+    """Starts mtier_write or mtier_read."""
+    after = _cuda.pack(streams)
+    options = _abi.TRANSFER_OPTIONS.pack(
+        _abi.TRANSFER_OPTIONS.size,
+        _abi.INLINE if inline else 0,
+        ctypes.cast(after, c_void_p).value if after else 0,  # type: ignore[arg-type]
+        len(after) // _abi.STREAM.size,
+        device,
+    )
+    transfer = Transfer(client.lib, device, tensors)
+    count = c_size_t(len(spans) // _abi.SPAN.size)
+    call = getattr(client.lib, function)
+    _abi.check(call(client.handle, spans, count, options, byref(transfer.handle)))
+    if transfer.handle:
+        _keeper.add(transfer)
+    else:
+        transfer.tensors = None  # it is already done
+    return transfer
+
+
+def fence(client: Client, streams: Sequence[_cuda.Stream], tensors: object) -> Transfer:
+    """A transfer of nothing, which ends with the work now on `streams`."""
+    device = streams[0].device.index
+    return start(
+        client, "mtier_read", b"", device=device, streams=streams, tensors=tensors, inline=False
+    )
+
+
+class _Keeper:
+    def __init__(self) -> None:
+        self._transfers: collections.deque[Transfer] = collections.deque()
+        self._added = threading.Event()
+        self._stopping = False
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def add(self, transfer: Transfer) -> None:
+        self._transfers.append(transfer)
+        if not self._added.is_set():
+            self._added.set()
+        if self._thread is None:
+            self._start()
+
+    def _start(self) -> None:
+        # Without a thread, tensors are let go when their transfers are waited for.
+        with self._starting, contextlib.suppress(RuntimeError):
+            if self._thread is None and not self._stopping:
+                thread = threading.Thread(target=self._run, name="mtier-keeper", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def stop(self) -> None:
+        """A thread that frees a tensor while the interpreter exits would abort the process."""
+        self._stopping = True
+        self._added.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _run(self) -> None:
+        transfers = self._transfers
+        polls = 0
+        while not self._stopping:
+            if not transfers:
+                self._added.wait()
+                self._added.clear()
+                continue
+            time.sleep(_POLL)
+            while transfers and transfers[0].ended():
+                transfers.popleft()
+            polls += 1
+            # A long sweep is made seldom, so that it takes a fixed share of the time.
+            if polls >= max(_POLLS_BETWEEN_SWEEPS, len(transfers) // 10):
+                polls = 0
+                for transfer in transfers.copy():
+                    transfer.ended()
+
+
+_keeper = _Keeper()
+
+
+def _after_fork() -> None:
+    global _keeper
+    _keeper = _Keeper()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(lambda: _keeper.stop())  # noqa: PLW0108

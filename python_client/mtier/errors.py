@@ -1,0 +1,53 @@
+"""What mtier raises. Each message names the cause and the remedy."""
+
+
+class MTierError(RuntimeError):
+    """The base of every error that mtier raises."""
+
+
+class MTierNotInitializedError(MTierError):
+    """libmtier, or the mtierd program, cannot be found or loaded."""
+
+
+class MTierOutOfMemoryError(MTierError):
+    """The bank, and each that it overflows to, is full. Nothing was lost."""
+
+
+class MTierInvalidArgumentError(MTierError, ValueError):
+    """An argument is wrong, or a remote tensor was used after it was freed."""
+
+
+class MTierServiceUnavailableError(MTierError):
+    """No daemon answers."""
+
+
+class MTierTimeoutError(MTierError):
+    """A wait ran out. What was waited for goes on."""
+
+
+class MTierNotFoundError(MTierError):
+    """Nothing has that name."""
+
+
+class MTierAlreadyExistsError(MTierError):
+    """Something has that name already."""
+
+
+class MTierPermissionError(MTierError):
+    """This user may not do that."""
+
+
+class MTierDataLossError(MTierError):
+    """Stored bytes are gone or damaged."""
+
+
+class MTierUnsupportedError(MTierError):
+    """This build, driver, GPU or daemon cannot do what was asked."""
+
+
+class UnknownBankError(MTierNotFoundError, MTierInvalidArgumentError):
+    """No bank has that name or number."""
+
+
+class PartIndexError(MTierInvalidArgumentError, IndexError):
+    """An index lies outside a remote tensor."""

@@ -1,0 +1,374 @@
+"""A tensor that is stored in a bank."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import time
+import weakref
+from ctypes import c_size_t
+from typing import Any, Literal, NoReturn, overload
+
+import torch
+
+from mtier import _abi, _cuda, _layout
+from mtier._batch import Pending, Reads, Stored, Writes
+from mtier._block import Block
+from mtier.errors import MTierError, MTierInvalidArgumentError, MTierTimeoutError, PartIndexError
+
+_ONE = c_size_t(1)
+
+_FREED = "has been freed, and its data is gone. Offload the tensor again"
+_PREFETCHED = "was freed by its prefetch. Pass reuse=True to prefetch more than once"
+_PREFETCHING = "is being prefetched, which frees it. Call wait() for the tensor"
+
+
+class RemoteTensor:
+    """A tensor in a bank, made by `offload` or `allocate`. Dropping it frees it.
+
+    It is not a `torch.Tensor`, and belongs to the process that made it.
+    """
+
+    # Most remote tensors never change these, and are quicker to make without setting them.
+    _offset = 0
+    _pending: tuple[Pending, ...] = ()
+    #: What `wait` returns. It is held weakly once returned, so that dropping it frees its memory.
+    _result: torch.Tensor | weakref.ref[torch.Tensor] | None = None
+    #: Why it can no longer be used.
+    _unusable: str | None = None
+
+    def __init__(
+        self,
+        block: Block,
+        shape: torch.Size,
+        strides: _layout.Strides,
+        dtype: torch.dtype,
+        stored_dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._block: Block | None = block
+        self._bank_id = block.bank_id
+        self._shape = shape
+        self._strides = strides
+        self._dtype = dtype
+        self._stored_dtype = stored_dtype
+        self._device = device
+
+    @property
+    def shape(self) -> torch.Size:
+        """The tensor's shape."""
+        return self._shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that `prefetch` restores, even if it is stored in a narrower one."""
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where it came from, and where `prefetch` puts it by default."""
+        return self._device
+
+    @property
+    def size(self) -> int:
+        """The bytes stored."""
+        return self._shape.numel() * _layout.item_size(self._stored_dtype)
+
+    @property
+    def bank_id(self) -> int:
+        """The number of the bank that has the data, which may be one overflowed to."""
+        return self._bank_id.value
+
+    @property
+    def remote_addr(self) -> int | None:
+        """Its address in this process; None in a bank that has no addresses."""
+        address: int | None = self._stored().block.describe().address
+        return None if address is None else address + self._offset
+
+    @overload
+    def prefetch(
+        self,
+        dst_tensor: torch.Tensor | None = ...,
+        device: _cuda.DeviceRef | None = ...,
+        reuse: bool = ...,
+        non_blocking: Literal[False] = ...,
+        stream: _cuda.Stream | None = ...,
+    ) -> torch.Tensor: ...
+
+    @overload
+    def prefetch(
+        self,
+        dst_tensor: torch.Tensor | None = ...,
+        device: _cuda.DeviceRef | None = ...,
+        reuse: bool = ...,
+        *,
+        non_blocking: Literal[True],
+        stream: _cuda.Stream | None = ...,
+    ) -> RemoteTensor: ...
+
+    @overload
+    def prefetch(
+        self,
+        dst_tensor: torch.Tensor | None = ...,
+        device: _cuda.DeviceRef | None = ...,
+        reuse: bool = ...,
+        non_blocking: bool = ...,
+        stream: _cuda.Stream | None = ...,
+    ) -> torch.Tensor | RemoteTensor: ...
+
+    def prefetch(
+        self,
+        dst_tensor: torch.Tensor | None = None,
+        device: _cuda.DeviceRef | None = None,
+        reuse: bool = False,
+        non_blocking: bool = False,
+        stream: _cuda.Stream | None = None,
+    ) -> torch.Tensor | RemoteTensor:
+        """Moves the data back and frees the block. If it fails, the data stays.
+
+        Args:
+            dst_tensor: Where to put it: the same shape and dtype, on any device.
+            device: Where to make a new tensor; by default, where the data came from.
+            reuse: Keep the block for another prefetch.
+            non_blocking: Return this remote tensor at once; its `wait()` returns the tensor.
+            stream: Follow the work on this CUDA stream instead of the current one.
+        """
+        target = self._target(dst_tensor, device, stream)
+        if non_blocking or stream is not None or not self._read_simply(target):
+            reads = Reads(stream, blocking=not non_blocking)
+            pending = self._add_read(reads, target)
+            reads.start()
+            if non_blocking:
+                self._expect(pending, target, reuse=reuse)
+                return self
+        if not reuse:
+            self._consume()
+        return target
+
+    def _consume(self) -> None:
+        self._block = None
+        self._unusable = _PREFETCHED
+
+    def _target(
+        self, given: torch.Tensor | None, device: _cuda.DeviceRef | None, stream: Any
+    ) -> torch.Tensor:
+        if self._unusable:
+            self._refuse()
+        if given is None:
+            if stream is not None:
+                _cuda.check_stream(stream)
+            where = self._device if device is None else _cuda.resolve(device)
+            strides = _layout.dense(self._shape, self._strides)
+            return _cuda.empty(self._shape, strides, self._dtype, where, stream)
+        if device is not None:
+            own = _layout.plain(given, "dst_tensor").device
+            if not _cuda.names(device, own):
+                raise MTierInvalidArgumentError(
+                    f"dst_tensor is on {own}, but device is {device}. Give one or the other"
+                )
+        return given
+
+    def _read_simply(self, target: torch.Tensor) -> bool:
+        """Does the whole prefetch, if it is one plain copy with nothing to wait for."""
+        block = self._block
+        address = _layout.simple_address(target)
+        if (
+            not address
+            or block is None
+            or block.streams is not None
+            or (block.last is not None and not block.last.ended())
+            or not (target.dtype is self._dtype is self._stored_dtype)
+            or target.shape != self._shape
+            or target.stride() != self._strides
+        ):
+            return False
+        _layout.mark_written((target,))
+        client = block.client
+        span = _abi.SPAN.pack(block.id.value, self._offset, address, _layout.nbytes(target))
+        if status := client.lib.mtier_read(client.handle, span, _ONE, None, None):
+            _abi.fail(status)
+        return True
+
+    def _add_read(self, reads: Reads, target: torch.Tensor) -> Pending:
+        tensor = self._counterpart(target, "dst_tensor")
+        if _layout.overlaps_itself(tensor):
+            raise MTierInvalidArgumentError(
+                "several elements of dst_tensor share memory, as after expand(). Give a clone"
+            )
+        return reads.add(self._stored(), tensor)
+
+    def _counterpart(self, value: object, name: str) -> torch.Tensor:
+        tensor = _layout.plain(value, name)
+        if tensor.shape != self._shape or tensor.dtype is not self._dtype:
+            raise MTierInvalidArgumentError(
+                f"{name} has shape {tuple(tensor.shape)} and {tensor.dtype}. Give one like the "
+                f"remote tensor: shape {tuple(self._shape)} and {self._dtype}"
+            )
+        return tensor
+
+    def _expect(
+        self, pending: Pending, result: torch.Tensor | None = None, *, reuse: bool = True
+    ) -> None:
+        """Notes a copy that `wait` is to finish."""
+        earlier = self._pending
+        # A transfer follows the last on its block, so only conversions need to be remembered.
+        self._pending = (*(p for p in earlier if p.converts and not p.is_over()), pending)
+        if result is not None or not isinstance(self._result, torch.Tensor):
+            self._result = result
+        if not reuse:
+            self._unusable = _PREFETCHING
+
+    def copy_from(
+        self, tensor: torch.Tensor, non_blocking: bool = False, stream: _cuda.Stream | None = None
+    ) -> RemoteTensor:
+        """Overwrites it with a tensor of the same shape and dtype, and returns it.
+
+        `non_blocking` and `stream` are as for `offload`.
+        """
+        writes = Writes(stream, blocking=not non_blocking)
+        pending = writes.add(self._stored(), self._counterpart(tensor, "the tensor"))
+        writes.start()
+        self._expect(pending)
+        return self
+
+    def wait(self, timeout: float | None = None) -> torch.Tensor | None:
+        """Waits for its copies. Returns the tensor after a non-blocking prefetch, else None.
+
+        Raises:
+            MTierTimeoutError: `timeout` seconds have passed. The copy goes on.
+        """
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise MTierInvalidArgumentError(f"timeout is {timeout!r}. Give seconds, or None")
+        if not self._finish(math.inf if timeout is None else time.monotonic() + timeout):
+            raise MTierTimeoutError(
+                f"the copy has not ended after {timeout} s, and goes on. It follows the work on "
+                "its stream; wait for it again"
+            )
+        result = self._result
+        if isinstance(result, torch.Tensor):
+            self._result = weakref.ref(result)
+            return result
+        again = None if result is None else result()
+        if again is None and result is not None and self._unusable:
+            self._refuse()
+        return again
+
+    def is_ready(self) -> bool:
+        """Whether `wait` would return at once."""
+        return self._finish(0)
+
+    def _finish(self, deadline: float) -> bool:
+        block = self._block
+        if not self._pending:
+            if self._unusable is _FREED and self._result is None:
+                self._refuse()
+            # Another part of the block may have started this one.
+            return (
+                block is None or block.last is None or block.last.settle(deadline) != _abi.TIMEOUT
+            )
+        try:
+            if not all(pending.wait(deadline) for pending in self._pending):
+                return False
+        except MTierError:
+            self._result = None
+            if self._unusable is _PREFETCHING:
+                self._unusable = None
+            raise
+        self._pending = ()
+        if self._unusable is _PREFETCHING:
+            self._consume()
+        return True
+
+    def free(self) -> None:
+        """Frees it without waiting; a second call does nothing.
+
+        The memory is used again once its copies have ended and its parts and views are gone.
+        """
+        if self._block is not None:
+            self._block = None
+            self._unusable = _FREED
+
+    def as_tensor(self) -> torch.Tensor:
+        """A view of the stored data, with no copy, once its copies have ended.
+
+        It is a CPU tensor in a host bank and a CUDA tensor in a gpu bank, has the stored dtype, and
+        keeps the memory alive. Kernels may use it on the current stream; for any other, call
+        `record_stream`.
+        """
+        block, offset, shape, strides, dtype = self._stored()
+        if block.last is not None:
+            block.last.wait()
+        view = block.view_bytes(offset, _layout.extent(shape, strides) * _layout.item_size(dtype))
+        if 0 in shape:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=view.device)
+        return view.view(dtype).as_strided(shape, strides)
+
+    def record_stream(self, stream: _cuda.Stream) -> None:
+        """Says that kernels on `stream` use a view, so that freeing it waits for them."""
+        _cuda.check_stream(stream)
+        self._stored().block.note_streams().add(stream)
+
+    def __getitem__(self, index: int | slice) -> RemoteTensor:
+        """A part along the first dimension. It shares the data, and keeps it alive."""
+        block, offset, shape, strides, dtype = self._stored()
+        first, rows, step = _select(index, shape)
+        if rows is None:
+            shape, own_strides = shape[1:], strides[1:]
+        else:
+            shape, own_strides = torch.Size((rows, *shape[1:])), (strides[0] * step, *strides[1:])
+        part = RemoteTensor(block, shape, own_strides, self._dtype, dtype, self._device)
+        if 0 not in shape:
+            part._offset = offset + first * strides[0] * _layout.item_size(dtype)
+        return part
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a remote tensor with no dimensions has no length")
+        return self._shape[0]
+
+    def __bool__(self) -> bool:
+        """Always true, whatever its length."""
+        return True
+
+    def __reduce__(self) -> NoReturn:
+        raise MTierInvalidArgumentError(
+            "a remote tensor is a handle that only this process can use, so it cannot be saved or "
+            "copied. Save its prefetch(reuse=True) instead"
+        )
+
+    def __repr__(self) -> str:
+        stored = "" if self._stored_dtype is self._dtype else f", stored_as={self._stored_dtype}"
+        state = {None: "", _PREFETCHING: ", prefetching"}.get(self._unusable, ", freed")
+        return (
+            f"RemoteTensor(shape={tuple(self._shape)}, dtype={self._dtype}{stored}, "
+            f"device='{self._device}', bank_id={self.bank_id}, size={self.size}{state})"
+        )
+
+    def _stored(self) -> Stored:
+        block = self._block
+        if block is None or self._unusable:
+            self._refuse()
+        return Stored(block, self._offset, self._shape, self._strides, self._stored_dtype)
+
+    def _refuse(self) -> NoReturn:
+        raise MTierInvalidArgumentError(f"this remote tensor {self._unusable}")
+
+
+def _select(index: Any, shape: torch.Size) -> tuple[int, int | None, int]:
+    """The first row, how many (None to drop the dimension), and the step."""
+    if not shape:
+        raise PartIndexError("a remote tensor with no dimensions has no parts")
+    try:
+        rows = range(shape[0])[index if isinstance(index, slice) else operator.index(index)]
+    except IndexError:
+        raise PartIndexError(f"index {index} is outside its {shape[0]} rows") from None
+    except (TypeError, ValueError):
+        rows = None
+    if isinstance(rows, int) and not isinstance(index, bool):
+        return rows, None, 1
+    if isinstance(rows, range) and rows.step > 0:
+        return rows.start, len(rows), rows.step if len(rows) > 1 else 1
+    raise MTierInvalidArgumentError(
+        f"cannot index with {index!r}. Parts lie along the first dimension: remote[i], remote[i:j]"
+    )

@@ -1,0 +1,265 @@
+"""Putting tensors into banks, and fetching many at once."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from ctypes import c_size_t
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+
+from mtier import _abi, _client, _cuda, _layout
+from mtier._batch import Reads, Writes
+from mtier._block import Block
+from mtier._client import BankRef
+from mtier.errors import MTierInvalidArgumentError
+from mtier.remote import RemoteTensor
+
+K = TypeVar("K")
+
+_ONE = c_size_t(1)
+_MAX_BYTES = 1 << 50
+
+
+def offload(
+    tensor: torch.Tensor,
+    bank_id: BankRef = None,
+    non_blocking: bool = False,
+    stream: _cuda.Stream | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> RemoteTensor:
+    """Copies a CUDA or CPU tensor into a bank. Drop the tensor to free its memory.
+
+    Args:
+        tensor: Any strided tensor; of a DTensor, the local shard. It is not changed.
+        bank_id: A bank's number or name. None lets the daemon choose the nearest host bank.
+        non_blocking: Return at once. The tensor may then be dropped, but not written until the
+            remote tensor's `wait()` returns.
+        stream: Follow the work on this CUDA stream instead of the current one.
+        dtype: Store a floating tensor in this type, unscaled, if it is narrower.
+
+    Raises:
+        MTierOutOfMemoryError: The bank, and each that it overflows to, is full.
+    """
+    if non_blocking or stream is not None or dtype is not None:
+        return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
+    address = _layout.simple_address(tensor)
+    if not address:
+        return _offload_all([tensor], bank_id, False, None, None)[0]
+    client = _client.current()
+    size = _layout.nbytes(tensor)
+    block = Block(client, _client.bank_text(bank_id), size, _abi.HOST)
+    span = _abi.SPAN.pack(block.id.value, 0, address, size)
+    if status := client.lib.mtier_write(client.handle, span, _ONE, None, None):
+        _abi.fail(status)
+    own = tensor.dtype
+    return RemoteTensor(block, tensor.shape, tensor.stride(), own, own, _cuda.CPU)
+
+
+def _offload_all(
+    tensors: Sequence[object],
+    bank_id: BankRef,
+    non_blocking: bool,
+    stream: _cuda.Stream | None,
+    dtype: torch.dtype | None,
+) -> list[RemoteTensor]:
+    sources = [_layout.plain(tensor, "the tensor") for tensor in tensors]
+    bank = _client.bank_text(bank_id)
+    writes = Writes(stream, blocking=not non_blocking)
+    remotes: list[RemoteTensor] = []
+    try:
+        # All the room is found first, so that a full bank is met before any work is done.
+        for source in sources:
+            strides = _layout.dense(source.shape, source.stride())
+            stored = _layout.narrowed(source.dtype, dtype)
+            remotes.append(_new(bank, source.shape, strides, source.dtype, stored, source.device))
+        for remote, source in zip(remotes, sources):
+            remote._expect(writes.add(remote._stored(), source))
+        writes.start()
+    except BaseException:
+        # The traceback would hold their room while the caller tries something smaller.
+        del writes
+        for remote in remotes:
+            remote.free()
+        raise
+    return remotes
+
+
+def _new(
+    bank: bytes | None,
+    shape: torch.Size,
+    strides: _layout.Strides,
+    dtype: torch.dtype,
+    stored: torch.dtype,
+    device: torch.device,
+) -> RemoteTensor:
+    size = shape.numel() * _layout.item_size(stored)
+    block = Block(_client.current(), bank, size, _cuda.ordinal(device))
+    return RemoteTensor(block, shape, strides, dtype, stored, device)
+
+
+def allocate(
+    dims: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    bank_id: BankRef = None,
+    device: _cuda.DeviceRef | None = None,
+) -> RemoteTensor:
+    """A remote tensor with no source, uninitialised as by `torch.empty`.
+
+    `dtype` and `device`, where `prefetch` will put it, are PyTorch's defaults unless given.
+    """
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if not isinstance(dtype, torch.dtype):
+        raise MTierInvalidArgumentError(f"dtype is {dtype!r}. Give one such as torch.float32")
+    shape = _shape(dims, _layout.item_size(dtype))
+    where = _cuda.resolve(torch.empty(0).device if device is None else device)
+    strides = _layout.dense(shape, (0,) * len(shape))
+    return _new(_client.bank_text(bank_id), shape, strides, dtype, dtype, where)
+
+
+def _shape(dims: Any, itemsize: int) -> torch.Size:
+    with contextlib.suppress(TypeError):
+        sizes = [operator.index(n) for n in (dims if isinstance(dims, Iterable) else [dims])]
+        reach = itemsize
+        for size in sizes:
+            reach = min(reach * max(size, 1), _MAX_BYTES + 1)
+        if reach <= _MAX_BYTES and all(size >= 0 for size in sizes):
+            return torch.Size(sizes)
+    raise MTierInvalidArgumentError(
+        f"dims is {dims!r:.200}. Give whole numbers from 0 up, for at most 1 PiB in all"
+    )
+
+
+def _items(collection: Any, name: str) -> list[Any]:
+    if isinstance(collection, Mapping):
+        return list(collection.values())
+    if isinstance(collection, (torch.Tensor, RemoteTensor)) or not isinstance(collection, Iterable):
+        raise MTierInvalidArgumentError(
+            f"{name} is a {type(collection).__name__}. Give a list or a dict"
+        )
+    return list(collection)
+
+
+def _like(collection: Any, items: list[Any]) -> Any:
+    return dict(zip(collection, items)) if isinstance(collection, Mapping) else items
+
+
+@overload
+def offload_many(  # type: ignore[overload-overlap]
+    tensors: Mapping[K, torch.Tensor],
+    bank_id: BankRef = ...,
+    non_blocking: bool = ...,
+    stream: _cuda.Stream | None = ...,
+    *,
+    dtype: torch.dtype | None = ...,
+) -> dict[K, RemoteTensor]: ...
+
+
+@overload
+def offload_many(
+    tensors: Iterable[torch.Tensor],
+    bank_id: BankRef = ...,
+    non_blocking: bool = ...,
+    stream: _cuda.Stream | None = ...,
+    *,
+    dtype: torch.dtype | None = ...,
+) -> list[RemoteTensor]: ...
+
+
+def offload_many(
+    tensors: Any,
+    bank_id: BankRef = None,
+    non_blocking: bool = False,
+    stream: _cuda.Stream | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """`offload` for a list or dict, as one transfer for each device. All are stored, or none.
+
+    Returns a list or dict of remote tensors, each of which can be prefetched or freed alone.
+    """
+    items = _items(tensors, "tensors")
+    return _like(tensors, _offload_all(items, bank_id, non_blocking, stream, dtype))
+
+
+@overload
+def prefetch_many(  # type: ignore[overload-overlap]
+    remotes: Mapping[K, RemoteTensor],
+    dst_tensors: Mapping[K, torch.Tensor] | None = ...,
+    device: _cuda.DeviceRef | None = ...,
+    reuse: bool = ...,
+    non_blocking: Literal[False] = ...,
+    stream: _cuda.Stream | None = ...,
+) -> dict[K, torch.Tensor]: ...
+
+
+@overload
+def prefetch_many(
+    remotes: Iterable[RemoteTensor],
+    dst_tensors: Iterable[torch.Tensor] | None = ...,
+    device: _cuda.DeviceRef | None = ...,
+    reuse: bool = ...,
+    non_blocking: Literal[False] = ...,
+    stream: _cuda.Stream | None = ...,
+) -> list[torch.Tensor]: ...
+
+
+@overload
+def prefetch_many(
+    remotes: Mapping[K, RemoteTensor] | Iterable[RemoteTensor],
+    dst_tensors: Mapping[K, torch.Tensor] | Iterable[torch.Tensor] | None = ...,
+    device: _cuda.DeviceRef | None = ...,
+    reuse: bool = ...,
+    non_blocking: bool = ...,
+    stream: _cuda.Stream | None = ...,
+) -> Any: ...
+
+
+def prefetch_many(
+    remotes: Any,
+    dst_tensors: Any = None,
+    device: _cuda.DeviceRef | None = None,
+    reuse: bool = False,
+    non_blocking: bool = False,
+    stream: _cuda.Stream | None = None,
+) -> Any:
+    """`prefetch` for a list or dict, as one transfer for each device. If it fails, none is freed.
+
+    `dst_tensors` has the same length or keys. Returns a list or dict of tensors, or with
+    `non_blocking` of the remote tensors, each of whose `wait()` returns its tensor.
+    """
+    items = _items(remotes, "remotes")
+    for item in items:
+        if not isinstance(item, RemoteTensor):
+            raise MTierInvalidArgumentError(
+                f"remotes holds a {type(item).__name__}. Give what offload returned"
+            )
+    reads = Reads(stream, blocking=not non_blocking)
+    given = _destinations(remotes, dst_tensors, len(items))
+    targets = [remote._target(dst, device, stream) for remote, dst in zip(items, given)]
+    pendings = [remote._add_read(reads, target) for remote, target in zip(items, targets)]
+    reads.start()
+    for remote, pending, target in zip(items, pendings, targets):
+        if non_blocking:
+            remote._expect(pending, target, reuse=reuse)
+        elif not reuse:
+            remote._consume()
+    return _like(remotes, items if non_blocking else targets)
+
+
+def _destinations(remotes: Any, given: Any, count: int) -> list[Any]:
+    if given is None:
+        return [None] * count
+    items = _items(given, "dst_tensors")
+    if not isinstance(remotes, Mapping):
+        if not isinstance(given, Mapping) and len(items) == count:
+            return items
+    elif isinstance(given, Mapping) and given.keys() == remotes.keys():
+        return [given[key] for key in remotes]
+    raise MTierInvalidArgumentError(
+        "dst_tensors does not match remotes. Give a list of the same length, or a dict with the "
+        "same keys"
+    )

@@ -1,0 +1,47 @@
+import gc
+
+import pytest
+
+import mtier
+from mtier import _client
+from tests.harness import on_fake_driver
+from tests.python import gpus
+
+
+@pytest.fixture
+def connect(start_daemon):
+    """Starts a daemon from bank SPECs and uses it."""
+
+    def start(*banks, **options):
+        daemon = start_daemon(*banks, **options)
+        mtier.connect(daemon.socket)
+        return daemon
+
+    yield start
+    gc.collect()
+    _client.replace(None)
+
+
+@pytest.fixture
+def daemon(connect):
+    return connect("name=ram,kind=host,size=256MiB,reserve=0")
+
+
+@pytest.fixture(params=["fake-driver" if gpus.FAKE else "real-gpu"])
+def gpu(connect, monkeypatch):
+    """A GPU, and a daemon with a bank of each kind and handle."""
+    connect(
+        "name=ram,kind=host,size=512MiB,reserve=0",
+        "name=hbm,kind=gpu,size=256MiB",
+        "name=ipc,kind=gpu,size=256MiB,handle=ipc",
+        "name=tiny,kind=gpu,size=8MiB,overflow=ram",
+        env=on_fake_driver() if gpus.FAKE else {},
+    )
+    if gpus.FAKE:
+        from tests.python.fake_gpu import FakeGpu
+
+        device = FakeGpu(monkeypatch)
+    else:
+        device = gpus.RealGpu()
+    yield device
+    device.close()

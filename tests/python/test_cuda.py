@@ -1,0 +1,98 @@
+"""CUDA tensors and gpu banks, on a real GPU or on the fake driver."""
+
+import pytest
+import torch
+
+import mtier
+from tests.harness import MIB
+from tests.python.samples import DTYPES, LAYOUTS, random, same
+
+pytestmark = pytest.mark.gpu
+
+every_bank = pytest.mark.parametrize("bank", ["ram", "hbm", "ipc"])
+
+
+@every_bank
+def test_every_dtype_and_layout_comes_back_to_its_gpu(gpu, bank):
+    for dtype in (d for d in DTYPES if "float4" not in str(d) and "bits" not in str(d)):
+        host = random(4, 6, 8, 10, dtype=dtype if dtype is not torch.bool else torch.uint8)
+        host = host > 127 if dtype is torch.bool else host
+        tensor = gpu.put(host)
+        for name, arrange in LAYOUTS.items():
+            remote = mtier.offload(arrange(tensor), bank)
+            back = remote.prefetch()
+            assert remote.device == back.device == gpu.device
+            assert same(back, arrange(host)), (dtype, name)
+            assert back.stride() == arrange(host).clone().stride() or name == "empty"
+    assert mtier.memory_allocated() == 0
+
+
+@every_bank
+def test_data_crosses_between_cpu_and_gpu(gpu, bank):
+    host = random(5 * MIB + 1)
+    assert same(mtier.offload(host, bank, non_blocking=True).prefetch(device="cuda"), host)
+    back = mtier.offload(gpu.put(host), bank, non_blocking=True).prefetch(device="cpu")
+    assert back.is_cpu
+    assert same(back, host)
+
+
+@every_bank
+def test_batch_of_both_devices(gpu, bank):
+    hosts = [random(100 + i) for i in range(40)]
+    tensors = [gpu.put(host) if i % 3 else host for i, host in enumerate(hosts)]
+    backs = mtier.prefetch_many(mtier.offload_many(tensors, bank, non_blocking=True))
+    assert [back.device for back in backs] == [tensor.device for tensor in tensors]
+    assert all(map(same, backs, hosts))
+
+
+@every_bank
+def test_narrowing_and_other_destination_layouts(gpu, bank):
+    host = torch.randn(16, 24)
+    remote = mtier.offload(gpu.put(host), bank, dtype=torch.bfloat16)
+    assert same(remote.prefetch(reuse=True), host.bfloat16().float())
+    target = gpu.put(torch.zeros(24, 16)).t()
+    assert remote.prefetch(target, non_blocking=True).wait() is target
+    assert same(target, host.bfloat16().float())
+
+
+def test_conjugate_is_resolved(gpu):
+    host = torch.randn(7, dtype=torch.complex64)
+    assert same(mtier.offload(gpu.put(host).conj()).prefetch(), host.conj())
+
+
+@every_bank
+def test_parts_of_a_transposed_tensor(gpu, bank):
+    host = random(6, 8).t()
+    remote = mtier.offload(gpu.put(host), bank)
+    host[2:5] = new = random(3, 6)
+    remote[2:5].copy_from(gpu.put(new), non_blocking=True)
+    assert same(remote[3].prefetch(), host[3])
+    assert same(remote.prefetch(), host)
+
+
+@pytest.mark.parametrize("bank", ["hbm", "ipc"])
+def test_view_of_a_gpu_bank_is_a_cuda_tensor(gpu, bank):
+    remote = mtier.offload(gpu.put(torch.zeros(4, 8, dtype=torch.bfloat16)), bank)
+    view = remote[1:3].as_tensor()
+    assert (view.device, view.data_ptr()) == (gpu.device, remote.remote_addr + 16)
+    view.fill_(3)
+    assert remote.prefetch(device="cpu").sum(dim=1).tolist() == [0, 24, 24, 0]
+    assert mtier.memory_allocated() == 64
+    del view
+    assert mtier.memory_allocated() == 0
+
+
+def test_default_bank_is_host_memory_and_a_gpu_bank_overflows_to_it(gpu):
+    host = random(MIB)
+    tensor = gpu.put(host)
+    assert mtier.offload(tensor).bank_id == 0
+    remotes = [mtier.offload(tensor, "tiny") for _ in range(3)]
+    assert [remote.bank_id for remote in remotes] == [3, 3, 0]
+    assert all(same(back, host) for back in mtier.prefetch_many(remotes))
+
+
+def test_allocate_restores_to_the_device_named(gpu):
+    remote = mtier.allocate((2, 3), bank_id="hbm", device="cuda")
+    assert remote.copy_from(torch.ones(2, 3)).prefetch().device == gpu.device
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="one or the other"):
+        mtier.allocate(1).prefetch(torch.empty(1), device="cuda")

@@ -1,0 +1,45 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import mtier
+from tests.harness import MIB, MTIERCTL
+
+
+def test_it_serves_this_process_and_its_children_and_leaves_nothing(daemon):
+    before = os.environ["MTIER_SOCKET"]
+    banks = ["name=one,kind=host,size=8MiB", {"name": "two", "kind": "host", "size": 16 * MIB}]
+    with mtier.local_daemon(banks=banks) as private:
+        assert [bank.name for bank in mtier.banks()] == ["one", "two"]
+        assert b"two" in subprocess.check_output([MTIERCTL, "banks"])
+        remote = mtier.offload(torch.ones(5), "two")
+        mtier.connect(private)
+    assert not Path(private.socket).parent.exists()
+    assert not Path(f"/proc/{private.pid}").exists()
+    assert os.environ["MTIER_SOCKET"] == before
+    assert [bank.name for bank in mtier.banks()] == ["ram"]
+    assert remote.prefetch().sum() == 5
+
+
+def test_it_has_a_default_bank_and_ends_on_an_exception():
+    with pytest.raises(KeyError), mtier.local_daemon() as private:  # noqa: PT012
+        assert (mtier.banks()[0].name, mtier.banks()[0].kind) == ("host", "host")
+        raise KeyError
+    assert not Path(f"/proc/{private.pid}").exists()
+    assert not mtier.is_available()
+
+
+@pytest.mark.parametrize(
+    ("banks", "cause"),
+    [
+        ("kind=host,sise=1GiB", 'Did you mean "size"'),
+        (7, "not a bank"),
+        ({"name": "a,b"}, "commas"),
+    ],
+)
+def test_wrong_bank_is_explained(banks, cause):
+    with pytest.raises(mtier.MTierInvalidArgumentError, match=cause), mtier.local_daemon(banks):
+        pass
