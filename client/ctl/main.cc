@@ -36,7 +36,10 @@ struct Options {
 
 void Declare(CLI::App& app, Options& options) {
   const auto add_socket = [&](CLI::App* to) {
-    to->add_option("--socket", options.socket, "The daemon's socket")->type_name("PATH");
+    // An unset shell variable must not mean the system's daemon.
+    to->add_option("--socket", options.socket, "The daemon's socket")
+        ->type_name("PATH")
+        ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; });
     return to;
   };
   const auto add_json = [&](CLI::App* to) {
@@ -67,9 +70,10 @@ int Main(int argc, char** argv) {
   char** dashes = std::find(argv, argv + argc, std::string_view("--"));
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
-    if (dashes != argv + argc)
-      options.command.insert(options.command.end(), dashes + 1, argv + argc);
-    if (app.got_subcommand("run") == options.command.empty()) {
+    // Whether a "--" within the command is meant for it cannot be told.
+    const bool divided = dashes != argv + argc && !options.command.empty();
+    if (dashes != argv + argc) options.command.assign(dashes + 1, argv + argc);
+    if (divided || app.got_subcommand("run") == options.command.empty()) {
       throw CLI::ValidationError("a command is run as: mtierctl run [--bank SPEC]... -- COMMAND");
     }
   } catch (const CLI::ParseError& error) {

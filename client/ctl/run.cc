@@ -1,7 +1,7 @@
 #include "client/ctl/run.h"
 
 #include <fcntl.h>
-#include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -25,22 +25,30 @@ constexpr int kNotExecutable = 126;
 constexpr int kNoSuchCommand = 127;
 constexpr int kKilledBy = 128;
 
-// Returns 0 or an errno value. The child starts with no signal blocked.
-int Spawn(const std::vector<std::string>& command, short flags, pid_t& child) {
+pid_t Fork() {
+  const pid_t child = fork();
+  if (child < 0) FailErrno(errno, "start a process");
+  return child;
+}
+
+// Runs `command` in a child that has no signal blocked, and is told to end if this process dies.
+pid_t Spawn(const std::vector<std::string>& command, std::string_view remedy) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
   for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
   arguments.push_back(nullptr);
+  const pid_t parent = getpid();
+  if (const pid_t child = Fork()) return child;
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (getppid() != parent) _exit(kKilledBy + SIGTERM);
   sigset_t none;
   sigemptyset(&none);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  posix_spawnattr_setflags(&attributes, static_cast<short>(flags | POSIX_SPAWN_SETSIGMASK));
-  const int error =
-      posix_spawnp(&child, arguments[0], nullptr, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  return error;
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  execvp(arguments[0], arguments.data());
+  const int error = errno;
+  fmt::print(stderr, "mtierctl: cannot run {}: {}{}\n", Quote(command.front()), ErrnoText(error),
+             remedy);
+  _exit(error == ENOENT ? kNoSuchCommand : kNotExecutable);
 }
 
 class PrivateDirectory {
@@ -62,10 +70,12 @@ class PrivateDirectory {
 };
 
 // Ends with this process, however that ends. It has a session of its own, so that Ctrl-C reaches
-// only the command, which may still want its tensors.
+// only the command, which may still want its tensors. A keeper process stands between the two, to
+// remove `directory` even if this one is killed.
 class PrivateDaemon {
  public:
-  PrivateDaemon(const std::string& socket, const std::vector<std::string>& banks) {
+  PrivateDaemon(const std::string& socket, const std::vector<std::string>& banks,
+                std::optional<PrivateDirectory>& directory) {
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) FailErrno(errno, "start mtierd");
     supervisor_.Reset(ends[0]);
@@ -80,16 +90,23 @@ class PrivateDaemon {
                                         "--supervisor-fd",
                                         std::to_string(theirs.get())};
     for (const std::string& bank : banks) command.insert(command.end(), {"--bank", bank});
-    if (const int error = Spawn(command, POSIX_SPAWN_SETSID, pid_)) {
-      Fail(Code::kNotFound, "cannot run mtierd: {}. Put it beside mtierctl or on PATH",
-           ErrnoText(error));
+    keeper_ = Fork();
+    if (keeper_ != 0) return;
+    supervisor_.Reset();
+    setsid();
+    try {
+      waitpid(Spawn(command, ". Put it beside mtierctl or on PATH"), nullptr, 0);
+    } catch (const Failure& failure) {
+      fmt::print(stderr, "mtierctl: {}\n", failure.what());
     }
+    directory.reset();
+    _exit(0);
   }
   PrivateDaemon(const PrivateDaemon&) = delete;
   PrivateDaemon& operator=(const PrivateDaemon&) = delete;
   ~PrivateDaemon() {
     supervisor_.Reset();
-    waitpid(pid_, nullptr, 0);
+    waitpid(keeper_, nullptr, 0);
   }
 
   /// False if it has ended instead, after saying why.
@@ -106,7 +123,7 @@ class PrivateDaemon {
   }
 
   Fd supervisor_;
-  pid_t pid_ = 0;
+  pid_t keeper_ = 0;
 };
 
 int RunToEnd(const std::vector<std::string>& command) {
@@ -117,11 +134,7 @@ int RunToEnd(const std::vector<std::string>& command) {
   }
   std::signal(SIGCHLD, SIG_DFL);  // if it was ignored, the status would be thrown away
   sigprocmask(SIG_BLOCK, &signals, nullptr);
-  pid_t child = 0;
-  if (const int error = Spawn(command, 0, child)) {
-    fmt::print(stderr, "mtierctl: cannot run {}: {}\n", Quote(command.front()), ErrnoText(error));
-    return error == ENOENT ? kNoSuchCommand : kNotExecutable;
-  }
+  const pid_t child = Spawn(command, "");
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
     siginfo_t info{};
@@ -140,7 +153,7 @@ int RunWithDaemon(const std::vector<std::string>& command, const std::vector<std
   std::optional<PrivateDirectory> directory;
   const std::string path =
       fs::absolute(socket.empty() ? directory.emplace().path() + "/mtierd.sock" : socket);
-  const PrivateDaemon daemon(path, banks);
+  const PrivateDaemon daemon(path, banks, directory);
   if (!daemon.AwaitReady()) Fail(Code::kInternal, "mtierd did not start");
   setenv("MTIER_SOCKET", path.c_str(), 1);
   return RunToEnd(command);
