@@ -18,6 +18,21 @@ std::vector<TransferPtr> Fences(std::span<const mtier_stream> streams) {
   return fences;
 }
 
+void* ViewFromGpu(const Arena::Place& place, int device) {
+  const Extent first = place.segment->Reach(device, place.offset);
+  for (uint64_t done = first.length; done < place.size;) {
+    const Extent next = place.segment->Reach(device, place.offset + done);
+    if (next.address != first.address + done) {
+      Fail(Code::kUnsupported,
+           "the driver pinned this block in parts, which GPU {} sees at unrelated addresses. Copy "
+           "it instead of viewing it, or use smaller blocks",
+           device);
+    }
+    done += next.length;
+  }
+  return reinterpret_cast<void*>(first.address);
+}
+
 }  // namespace
 
 Session::Session(const Settings& settings)
@@ -71,7 +86,7 @@ void* Session::View(BlockId id, int device) {
   const Arena::Place place = arena_.Locate(id);
   Segment& segment = *place.segment;
   segment.CheckIntact();
-  if (device != kHost) return reinterpret_cast<void*>(segment.Reach(device, place.offset).address);
+  if (device != kHost) return ViewFromGpu(place, device);
   if (segment.host() == nullptr) {
     Fail(Code::kInvalidArgument,
          "the block is in a gpu bank, so the CPU cannot view it. Name a GPU");

@@ -14,7 +14,7 @@ namespace mtier::client {
 class Session {
  public:
   explicit Session(const Settings& settings);
-  ~Session() { connection_.Close(); }
+  ~Session() { connection_.Silence(); }
 
   /// Destroys it once its transfers have ended, without waiting for that.
   static void Retire(std::unique_ptr<Session> session);
@@ -37,6 +37,7 @@ class Session {
   v1::Report Answer(const std::vector<uint32_t>& trim);
 
   const uint64_t born_ = ForkCount();
+  // Destroyed last: the daemon may free a segment as soon as it closes.
   Connection connection_;
   DaemonSupplier supplier_;
   Arena arena_;

@@ -9,6 +9,14 @@ namespace {
 constexpr mtier_connect_options kConnectDefaults = MTIER_CONNECT_OPTIONS_INIT;
 constexpr mtier_allocate_options kAllocateDefaults = MTIER_ALLOCATE_OPTIONS_INIT;
 
+const mtier_allocate_options& CheckedAllocateOptions(const mtier_allocate_options* options,
+                                                     uint32_t flags) {
+  const auto& given = CheckedOptions(options, kAllocateDefaults, flags);
+  // If rubbish passed here, the field could never be given a meaning.
+  if (given.reserved != 0) RefuseUnknownOption();
+  return given;
+}
+
 // With `bank` null, every bank that this client has used.
 std::map<uint32_t, Blocks::Usage> UsageOf(Arena& arena, const char* bank) {
   if (bank == nullptr) return arena.Usage();
@@ -48,7 +56,7 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
                             uint32_t* bank_id) {
   return Guard([&] {
     *Required(block, "block") = kNoBlock;
-    const auto& given = CheckedOptions(options, kAllocateDefaults, MTIER_NO_WAIT);
+    const auto& given = CheckedAllocateOptions(options, MTIER_NO_WAIT);
     const Arena::Request request = {BankText(bank), bytes, CheckedDevice(given.device)};
     Arena& arena = SessionOf(client).arena();
     const bool no_wait = (given.flags & MTIER_NO_WAIT) != 0;
@@ -86,7 +94,7 @@ mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t d
 mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
                            const mtier_allocate_options* options) {
   return Guard([&] {
-    const auto& given = CheckedOptions(options, kAllocateDefaults, 0);
+    const auto& given = CheckedAllocateOptions(options, 0);
     SessionOf(client).Reserve({BankText(bank), bytes, CheckedDevice(given.device)});
   });
 }

@@ -61,6 +61,11 @@ std::span<const mtier_stream> CheckedStreams(const mtier_stream* streams, size_t
   return CheckedArray(streams, count, kMaxStreams, "streams");
 }
 
+void RefuseUnknownOption() {
+  Fail(Code::kUnsupported, "an option is set that libmtier {} does not know. Upgrade it",
+       MTIER_VERSION);
+}
+
 void CheckOptionsSize(const void* options, uint32_t given, size_t known) {
   if (given < known || given > kMaxOptionsBytes) {
     Fail(Code::kInvalidArgument, "a struct's size field is {}. Start it from its _INIT macro",
@@ -69,8 +74,7 @@ void CheckOptionsSize(const void* options, uint32_t given, size_t known) {
   const auto* bytes = static_cast<const char*>(options);
   if (bytes != nullptr &&
       std::any_of(bytes + known, bytes + given, [](char c) { return c != 0; })) {
-    Fail(Code::kUnsupported, "an option is set that libmtier {} does not know. Upgrade it",
-         MTIER_VERSION);
+    RefuseUnknownOption();
   }
 }
 

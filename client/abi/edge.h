@@ -58,6 +58,8 @@ std::span<const Item> CheckedArray(const Item* items, size_t count, size_t most,
 
 std::span<const mtier_stream> CheckedStreams(const mtier_stream* streams, size_t count);
 
+[[noreturn]] void RefuseUnknownOption();
+
 /// Throws unless a struct of `given` bytes can be read as one of `known`. It may be a newer
 /// header's, as long as it leaves what is new at 0.
 void CheckOptionsSize(const void* options, uint32_t given, size_t known);

@@ -17,6 +17,7 @@ constexpr uint64_t kLargestSegment = kGiB;
 constexpr auto kRefusalHolds = 250ms;
 // Well inside the daemon's patience with a client that owes it an answer.
 constexpr auto kTrimWait = 500ms;
+constexpr auto kLookAgain = 10ms;
 constexpr size_t kMaxRoutes = 256;
 
 void CheckSize(uint64_t size) {
@@ -128,19 +129,22 @@ bool Arena::AwaitRoom(const Chain& chain, uint64_t size, Deadline deadline) {
     return std::any_of(chain.begin(), chain.end(),
                        [&](const Pool* pool) { return blocks_.Fits(pool->index, size); });
   };
-  bool waited = false;
-  for (const Blocks::Wait& wait : blocks_.Waits()) {
-    if (std::find(chain.begin(), chain.end(), &pools_[wait.pool]) == chain.end()) continue;
-    waited = true;
-    if (wait.transfer->ended()) continue;
-    blocks_.Sweep();
-    if (has_room()) break;
+  // Blocks retire in any order, so it never waits long for one without looking at the others.
+  for (bool waited = false; Clock::now() < deadline; waited = true) {
+    std::vector<Blocks::Wait> waits = blocks_.Waits();
+    std::erase_if(waits, [&](const Blocks::Wait& wait) {
+      return std::find(chain.begin(), chain.end(), &pools_[wait.pool]) == chain.end();
+    });
+    if (has_room()) return true;
+    if (waits.empty()) return waited;
     lock.unlock();
-    if (!wait.transfer->Await(deadline)) return false;
+    const auto oldest = std::find_if(waits.begin(), waits.end(),
+                                     [](const auto& wait) { return !wait.transfer->ended(); });
+    if (oldest != waits.end()) oldest->transfer->Await(Clock::now() + kLookAgain);
     lock.lock();
+    Collect(lock);
   }
-  blocks_.Sweep();
-  return (waited || has_room()) && Clock::now() < deadline;
+  return false;
 }
 
 void Arena::Collect(Lock& lock) {
@@ -218,6 +222,7 @@ void Arena::Trim(const std::vector<uint32_t>& bank_ids) {
     return std::find(bank_ids.begin(), bank_ids.end(), pools_[pool].bank.id) != bank_ids.end();
   };
   const auto release = [&] {
+    const std::lock_guard turn(trimming_);
     std::vector<std::vector<std::unique_ptr<Segment>>> empty;  // destroyed after the lock
     Lock lock(mutex_);
     Collect(lock);

@@ -97,6 +97,8 @@ class Arena {
   Supplier& supplier_;
   const Clock::duration patience_;
 
+  // Held until the segments are gone, so that no trim ends while another still has some of them.
+  std::mutex trimming_;
   std::mutex mutex_;
   std::condition_variable unclaimed_;
   Blocks blocks_;

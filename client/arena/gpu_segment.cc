@@ -168,6 +168,7 @@ class IpcSegment final : public GpuSegment {
   IpcSegment(std::shared_ptr<Lease> lease, uint64_t size, const GpuHandle& handle, int user)
       : GpuSegment(std::move(lease), size, handle.gpu_uuid, user),
         handle_(FromBytes<CUipcMemHandle>(handle.bytes)) {
+    EndsWithDaemon();
     MappedAt(Reach(user, 0).address, user);
   }
   ~IpcSegment() override {
@@ -176,8 +177,6 @@ class IpcSegment final : public GpuSegment {
                     [&](const cuda::Driver& api) { api.IpcCloseMemHandle(opened.second); });
     }
   }
-
-  bool Lost() const override { return !lease().DaemonLives(); }
 
  private:
   CUdeviceptr Admit(int device) override {

@@ -45,13 +45,13 @@ class HostSegment final : public Segment {
   }
 
   void Expose() override {
-    if (!exposed_.exchange(true)) memfd_.CopyToChildren(host(), size());
+    std::call_once(exposed_, [this] { memfd_.CopyToChildren(host(), size()); });
   }
 
  private:
   PrivateFd memfd_;  // kept so that a child can map it privately
   std::unique_ptr<Mapping> mapping_;
-  std::atomic<bool> exposed_ = false;
+  std::once_flag exposed_;
   std::mutex mutex_;
   std::unique_ptr<Pinning> pinning_;
 };

@@ -3,19 +3,28 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "client/engines/transfer.h"
 
 namespace mtier::client {
 
+/// Says whether the run of the daemon that granted a lease goes on. It may outlive the lease.
+using DaemonWatch = std::function<bool()>;
+
 /// Ends when it is destroyed.
 class Lease {
  public:
   virtual ~Lease() = default;
-  /// Whether the run of the daemon that granted it goes on.
-  virtual bool DaemonLives() const = 0;
+  virtual DaemonWatch Watch() const = 0;
 };
+
+[[noreturn]] inline void FailLost() {
+  Fail(Code::kDataLoss,
+       "mtierd has stopped, and a bank with handle=ipc ends with it. Use handle=auto for tensors "
+       "that must outlive the daemon");
+}
 
 /// Bytes that one copy may cover.
 struct Extent {
@@ -45,20 +54,19 @@ class Segment {
   /// The program is about to be given an address in it.
   virtual void Expose() {}
 
-  /// Whether the memory has gone with the daemon.
-  virtual bool Lost() const { return false; }
+  /// Empty unless the memory goes with the daemon. What is copied after that is undefined, so an
+  /// engine asks both before and after.
+  const DaemonWatch& watch() const { return watch_; }
+  bool Lost() const { return watch_ && !watch_(); }
   void CheckIntact() const {
-    if (!Lost()) return;
-    Fail(Code::kDataLoss,
-         "mtierd has stopped, and a bank with handle=ipc ends with it. Use handle=auto for tensors "
-         "that must outlive the daemon");
+    if (Lost()) FailLost();
   }
 
  protected:
   Segment(std::shared_ptr<Lease> lease, uint64_t size) : lease_(std::move(lease)), size_(size) {}
 
-  const Lease& lease() const { return *lease_; }
-  /// Once, from the constructor.
+  /// Each once, from the constructor.
+  void EndsWithDaemon() { watch_ = lease_->Watch(); }
   void MappedAt(uint64_t address, int device) {
     address_ = address;
     device_ = device;
@@ -66,6 +74,7 @@ class Segment {
 
  private:
   std::shared_ptr<Lease> lease_;
+  DaemonWatch watch_;
   uint64_t size_;
   uint64_t address_ = 0;
   int device_ = kHost;

@@ -168,6 +168,8 @@ Channel::Reply Channel::Call(std::string_view method, std::string_view token,
   return {0, std::move(response)};
 }
 
+void Channel::Cancel() const { shutdown(socket_.get(), SHUT_RDWR); }
+
 void Channel::Flush(Deadline deadline) {
   std::string bytes;
   const uint8_t* frame = nullptr;

@@ -28,6 +28,9 @@ class Channel {
   Reply Call(std::string_view method, std::string_view token, std::string_view request,
              Deadline deadline);
 
+  /// Makes the call that is running, or the next, fail at once. From any thread.
+  void Cancel() const;
+
  private:
   void Flush(Deadline deadline);
   void Receive(Deadline deadline);

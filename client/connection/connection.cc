@@ -31,11 +31,11 @@ Connection::Current Connection::Get() {
   return current_;
 }
 
-void Connection::Close() {
+void Connection::Silence() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
-    current_.link.reset();
+    if (current_.link) current_.link->CancelCalls();
   }
   if (!thread_.joinable()) return;
   Wake();

@@ -29,13 +29,14 @@ class Connection {
 
   Connection(Settings settings, Handlers handlers)
       : settings_(std::move(settings)), handlers_(std::move(handlers)) {}
-  ~Connection() { Close(); }
+  ~Connection() { Silence(); }
 
   /// An open link. Throws Failure if none can be made.
   Current Get();
 
-  /// Ends every lease, and calls no handler afterwards.
-  void Close();
+  /// Calls no handler, and never waits for the daemon, afterwards. Leases last until it is
+  /// destroyed.
+  void Silence();
 
  private:
   void Wake() const;

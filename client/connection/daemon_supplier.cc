@@ -20,9 +20,11 @@ class DaemonLease final : public Lease {
     if (const auto link = link_.lock()) link->Release(id_);
   }
 
-  bool DaemonLives() const override {
-    const auto link = link_.lock();
-    return link && link->open();
+  DaemonWatch Watch() const override {
+    return [weak = link_] {
+      const auto link = weak.lock();
+      return link && link->DaemonLives();
+    };
   }
 
  private:

@@ -78,7 +78,7 @@ Link::Link(const Settings& settings, std::function<void()> wake)
   }
   Greet(settings, deadline);
   // Opened now, so that a process which later runs out of descriptors can still release.
-  idle_.push_back(TakeChannel(deadline));
+  idle_.push_back(OpenChannel(deadline));
 }
 
 void Link::Greet(const Settings& settings, Deadline deadline) {
@@ -102,6 +102,11 @@ void Link::Greet(const Settings& settings, Deadline deadline) {
   }
   if (!answer.has_welcome()) FailHungUp();
   token_ = answer.welcome().token();
+}
+
+bool Link::DaemonLives() const {
+  pollfd hung_up = {side_.get(), POLLRDHUP, 0};
+  return open_ && poll(&hung_up, 1, 0) <= 0;
 }
 
 void Link::Drain() {
@@ -151,24 +156,59 @@ void Link::Report(const v1::Report& report) {
   SendPacket(side_.get(), packet.SerializeAsString());
 }
 
-std::unique_ptr<Channel> Link::TakeChannel(Deadline deadline) {
-  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-    std::unique_ptr<Channel> channel = std::move(idle_.back());
-    idle_.pop_back();
-    return channel;
-  }
+std::unique_ptr<Channel> Link::OpenChannel(Deadline deadline) const {
   PrivateFd socket = Dial(path_, SOCK_STREAM, deadline);
   if (!socket) FailNoDaemon({path_});
   return std::make_unique<Channel>(std::move(socket));
 }
 
+// Nobody reads an idle channel, so the daemon may have closed it. Every call is safe to repeat.
+Channel::Reply Link::Exchange(std::string_view method, std::string_view request,
+                              Deadline deadline) {
+  if (std::unique_lock lock(mutex_); !idle_.empty()) {
+    std::unique_ptr<Channel> channel = std::move(idle_.back());
+    idle_.pop_back();
+    lock.unlock();
+    try {
+      return ExchangeOn(std::move(channel), method, request, deadline);
+    } catch (const Failure& failure) {
+      Drain();
+      if (failure.code() != Code::kUnavailable || !open_ || cancelled_) throw;
+    }
+  }
+  return ExchangeOn(OpenChannel(deadline), method, request, deadline);
+}
+
+Channel::Reply Link::ExchangeOn(std::unique_ptr<Channel> channel, std::string_view method,
+                                std::string_view request, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  if (cancelled_) FailHungUp();
+  busy_.push_back(channel.get());
+  lock.unlock();
+  Channel::Reply reply;
+  try {
+    reply = channel->Call(method, token_, request, deadline);
+  } catch (...) {
+    lock.lock();
+    std::erase(busy_, channel.get());
+    throw;
+  }
+  stalled_ = false;
+  lock.lock();
+  std::erase(busy_, channel.get());
+  if (idle_.size() < kMaxIdleChannels) idle_.push_back(std::move(channel));
+  return reply;
+}
+
+void Link::CancelCalls() {
+  const std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  for (const Channel* channel : busy_) channel->Cancel();
+}
+
 void Link::Call(std::string_view method, const google::protobuf::MessageLite& request,
                 google::protobuf::MessageLite& response, Deadline deadline) {
-  std::unique_ptr<Channel> channel = TakeChannel(deadline);
-  const Channel::Reply reply = channel->Call(method, token_, request.SerializeAsString(), deadline);
-  if (const std::lock_guard lock(mutex_); idle_.size() < kMaxIdleChannels) {
-    idle_.push_back(std::move(channel));
-  }
+  const Channel::Reply reply = Exchange(method, request.SerializeAsString(), deadline);
   if (reply.status != 0) {
     // A daemon that is stopping, or its successor, would give a reason that misleads.
     Drain();
@@ -209,19 +249,21 @@ void Link::Release(uint64_t lease) noexcept {
     const std::lock_guard lock(mutex_);
     unreleased_.push_back(lease);
   }
-  RetryReleases();
+  // Or trimming would wait out a stopped daemon once for each segment.
+  if (!stalled_) RetryReleases();
 }
 
 void Link::RetryReleases() noexcept {
   std::unique_lock lock(mutex_);
   const std::vector<uint64_t> leases = std::exchange(unreleased_, {});
   lock.unlock();
-  if (leases.empty() || !open_) return;
+  if (leases.empty() || !open_ || cancelled_) return;
   try {
     v1::ReleaseRequest request;
     request.mutable_lease_ids()->Add(leases.begin(), leases.end());
     Call<v1::ReleaseResponse>("Release", request);
   } catch (const std::exception&) {
+    stalled_ = true;
     lock.lock();
     unreleased_.insert(unreleased_.end(), leases.begin(), leases.end());
   }

@@ -34,6 +34,8 @@ class Link {
   int side_socket() const { return side_.get(); }
   /// As of the last Drain.
   bool open() const { return open_; }
+  /// As of now, at the cost of a system call.
+  bool DaemonLives() const;
 
   /// Reads what has arrived on the side socket, without waiting.
   void Drain();
@@ -51,15 +53,21 @@ class Link {
   uint64_t NewLeaseId() { return ++last_lease_; }
   /// A lease that may have been granted when this throws is released later.
   Grant Lease(const v1::LeaseRequest& request);
-  /// If the daemon cannot be told now, it is told with the next lease or release.
+  /// If the daemon cannot be told now, it is told with the next lease or notice.
   void Release(uint64_t lease) noexcept;
   void RetryReleases() noexcept;
+
+  /// Calls fail at once from now on, those that are running too.
+  void CancelCalls();
 
  private:
   void Greet(const Settings& settings, Deadline deadline);
   void Call(std::string_view method, const google::protobuf::MessageLite& request,
             google::protobuf::MessageLite& response, Deadline deadline);
-  std::unique_ptr<Channel> TakeChannel(Deadline deadline);
+  Channel::Reply Exchange(std::string_view method, std::string_view request, Deadline deadline);
+  Channel::Reply ExchangeOn(std::unique_ptr<Channel> channel, std::string_view method,
+                            std::string_view request, Deadline deadline);
+  std::unique_ptr<Channel> OpenChannel(Deadline deadline) const;
   void Keep(const v1::DaemonPacket& packet, PrivateFd descriptor);
 
   const std::chrono::milliseconds timeout_;
@@ -68,10 +76,13 @@ class Link {
   std::string token_;
   PrivateFd side_;
   std::atomic<bool> open_ = true;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<bool> stalled_ = false;  // a release has failed, and nothing has been answered since
   std::atomic<uint64_t> last_lease_ = 0;
 
   std::mutex mutex_;
   std::vector<std::unique_ptr<Channel>> idle_;
+  std::vector<const Channel*> busy_;
   std::map<uint64_t, PrivateFd> awaited_;  // by lease, while its call runs
   std::vector<uint64_t> unreleased_;
   std::optional<v1::Notice> notice_;

@@ -119,6 +119,7 @@ void CpuEngine::Copy(const Batch& batch) {
       copies.push_back({write ? host : piece.pointer, write ? piece.pointer : host, piece.length});
     } else {
       piece.segment->CopyWithHost(batch.direction, piece.offset, piece.pointer, piece.length);
+      piece.segment->CheckIntact();
     }
   }
   pool_.Run(copies);

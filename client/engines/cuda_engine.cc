@@ -46,8 +46,9 @@ class DeviceTransfer final : public Transfer {
 
   /// The transfer ends with the work now on `stream`.
   void Record(CUstream stream) { Check(Api().EventRecord(event_, stream), "record a CUDA event"); }
-  /// Only before other threads know of it.
+  /// These two only before other threads know of it.
   using Transfer::MarkFailed;
+  void FailIfLost(DaemonWatch watch) { watch_ = std::move(watch); }
 
   bool Await(Deadline deadline) override {
     const Deadline start = Clock::now();
@@ -81,6 +82,7 @@ class DeviceTransfer final : public Transfer {
       if (result == CUDA_ERROR_NOT_READY) return false;
       // Any other answer means that the context is dead, and runs nothing more.
       Check(result, "finish a transfer, as the GPU has failed");
+      if (watch_ && !watch_()) FailLost();
     } catch (const Failure& failure) {
       MarkFailed(failure);
     }
@@ -98,6 +100,7 @@ class DeviceTransfer final : public Transfer {
   const int device_;
   std::mutex mutex_;
   CUevent event_ = nullptr;
+  DaemonWatch watch_;
 };
 
 // In the form that cuMemcpyBatchAsync takes.
@@ -165,6 +168,11 @@ class CudaEngine final : public Engine {
     Copies copies = Plan(batch);
     CUstream stream = CopyStream(batch);
     auto transfer = std::make_shared<DeviceTransfer>(batch.device);
+    // Segments that are not lost yet are all of the same run of the daemon.
+    const auto mortal =
+        std::find_if(batch.pieces.begin(), batch.pieces.end(),
+                     [](const Piece& piece) { return piece.segment->watch() != nullptr; });
+    if (mortal != batch.pieces.end()) transfer->FailIfLost(mortal->segment->watch());
     for (const TransferPtr& earlier : batch.after) earlier->Precede({stream, batch.device});
     batch.CheckSources();
     try {

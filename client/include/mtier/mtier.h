@@ -77,7 +77,8 @@ typedef struct mtier_connect_options {
 mtier_status mtier_connect(const mtier_connect_options* options, mtier_client** client);
 
 /* Frees the client and all its blocks, without waiting: transfers under way still finish, and
- * their handles stay valid. No other call on the client may be running. NULL is allowed. */
+ * their handles stay valid. A block whose view queued kernels use must first be freed after their
+ * streams. No other call on the client may be running. NULL is allowed. */
 void mtier_disconnect(mtier_client* client);
 
 /* ---- Blocks ---- */
@@ -187,8 +188,8 @@ typedef struct mtier_transfer_options {
  * and the memory at the pointers must stay, unchanged by others, until the transfer has ended. (A
  * GPU's transfer does wait in the call for an unfinished host transfer of the same block.)
  *
- * A failed call leaves nothing under way. Reading what a write left half done gives
- * MTIER_DATA_LOSS, until the whole block is written again. */
+ * A failed call leaves nothing under way. After a write has failed, reading its blocks or writing
+ * part of one gives MTIER_DATA_LOSS, until one span writes the whole block again. */
 mtier_status mtier_write(mtier_client* client, const mtier_span* spans, size_t count,
                          const mtier_transfer_options* options, mtier_transfer** transfer);
 mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t count,
