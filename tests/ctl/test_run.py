@@ -1,0 +1,105 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.ctl.support import ctl, output
+from tests.harness import MIB, MTIERCTL, PATIENCE
+
+RUN = ["run", "--bank", "name=ram,kind=host,size=16MiB,reserve=0"]
+WAITER = """
+import signal, subprocess, sys, time
+def leave(number, _):
+    answer = subprocess.run(["mtierctl"], stdout=subprocess.DEVNULL)
+    sys.exit(number + 10 if answer.returncode == 0 else 1)
+for number in sys.argv[1:]:
+    signal.signal(int(number), leave)
+print("ready", flush=True)
+time.sleep(120)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_behind(tmp_path, monkeypatch):
+    private = tmp_path / "private"
+    private.mkdir()
+    monkeypatch.setenv("TMPDIR", str(private))
+    yield
+    assert list(private.iterdir()) == []
+
+
+def start_waiter(*caught):
+    process = subprocess.Popen(
+        [MTIERCTL, *RUN, "--", sys.executable, "-S", "-c", WAITER, *(str(int(n)) for n in caught)],
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert process.stdout.readline() == b"ready\n"
+    return process
+
+
+def finish(process):
+    """The output closes only when the command and the daemon have both gone."""
+    process.communicate(timeout=PATIENCE)
+    return process.returncode
+
+
+def test_the_command_finds_the_banks_that_were_named():
+    second = ["--bank", "name=two,kind=host,size=32MiB,reserve=0"]
+    banks = json.loads(output(*RUN, *second, "--", "mtierctl", "banks", "--json"))
+    sizes = {bank["name"]: bank["capacity_bytes"] for bank in banks}
+    assert sizes == {"ram": 16 * MIB, "two": 32 * MIB}
+
+
+def test_mtier_socket_is_private_unless_one_is_named(tmp_path):
+    assert output(*RUN, "--", "printenv", "MTIER_SOCKET").startswith(os.environ["TMPDIR"])
+    named = tmp_path / "named.sock"
+    assert output(*RUN, "--socket", named, "--", "printenv", "MTIER_SOCKET") == f"{named}\n"
+    assert not named.exists()
+
+
+def test_arguments_pass_untouched():
+    words = ["", "a b", "[x,y]", '"q"', "--", "--json", "--help", "$HOME", "*", "banks"]
+    assert output(*RUN, "--", "printf", "%s\n", *words).splitlines() == words
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [("exit 0", 0), ("exit 42", 42), ("kill -9 $$", 137)]
+)
+def test_the_exit_status_is_the_commands(script, status):
+    assert ctl(*RUN, "--", "sh", "-c", script).returncode == status
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+def test_a_signal_reaches_the_command_while_the_daemon_still_serves(number):
+    process = start_waiter(number)
+    process.send_signal(number)
+    assert finish(process) == number + 10
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_killing_mtierctl_ends_the_command_and_the_daemon(kill):
+    process = start_waiter()
+    kill(process.pid, signal.SIGKILL)
+    assert finish(process) == -signal.SIGKILL
+
+
+def test_a_bad_spec_is_named_and_the_command_does_not_run():
+    result = ctl("run", "--bank", "kind=host,sise=1GiB", "--", "echo", "ran")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "sise" in result.stderr
+
+
+@pytest.mark.parametrize("words", [[], ["--"], ["echo", "a", "--", "b"]])
+def test_a_command_that_is_absent_or_divided_is_wrong_usage(words):
+    assert ctl(*RUN, *words).returncode == 2
+
+
+def test_a_command_that_cannot_run_gives_the_shells_status(tmp_path):
+    missing = ctl(*RUN, "--", tmp_path / "missing")
+    assert missing.returncode == 127
+    assert "cannot run" in missing.stderr
+    assert ctl(*RUN, "--", tmp_path).returncode == 126
