@@ -1,0 +1,304 @@
+// How libmtier uses the CUDA driver, here the fake one.
+#include "tests/client/memory.h"
+
+namespace mtier::test {
+namespace {
+
+using fake_cuda::test::InFreshProcess;
+
+constexpr uint64_t kSize = 4097;
+
+std::string GpuBank(std::string_view handle) {
+  return fmt::format("name=hbm,kind=gpu,device=1,size=64MiB,handle={}", handle);
+}
+
+class CallCount {
+ public:
+  explicit CallCount(const char* function) : function_(function) {}
+  uint64_t get() const { return fake_cuda_calls(function_) - before_; }
+
+ private:
+  const char* function_;
+  const uint64_t before_ = fake_cuda_calls(function_);
+};
+
+struct Rig {
+  explicit Rig(const std::string& bank = kHostBank) : daemon({bank}) {}
+
+  // Writes two blocks from a GPU as one batch, and reads them back by both engines.
+  bool RoundTrips(int device, uint64_t size = kSize) {
+    const Buffer from(device, Pattern(size, size));
+    const Buffer to(device, size);
+    const Block a = client.Allocate(size, {}, device);
+    const Block b = client.Allocate(size, {}, device);
+    client.WriteAsync({a.Span(from.pointer()), b.Span(from.pointer())}, from.where()).Wait();
+    a.Read(to.pointer(), to.where());
+    return to.Holds(size) && Holds(b, size);
+  }
+
+  DriverAudit audit;
+  Daemon daemon;
+  Client client = daemon.Connect();
+};
+
+TEST(Cuda, ASegmentIsRegisteredOnceAndNoCopyIsPageable) {
+  Rig rig;
+  const CallCount registrations("cuMemHostRegister");
+  const uint64_t pageable = fake_cuda_pageable_copies();
+  const Block untouched = Stored(rig.client, kSize, 1);
+  EXPECT_EQ(registrations.get(), 0U);
+  for (int i = 0; i < 20; ++i) EXPECT_TRUE(rig.RoundTrips(i % 2, kSize + i));
+  EXPECT_EQ(registrations.get(), 1U);
+  EXPECT_TRUE(rig.RoundTrips(0, 12 * kMiB));
+  EXPECT_EQ(registrations.get(), rig.client.Usage().leases_taken);
+  EXPECT_EQ(fake_cuda_pageable_copies(), pageable);
+}
+
+TEST(Cuda, ReservingForAGpuRegistersAhead) {
+  Rig rig;
+  rig.client.Reserve(kMiB, {}, 0);
+  const CallCount registrations("cuMemHostRegister");
+  EXPECT_TRUE(rig.RoundTrips(0));
+  EXPECT_EQ(registrations.get(), 0U);
+}
+
+TEST(Cuda, ARefusedRegistrationIsSplit) {
+  InFreshProcess({{"FAKE_CUDA_REGISTER_LIMIT", std::to_string(2 * kMiB)}}, [] {
+    Rig rig;
+    EXPECT_TRUE(rig.RoundTrips(0, 5 * kMiB + 1));
+    EXPECT_GE(fake_cuda_live("registrations"), 6U);
+    Block block = rig.client.Allocate(5 * kMiB);
+    EXPECT_EQ(block.View(0), block.View());
+  });
+}
+
+TEST(Cuda, AFailedRegistrationLeavesNoPartAndIsTriedAgain) {
+  Rig rig;
+  fake_cuda_fail("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, 0, 100);
+  EXPECT_TRUE(Gives([&] { rig.RoundTrips(0); }, MTIER_OUT_OF_MEMORY, "pin"));
+  EXPECT_EQ(fake_cuda_live("registrations"), 0U);
+  fake_cuda_fail("cuMemHostRegister", CUDA_SUCCESS, 0, 0);
+  EXPECT_TRUE(rig.RoundTrips(0));
+}
+
+TEST(Cuda, AHostBankMayHaveOtherAddressesOnTheGpu) {
+  const std::string limit = std::to_string(2 * kMiB);
+  InFreshProcess({{"FAKE_CUDA_HOST_POINTER", "0"}, {"FAKE_CUDA_REGISTER_LIMIT", limit}}, [] {
+    Rig rig;
+    EXPECT_TRUE(rig.RoundTrips(0, 5 * kMiB + 1));
+    Block small = rig.client.Allocate(kSize);
+    EXPECT_NE(small.View(0), small.View());
+    EXPECT_EQ(fake_cuda_backing(reinterpret_cast<CUdeviceptr>(small.View(0))), small.View());
+    Block split = rig.client.Allocate(5 * kMiB);
+    EXPECT_TRUE(Gives([&] { split.View(0); }, MTIER_UNSUPPORTED, "in parts"));
+  });
+}
+
+TEST(Cuda, ABatchIsOneCallWhereTheDriverHasOne) {
+  for (const int version : {13000, 12080, 12020}) {
+    InFreshProcess({{"FAKE_CUDA_DRIVER_VERSION", std::to_string(version)}}, [version] {
+      Rig rig;
+      EXPECT_TRUE(rig.RoundTrips(0));
+      EXPECT_EQ(fake_cuda_calls("cuMemcpyBatchAsync"), version >= 12080 ? 1U : 0U);
+      EXPECT_EQ(fake_cuda_calls("cuMemcpyAsync"), version >= 12080 ? 1U : 3U);
+    });
+  }
+}
+
+TEST(Cuda, ARefusedBatchIsCopiedOneByOne) {
+  Rig rig;
+  fake_cuda_fail("cuMemcpyBatchAsync", CUDA_ERROR_NOT_SUPPORTED, 0, 1);
+  EXPECT_TRUE(rig.RoundTrips(0));
+}
+
+TEST(Cuda, AHalfQueuedBatchFailsOnlyOnceItsCopiesHaveEnded) {
+  Rig rig;
+  const Block block = Stored(rig.client, kSize, 1);
+  const Buffer from(0, kSize);
+  Stream stream;
+  stream.Hold();
+  fake_cuda_fail("cuMemcpyBatchAsync", CUDA_ERROR_INVALID_VALUE, 0, 1);
+  fake_cuda_fail("cuMemcpyAsync", CUDA_ERROR_INVALID_VALUE, 1, 1);
+  const Transfer write = rig.client.WriteAsync(
+      {block.Span(from.pointer(), 0, 9), block.Span(from.pointer(), 9, 9)}, stream.Before(from));
+  EXPECT_FALSE(write.WaitFor(kGlance));
+  stream.Open();
+  EXPECT_TRUE(Gives([&] { write.Wait(); }, MTIER_INVALID_ARGUMENT));
+  EXPECT_TRUE(Gives([&] { Holds(block, 1); }, MTIER_DATA_LOSS));
+}
+
+TEST(Cuda, ARefusedCopyLeavesTheBlockAsItWas) {
+  Rig rig;
+  Block block = Stored(rig.client, kSize, 1);
+  const Buffer from(0, kSize);
+  for (const char* function : {"cuMemcpyAsync", "cuStreamWaitEvent", "cuEventCreate"}) {
+    fake_cuda_fail(function, CUDA_ERROR_OUT_OF_MEMORY, 0, 1);
+    EXPECT_TRUE(Gives([&] { block.Write(from.pointer(), from.where()); }, MTIER_OUT_OF_MEMORY));
+    fake_cuda_drain();
+    EXPECT_TRUE(Holds(block, 1)) << function;
+  }
+}
+
+TEST(Cuda, ACopyWhoseEventCannotBeRecordedIsNotLeftUnderWay) {
+  Rig rig;
+  const Block block = Stored(rig.client, kSize, 1);
+  const Buffer to(0, kSize);
+  fake_cuda_fail("cuEventRecord", CUDA_ERROR_OUT_OF_MEMORY, 1, 1);
+  EXPECT_TRUE(Gives([&] { block.Read(to.pointer(), to.where()); }, MTIER_OUT_OF_MEMORY));
+  const std::string at_return = to.Get();
+  fake_cuda_drain();
+  EXPECT_TRUE(to.Get() == at_return);
+}
+
+TEST(Cuda, WithNoStreamNamedATransferFollowsTheDefaultOne) {
+  Rig rig;
+  Block block = rig.client.Allocate(kSize);
+  const Buffer from(1, kSize);
+  Stream kernels(1);
+  kernels.Launch([&] { from.Set(Pattern(kSize, 1)); }, nullptr);
+  Where where = from.where();
+  where.after.clear();
+  block.Write(from.pointer(), where);
+  EXPECT_TRUE(Holds(block, 1));
+}
+
+TEST(Cuda, AHeldStreamDoesNotHoldAnothersTransfers) {
+  Rig rig;
+  Block held = rig.client.Allocate(kSize);
+  Block other = rig.client.Allocate(kSize);
+  const Buffer from(0, kSize);
+  Stream streams[2];
+  streams[0].Hold();
+  const Transfer first = held.WriteAsync(from.pointer(), streams[0].Before(from));
+  EXPECT_TRUE(other.WriteAsync(from.pointer(), streams[1].Before(from)).WaitFor(kPatience));
+  EXPECT_FALSE(first.Ready());
+}
+
+TEST(Cuda, ACopyBetweenPinnedMemoryAndAGpuBankIsWaitedFor) {
+  Rig rig(GpuBank("fd"));
+  void* pinned = nullptr;
+  ASSERT_EQ(cuMemHostAlloc(&pinned, kSize, 0), CUDA_SUCCESS);
+  Stored(rig.client, kSize, 1).Read(pinned);
+  EXPECT_TRUE(std::string_view(static_cast<char*>(pinned), kSize) == Pattern(kSize, 1));
+  EXPECT_OK(cuMemFreeHost(pinned));
+}
+
+TEST(Cuda, ACapturingStreamIsRefusedAndItsCaptureSurvives) {
+  Rig rig;
+  Block block = Stored(rig.client, kSize, 1);
+  const Buffer buffer(0, kSize);
+  const Stream captured;
+  const Stream other;
+  ASSERT_EQ(cuStreamBeginCapture(captured.handle(), CU_STREAM_CAPTURE_MODE_GLOBAL), CUDA_SUCCESS);
+  const Transfer read = block.ReadAsync(buffer.pointer(), other.Before(buffer));
+  EXPECT_TRUE(Gives([&] { block.Write(buffer.pointer(), captured.Before(buffer)); },
+                    MTIER_UNSUPPORTED, "captured"));
+  EXPECT_TRUE(Gives([&] { read.Precede(captured.get()); }, MTIER_UNSUPPORTED));
+  EXPECT_TRUE(Gives([&] { block.Free({captured.get()}); }, MTIER_UNSUPPORTED));
+  InBackground([&] { read.Wait(); }).get();
+  EXPECT_TRUE(Holds(block, 1));
+  block.Free();
+  rig.client.Trim();
+  CUgraph graph = nullptr;
+  EXPECT_OK(cuStreamEndCapture(captured.handle(), &graph));
+  EXPECT_OK(cuGraphDestroy(graph));
+}
+
+TEST(Cuda, TheCallersContextIsLeftCurrent) {
+  Rig rig(GpuBank("fd"));
+  const Buffer from(1, kSize);
+  fake_cuda::test::UseDevice(0);
+  CUcontext before = nullptr;
+  CUcontext after = nullptr;
+  EXPECT_OK(cuCtxGetCurrent(&before));
+  rig.client.Allocate(kSize).Write(from.pointer(), from.where());
+  EXPECT_TRUE(Gives([&] { rig.client.Allocate(kSize).View(7); }, MTIER_INVALID_ARGUMENT, "GPU 7"));
+  EXPECT_OK(cuCtxGetCurrent(&after));
+  EXPECT_EQ(after, before);
+}
+
+TEST(Cuda, ABanksGpuIsFoundInAnyOrderOrReachedWhenHidden) {
+  for (const char* visible : {"1,0", "0"}) {
+    InFreshProcess({{"CUDA_VISIBLE_DEVICES", visible}}, [] {
+      for (const char* handle : {"fd", "fabric", "ipc"}) {
+        Rig rig(GpuBank(handle));
+        const Block block = Stored(rig.client, kSize, 1);
+        mtier_block_info info = MTIER_BLOCK_INFO_INIT;
+        EXPECT_EQ(mtier_block_describe(rig.client.get(), block.id(), &info), MTIER_OK);
+        EXPECT_EQ(info.device, 0) << handle;
+        EXPECT_TRUE(rig.RoundTrips(0)) << handle;
+      }
+    });
+  }
+}
+
+TEST(Cuda, AGpuThatCannotBeReachedIsRefusedAndNoLeaseStays) {
+  for (const auto* setting : {"FAKE_CUDA_PEER", "FAKE_CUDA_UNREACHABLE"}) {
+    InFreshProcess({{setting, setting == std::string("FAKE_CUDA_PEER") ? "0" : "1"}}, [] {
+      for (const char* handle : {"auto", "fd", "fabric", "ipc"}) {
+        Rig rig(GpuBank(handle));
+        EXPECT_TRUE(Gives([&] { rig.RoundTrips(0); }, MTIER_UNSUPPORTED, "peer access")) << handle;
+        EXPECT_TRUE(Eventually([&] { return rig.daemon.LeasedBytes() == 0; })) << handle;
+      }
+    });
+  }
+}
+
+TEST(Cuda, WithoutTheImexChannelAutoFallsBackAndFabricIsRefused) {
+  InFreshProcess({{"FAKE_CUDA_IMEX", "0"}}, [] {
+    EXPECT_TRUE(Rig(GpuBank("auto")).RoundTrips(0));
+    Rig rig(GpuBank("fabric"));
+    EXPECT_TRUE(Gives([&] { rig.RoundTrips(0); }, MTIER_PERMISSION, "imex"));
+    EXPECT_TRUE(Eventually([&] { return rig.daemon.LeasedBytes() == 0; }));
+  });
+}
+
+TEST(Cuda, AVirtualMemoryBankOutlivesItsDaemon) {
+  for (const char* handle : {"fd", "fabric"}) {
+    Rig rig(GpuBank(handle));
+    const Block block = Stored(rig.client, kSize, 1);
+    const Buffer to(0, kSize);
+    rig.daemon.Stop(SIGKILL);
+    block.Read(to.pointer(), to.where());
+    EXPECT_TRUE(to.Holds(1));
+    EXPECT_TRUE(Holds(block, 1));
+  }
+}
+
+TEST(Cuda, AnIpcBankEndsWithItsDaemonAndServesAgainAfterARestart) {
+  Rig rig(GpuBank("ipc"));
+  Block block = Stored(rig.client, kSize, 1);
+  const Buffer to(0, kSize);
+  rig.daemon.Stop(SIGKILL);
+  EXPECT_TRUE(Gives([&] { Holds(block, 1); }, MTIER_DATA_LOSS, "handle=ipc"));
+  EXPECT_TRUE(Gives([&] { block.Read(to.pointer(), to.where()); }, MTIER_DATA_LOSS));
+  EXPECT_TRUE(Gives([&] { block.View(0); }, MTIER_DATA_LOSS));
+  rig.daemon.Start();
+  EXPECT_TRUE(rig.RoundTrips(1));
+  EXPECT_TRUE(rig.RoundTrips(kHost));
+}
+
+TEST(Cuda, AnIpcReadQueuedBeforeTheDaemonDiesGivesDataLoss) {
+  for (const int device : {kHost, 0}) {
+    Rig rig(GpuBank("ipc"));
+    const Block block = Stored(rig.client, kSize, 1);
+    const Buffer to(device, kSize);
+    Stream stream;
+    stream.Hold();
+    const Transfer read = block.ReadAsync(to.pointer(), stream.Before(to));
+    rig.daemon.Stop(SIGKILL);
+    stream.Open();
+    EXPECT_TRUE(Gives([&] { read.Wait(); }, MTIER_DATA_LOSS, "handle=ipc")) << device;
+  }
+}
+
+TEST(Cuda, DisconnectingClosesIpcMemoryBeforeTheDaemonFreesIt) {
+  Rig rig(GpuBank("ipc"));
+  for (int i = 0; i < 20; ++i) {
+    EXPECT_TRUE(rig.RoundTrips(0, 6 * kMiB));
+    rig.client = rig.daemon.Connect();
+  }
+}
+
+}  // namespace
+}  // namespace mtier::test

@@ -1,0 +1,93 @@
+#include "client/arena/heap.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+
+namespace mtier::client {
+namespace {
+
+constexpr uint64_t kUnit = Heap::kAlignment;
+
+struct Range {
+  Heap::Pool pool = 0;
+  uint64_t size = 0;
+  std::map<uint64_t, uint64_t> taken;  // sizes, by offset
+
+  // 0 if any two pieces overlap, or one overhangs.
+  uint64_t LargestGapPlusOne() const {
+    uint64_t largest = 0;
+    uint64_t end = 0;
+    for (const auto& [offset, length] : taken) {
+      if (offset < end) return 0;
+      largest = std::max(largest, offset - end);
+      end = offset + length;
+    }
+    return end > size ? 0 : std::max(largest, size - end) + 1;
+  }
+};
+
+class HeapHistory : public testing::TestWithParam<int> {};
+
+TEST_P(HeapHistory, AgreesWithAListOfIntervals) {
+  std::mt19937_64 random(GetParam());
+  Heap heap;
+  const Heap::Pool pools[] = {heap.AddPool(), heap.AddPool()};
+  std::map<Heap::Index, Range> ranges;
+  std::vector<Heap::Index> live;
+  const auto free_one = [&] {
+    std::swap(live[random() % live.size()], live.back());
+    const Heap::Index first = heap.range(live.back());
+    ASSERT_EQ(ranges.at(first).taken.erase(heap.offset(live.back())), 1U);
+    heap.Free(live.back());
+    live.pop_back();
+    ASSERT_EQ(heap.RangeIsFree(first), ranges.at(first).taken.empty());
+    if (!heap.RangeIsFree(first)) return;
+    heap.RemoveFreeRange(first);
+    ranges.erase(first);
+  };
+  for (int step = 0; step < 4000; ++step) {
+    ASSERT_TRUE(step % 50 != 0 || heap.Consistent()) << "step " << step;
+    if (!live.empty() && random() % 100 < (step / 1000 % 2 == 0 ? 35U : 60U)) {
+      free_one();
+      continue;
+    }
+    const Heap::Pool pool = pools[random() % 2];
+    const uint64_t size = kUnit * (1 + random() % (uint64_t{1} << random() % 14));
+    if (heap.Find(pool, size) == Heap::kNone) {
+      for (const auto& [first, range] : ranges) {
+        ASSERT_TRUE(range.pool != pool || range.LargestGapPlusOne() <= size) << "missed a gap";
+      }
+      const uint64_t grown = size + kUnit * (random() % 20000);
+      ranges[heap.AddRange(pool, grown)] = {pool, grown};
+    }
+    const Heap::Index index = heap.Find(pool, size);
+    ASSERT_NE(index, Heap::kNone);
+    heap.Take(index, size);
+    live.push_back(index);
+    Range& range = ranges.at(heap.range(index));
+    ASSERT_EQ(range.pool, pool);
+    ASSERT_TRUE(range.taken.emplace(heap.offset(index), size).second);
+    ASSERT_NE(range.LargestGapPlusOne(), 0U);
+  }
+  while (!live.empty() && !HasFailure()) free_one();
+  EXPECT_TRUE(ranges.empty());
+  EXPECT_TRUE(heap.Consistent());
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, HeapHistory, testing::Range(0, 4));
+
+TEST(Heap, FitsARangeExactlyAtEveryScale) {
+  for (uint64_t size = kUnit; size <= uint64_t{1} << 50; size = size * 3 + kUnit) {
+    Heap heap;
+    const Heap::Pool pool = heap.AddPool();
+    const Heap::Index first = heap.AddRange(pool, size);
+    EXPECT_EQ(heap.Find(pool, size), first);
+    EXPECT_EQ(heap.Find(pool, size + kUnit), Heap::kNone);
+  }
+}
+
+}  // namespace
+}  // namespace mtier::client

@@ -1,0 +1,88 @@
+// The daemon and a transfer, as the arena sees them, with the test in control.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "client/arena/supplier.h"
+#include "common/sizes.h"
+
+namespace mtier::client {
+
+/// Work that ends when the test says so.
+class Gate final : public Transfer {
+ public:
+  bool Await(Deadline deadline) override {
+    std::unique_lock lock(mutex_);
+    if (Clock::now() >= deadline) return ended();
+    awaited_ = true;
+    changed_.notify_all();
+    return changed_.wait_until(lock, deadline, [this] { return ended(); });
+  }
+  void Precede(const Stream&) override { Await(Deadline::max()); }
+
+  void Open() {
+    const std::lock_guard lock(mutex_);
+    MarkEnded();
+    changed_.notify_all();
+  }
+  /// False if nobody comes to wait.
+  bool AwaitWaiter() {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, std::chrono::seconds(30), [this] { return awaited_; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool awaited_ = false;
+};
+
+/// Bank 0, "fast", overflows to bank 1, "slow". Its segments have no memory.
+class ModelSupplier final : public Supplier {
+ public:
+  std::array<uint64_t, 2> capacity = {64 * kMiB, 0};
+  std::array<std::atomic<uint64_t>, 2> leased{};
+  std::atomic<int> orders = 0;
+  std::function<void()> before_release = [] {};
+
+  uint64_t Epoch() override { return 1; }
+
+  std::vector<Bank> FindBank(std::string_view text, int) override {
+    if (text == "slow") return {{1, 0, "slow"}};
+    return {{0, 0, "fast"}, {1, 0, "slow"}};
+  }
+
+  Delivery Deliver(const Order& order) override {
+    ++orders;
+    for (uint32_t bank = order.bank_id; bank <= order.bank_id + order.overflow_limit; ++bank) {
+      const uint64_t size = std::min(order.preferred_bytes, capacity.at(bank) - leased.at(bank));
+      if (size >= order.least_bytes) return {bank, std::make_unique<Leased>(*this, bank, size)};
+    }
+    Fail(Code::kOutOfMemory, "the model is full");
+  }
+
+ private:
+  class Leased final : public Segment {
+   public:
+    Leased(ModelSupplier& model, uint32_t bank, uint64_t size)
+        : Segment(nullptr, size), model_(model), bank_(bank) {
+      model_.leased.at(bank_) += size;
+    }
+    ~Leased() override {
+      model_.before_release();
+      model_.leased[bank_] -= size();
+    }
+    Extent Reach(int, uint64_t offset) override { return {offset, size() - offset}; }
+    void CopyWithHost(Direction, uint64_t, std::byte*, uint64_t) override {}
+
+   private:
+    ModelSupplier& model_;
+    const uint32_t bank_;
+  };
+};
+
+}  // namespace mtier::client

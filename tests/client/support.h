@@ -1,0 +1,64 @@
+// What the tests of the public interface share: real daemons, and bounded waits.
+#pragma once
+
+#include <csignal>
+#include <functional>
+#include <future>
+#include <string>
+#include <vector>
+
+#include "common/fd.h"
+#include "common/sizes.h"
+#include "mtier/mtier.hpp"
+#include "tests/client/bytes.h"
+#include "tests/common/support.h"
+
+namespace mtier::test {
+
+using namespace std::chrono_literals;
+
+/// Only a failing test waits this long.
+inline constexpr auto kPatience = 30s;
+/// How long held work is given to show that it is not held. Load can only make that pass.
+inline constexpr auto kGlance = 15ms;
+
+inline constexpr char kHostBank[] = "name=ram,kind=host,size=64MiB,reserve=0";
+
+/// Waits for something that another thread or process does and gives no sign of.
+bool Eventually(const std::function<bool()>& condition);
+
+/// Whether `action` throws an Error with `status`, whose message has `part`.
+testing::AssertionResult Gives(const std::function<void()>& action, mtier_status status,
+                               std::string_view part = "");
+
+std::future<void> InBackground(std::function<void()> action);
+bool StillRuns(const std::future<void>& action);
+
+/// A block that holds Pattern(size, seed).
+Block Stored(Client& client, uint64_t size, uint64_t seed, const BankRef& bank = {});
+bool Holds(const Block& block, uint64_t seed);
+
+/// A real mtierd on a private socket, and on the fake driver. It ends with the test's process.
+class Daemon {
+ public:
+  explicit Daemon(std::vector<std::string> banks = {kHostBank});
+  ~Daemon();
+
+  std::string socket() const { return directory_.path() / "mtierd.sock"; }
+  Client Connect(std::chrono::milliseconds timeout = kPatience) const;
+  /// Of bank 0, as the daemon counts them.
+  uint64_t LeasedBytes() const;
+
+  void Start();
+  void Stop(int signal);
+  void Pause() const;
+  void Resume() const;
+
+ private:
+  const std::vector<std::string> banks_;
+  const TempDirectory directory_;
+  Fd supervisor_;
+  pid_t pid_ = 0;
+};
+
+}  // namespace mtier::test
