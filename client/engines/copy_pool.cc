@@ -1,5 +1,9 @@
 #include "client/engines/copy_pool.h"
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -24,8 +28,39 @@ constexpr uint64_t kLeastStep = 64 * kKiB;
 // Copies come in bursts, and a helper that has gone to sleep misses much of the next one.
 constexpr auto kLinger = 100us;
 
-void CopyAlone(std::span<const CopyPool::Copy> copies) {
-  for (const CopyPool::Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.length);
+// So much will not stay in the cache, and is better written past it.
+constexpr uint64_t kLeastStreamed = 32 * kMiB;
+
+#if defined(__x86_64__)
+// Ordinary stores first read each line that they overwrite, a third of the traffic. The C library
+// avoids that only for one very large call, and a thread's step is much smaller.
+[[gnu::target("avx2")]] void StreamBytes(std::byte* to, const std::byte* from, uint64_t length) {
+  constexpr uint64_t kLine = 64;
+  const uint64_t head = std::min(length, -reinterpret_cast<uintptr_t>(to) % kLine);
+  const uint64_t tail = head + RoundDown(length - head, kLine);
+  std::memcpy(to, from, head);
+  for (uint64_t at = head; at < tail; at += sizeof(__m256i)) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+  }
+  std::memcpy(to + tail, from + tail, length - tail);
+  _mm_sfence();
+}
+#endif
+
+// `total` is the size of the batch that these bytes are part of.
+void CopyBytes(std::byte* to, const std::byte* from, uint64_t length,
+               [[maybe_unused]] uint64_t total) {
+#if defined(__x86_64__)
+  if (total >= kLeastStreamed && length >= kLeastStep && __builtin_cpu_supports("avx2")) {
+    return StreamBytes(to, from, length);
+  }
+#endif
+  std::memcpy(to, from, length);
+}
+
+void CopyAlone(std::span<const CopyPool::Copy> copies, uint64_t total) {
+  for (const CopyPool::Copy& copy : copies) CopyBytes(copy.to, copy.from, copy.length, total);
 }
 
 }  // namespace
@@ -65,7 +100,7 @@ class CopyPool::Job {
          ++i) {
       const uint64_t offset = copies_[i].length - (ends_[i] - at);
       const uint64_t length = std::min(ends_[i], end) - at;
-      std::memcpy(copies_[i].to + offset, copies_[i].from + offset, length);
+      CopyBytes(copies_[i].to + offset, copies_[i].from + offset, length, total_);
       at += length;
     }
   }
@@ -104,11 +139,11 @@ CopyPool::~CopyPool() {
 void CopyPool::Run(std::span<const Copy> copies) {
   uint64_t total = 0;
   for (const Copy& copy : copies) total += copy.length;
-  if (total < kLeastShared) return CopyAlone(copies);
+  if (total < kLeastShared) return CopyAlone(copies, total);
   // Another caller that has the helpers is filling the bus already.
   const std::unique_lock turn(turn_, std::try_to_lock);
   if (turn) StartHelpers();
-  if (!turn || helpers_.empty()) return CopyAlone(copies);
+  if (!turn || helpers_.empty()) return CopyAlone(copies, total);
 
   Job job(copies, total, threads_);
   job_ = &job;

@@ -11,7 +11,7 @@ import functools
 import os
 import struct
 import sys
-from ctypes import POINTER, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,6 +31,11 @@ ALLOCATE_OPTIONS = struct.Struct("IIiI")
 TRANSFER_OPTIONS = struct.Struct("IIPIi")
 SPAN = struct.Struct("QQPQ")
 STREAM = struct.Struct("Pi4x")
+
+# An argument made this way is passed as it is, which is quicker than any other.
+u64 = c_uint64.from_param
+ZERO = c_size_t.from_param(0)
+ONE = c_size_t.from_param(1)
 
 _SONAME = "libmtier.so.0"
 

@@ -35,7 +35,7 @@ class Stored(NamedTuple):
         return _layout.dense(self.shape, self.strides)
 
     def spans(self, tensor: torch.Tensor) -> bytes:
-        return _layout.spans(self.block.id.value, self.offset, self.strides, tensor)
+        return _layout.spans(self.block.id, self.offset, self.strides, tensor)
 
 
 class Pending:

@@ -66,7 +66,7 @@ class Client:
     __slots__ = ("handle", "lib", "owned", "unfreed")
 
     def __init__(self, socket: bytes | None) -> None:
-        self.handle = c_void_p()
+        self.handle: object = None
         self.lib = _abi.library()
         #: The ids of live blocks to which no view points.
         self.owned: set[int] = set()
@@ -76,7 +76,9 @@ class Client:
         options = _abi.CONNECT_OPTIONS.pack(
             _abi.CONNECT_OPTIONS.size, 0, ctypes.cast(path, c_void_p).value or 0, 0, 0
         )
-        _abi.check(self.lib.mtier_connect(options, byref(self.handle)))
+        handle = c_void_p()
+        _abi.check(self.lib.mtier_connect(options, byref(handle)))
+        self.handle = c_void_p.from_param(handle.value)
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit the kernel does it sooner.

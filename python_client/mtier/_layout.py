@@ -23,36 +23,43 @@ PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter}
 
 _MAX_RUNS = 1 << 24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_STRIDED = torch.strided
+# By size. None of these is quantized, or can have the conjugate bit.
+_SIMPLE_DTYPES = {
+    dtype: torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
+    for dtype in (
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    )
+}
+_NOT_SIMPLE = (0, 0)
 
 
-def simple_address(tensor: torch.Tensor) -> int:
-    """The address of an ordinary contiguous CPU tensor that no GPU can be using, else 0.
+def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address and size of an ordinary contiguous CPU tensor that no GPU can be using.
 
-    This is the quick test that small tensors pass. Whatever fails it goes through `plain`.
+    This is the quick test that small tensors pass, and asks PyTorch as little as it can. Whatever
+    fails it gets a size of 0, and goes through `plain`.
     """
-    if (
-        type(tensor) not in PLAIN_TYPES
-        or not tensor.is_cpu
-        or tensor.layout is not _STRIDED
-        or tensor.is_nested
-        or tensor.is_quantized
-        or tensor.is_conj()
-        or tensor.is_neg()
-        or not tensor.is_contiguous()
-        or (_cuda.in_use() and tensor.is_pinned())
-    ):
-        return 0
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
+        return _NOT_SIMPLE
     try:
-        return tensor.data_ptr() if _has_memory(tensor) else 0
-    except RuntimeError:
-        return 0
+        address = tensor.data_ptr()
+    except RuntimeError:  # it is sparse, or wrapped
+        return _NOT_SIMPLE
+    itemsize = _SIMPLE_DTYPES.get(tensor.dtype, 0)
+    if (
+        address == tensor.storage_offset() * itemsize
+        or not tensor.is_contiguous()
+        or tensor.is_neg()
+        or (torch.cuda.is_initialized() and tensor.is_pinned())  # type: ignore[no-untyped-call]
+    ):
+        return _NOT_SIMPLE
+    return address, tensor.numel() * itemsize
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
     """False once its storage has been resized to nothing, as FSDP does."""
-    offset = tensor.storage_offset()
-    return tensor.data_ptr() != (offset and offset * tensor.element_size())
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -75,7 +82,7 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
             f"is a {type(tensor).__name__}, and would not come back as one. "
             "Pass the plain tensors that it holds"
         )
-    if tensor.layout is not _STRIDED or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
         return f"is {kind}, not strided. Pass its values and indices, or a dense copy"
     if tensor.is_quantized:
@@ -99,10 +106,6 @@ def plain(value: object, name: str) -> torch.Tensor:
         raise MTierInvalidArgumentError(f"{name} {obstacle}")
     # It also keeps the storage alive if the caller gives the original another.
     return tensor.detach()
-
-
-def nbytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 @functools.cache

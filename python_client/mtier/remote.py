@@ -7,7 +7,6 @@ import numbers
 import operator
 import time
 import weakref
-from ctypes import c_size_t
 from typing import Any, Literal, NoReturn, overload
 
 import torch
@@ -16,8 +15,6 @@ from mtier import _abi, _cuda, _layout
 from mtier._batch import Pending, Reads, Stored, Writes
 from mtier._block import Block
 from mtier.errors import MTierError, MTierInvalidArgumentError, MTierTimeoutError, PartIndexError
-
-_ONE = c_size_t(1)
 
 _FREED = "has been freed, and its data is gone. Offload the tensor again"
 _PREFETCHED = "was freed by its prefetch. Pass reuse=True to prefetch more than once"
@@ -78,7 +75,7 @@ class RemoteTensor:
     @property
     def bank_id(self) -> int:
         """The number of the bank that has the data, which may be one overflowed to."""
-        return self._bank_id.value
+        return self._bank_id
 
     @property
     def remote_addr(self) -> int | None:
@@ -134,7 +131,9 @@ class RemoteTensor:
             non_blocking: Return this remote tensor at once; its `wait()` returns the tensor.
             stream: Follow the work on this CUDA stream instead of the current one.
         """
-        target = self._target(dst_tensor, device, stream)
+        target = dst_tensor
+        if target is None or device is not None or self._unusable:
+            target = self._target(target, device, stream)
         if non_blocking or stream is not None or not self._read_simply(target):
             reads = Reads(stream, blocking=not non_blocking)
             pending = self._add_read(reads, target)
@@ -172,9 +171,9 @@ class RemoteTensor:
     def _read_simply(self, target: torch.Tensor) -> bool:
         """Does the whole prefetch, if it is one plain copy with nothing to wait for."""
         block = self._block
-        address = _layout.simple_address(target)
+        address, size = _layout.simple_bytes(target)
         if (
-            not address
+            not size
             or block is None
             or block.streams is not None
             or (block.last is not None and not block.last.ended())
@@ -185,8 +184,8 @@ class RemoteTensor:
             return False
         _layout.mark_written((target,))
         client = block.client
-        span = _abi.SPAN.pack(block.id.value, self._offset, address, _layout.nbytes(target))
-        if status := client.lib.mtier_read(client.handle, span, _ONE, None, None):
+        span = _abi.SPAN.pack(block.id, self._offset, address, size)
+        if status := client.lib.mtier_read(client.handle, span, _abi.ONE, None, None):
             _abi.fail(status)
         return True
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from ctypes import c_size_t
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -19,7 +18,6 @@ from mtier.remote import RemoteTensor
 
 K = TypeVar("K")
 
-_ONE = c_size_t(1)
 _MAX_BYTES = 1 << 50
 
 
@@ -44,16 +42,13 @@ def offload(
     Raises:
         MTierOutOfMemoryError: The bank, and each that it overflows to, is full.
     """
-    if non_blocking or stream is not None or dtype is not None:
+    address, size = _layout.simple_bytes(tensor)
+    if not size or non_blocking or stream is not None or dtype is not None:
         return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
-    address = _layout.simple_address(tensor)
-    if not address:
-        return _offload_all([tensor], bank_id, False, None, None)[0]
     client = _client.current()
-    size = _layout.nbytes(tensor)
-    block = Block(client, _client.bank_text(bank_id), size, _abi.HOST)
-    span = _abi.SPAN.pack(block.id.value, 0, address, size)
-    if status := client.lib.mtier_write(client.handle, span, _ONE, None, None):
+    block = Block(client, None if bank_id is None else _client.bank_text(bank_id), size, _abi.HOST)
+    span = _abi.SPAN.pack(block.id, 0, address, size)
+    if status := client.lib.mtier_write(client.handle, span, _abi.ONE, None, None):
         _abi.fail(status)
     own = tensor.dtype
     return RemoteTensor(block, tensor.shape, tensor.stride(), own, own, _cuda.CPU)

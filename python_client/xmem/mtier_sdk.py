@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from ctypes import c_size_t, c_uint64
 
 import mtier
 from mtier import _abi, _client, bank_info
@@ -80,5 +79,5 @@ def reset_all() -> None:
     _blocks.clear()
     client = _client.current()
     for block in client.owned.copy():
-        client.lib.mtier_free(client.handle, c_uint64(block), None, c_size_t(0))
+        client.lib.mtier_free(client.handle, _abi.u64(block), None, _abi.ZERO)
     client.call("mtier_trim", None)

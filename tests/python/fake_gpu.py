@@ -160,6 +160,7 @@ class FakeGpu:
         assert driver is not None, "the fake driver was not built: it needs the CUDA headers"
         self._gates = []
         self._allocated = []
+        self._pinned = set()
         self._cached = collections.defaultdict(list)  # by stream and size
         self._real_empty_strided = torch.empty_strided
         _current[:] = [Stream(default=True)]
@@ -175,7 +176,7 @@ class FakeGpu:
             monkeypatch.setattr(torch.cuda, name, stand_in)
         monkeypatch.setattr(torch, "empty_strided", self._empty_strided)
         monkeypatch.setattr(torch, "as_tensor", self._as_tensor)
-        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: False)
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda t: t.data_ptr() in self._pinned)
         monkeypatch.setattr(_layout, "PLAIN_TYPES", {*_layout.PLAIN_TYPES, GpuTensor})
 
     def _empty_strided(self, shape, strides, *, dtype, device):
@@ -204,6 +205,14 @@ class FakeGpu:
         _current[-1].synchronize()
         _bare(placed).copy_(tensor)
         return placed
+
+    def pinned(self, tensor):
+        self._pinned.add(tensor.data_ptr())
+        return tensor
+
+    def download(self, pinned, tensor):
+        bare = _bare(tensor)
+        _launch(lambda: pinned.copy_(bare))
 
     def stream(self):
         return Stream()

@@ -58,6 +58,12 @@ class RealGpu:
         )
         return placed.copy_(tensor)
 
+    def pinned(self, tensor):
+        return tensor.pin_memory()
+
+    def download(self, pinned, tensor):
+        pinned.copy_(tensor, non_blocking=True)
+
     def stream(self):
         return self._warm(torch.cuda.Stream())
 

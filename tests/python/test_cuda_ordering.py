@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mtier
-from mtier import _transfer
+from mtier import _cuda, _transfer
 from tests.harness import MIB
 from tests.python import gpus
 
@@ -164,10 +164,23 @@ def test_abandoned_prefetch_does_not_land_in_a_later_tensor(gpu, bank, dtype):
     assert values(later) == {9}
 
 
+def test_narrow_copy_lives_until_it_has_been_widened(gpu, bank):
+    remote = mtier.offload(filled(gpu, 1), bank, dtype=torch.bfloat16)
+    gate = gpu.hold(_cuda.side_stream(gpu.device))
+    remote.prefetch(reuse=True, non_blocking=True)
+    remote.as_tensor()  # which waits for the transfer, and not for the kernel after it
+    usurper = gpu.put(torch.full((SIZE,), 9, dtype=torch.bfloat16))
+    assert not remote.is_ready()
+    gate.open()
+    assert (values(remote.wait()), values(usurper)) == ({1}, {9})
+
+
 @pytest.mark.parametrize("recorded", [False, True])
 def test_view_is_not_reused_under_queued_kernels(gpu, recorded):
-    remote = mtier.offload(filled(gpu, 1), "hbm")
-    result, other, user, idle = filled(gpu, 0), filled(gpu, 2), gpu.stream(), gpu.stream()
+    mtier.reserve(8 * MIB, "ram", gpu.device)
+    first, result, other = (filled(gpu, value, 2 * MIB) for value in (1, 0, 2))
+    remote = mtier.offload(first, "tiny")  # which it fills
+    user, idle = gpu.stream(), gpu.stream()
     view = remote.as_tensor()
     gate = gpu.hold(user)
     with torch.cuda.stream(user):
@@ -177,7 +190,7 @@ def test_view_is_not_reused_under_queued_kernels(gpu, recorded):
         else:
             del remote, view
     remote = view = None
-    second = mtier.offload(other, "hbm", stream=idle)
+    second = mtier.offload(other, "tiny", stream=idle)
     gate.open()
     user.synchronize()
     assert (values(result), values(second.prefetch())) == ({1}, {2})
@@ -218,6 +231,16 @@ def test_cpu_copy_can_follow_a_stream_and_a_gpu_copy_follow_that(gpu, bank, open
     assert not remote.is_ready()
     open_when_waited_for(gate)
     assert values(remote.prefetch(device=gpu.device)) == {3}
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_pinned_tensor_is_offloaded_after_the_copy_that_fills_it(
+    gpu, bank, compacted, open_when_waited_for
+):
+    pinned, tensor = gpu.pinned(torch.zeros(SIZE)), filled(gpu, 4)
+    open_when_waited_for(gpu.hold())
+    gpu.download(pinned, tensor)
+    assert values(mtier.offload(pinned[::2] if compacted else pinned, bank).prefetch()) == {4}
 
 
 def test_thousands_of_transfers_are_taken_while_the_engine_is_held(gpu):

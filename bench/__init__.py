@@ -1,0 +1,1 @@
+"""mtier beside its baselines, in one run. See docs/performance.md."""

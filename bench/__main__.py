@@ -1,0 +1,84 @@
+"""Runs the benchmarks, and prints each figure beside its target."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+
+import mtier
+from bench import blocks, gpu, idle, round_trips
+from bench.measure import BUILD, Effort, Result
+
+_GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
+    "gpu": gpu.on_gpu,
+    "round-trip": round_trips.warm,
+    "first-offload": round_trips.first_offload,
+    "allocation": blocks.allocation,
+    "packing": blocks.packing,
+    "idle": idle.idle_daemon,
+}
+
+
+def _row(result: Result) -> str:
+    target = ""
+    if result.met is not None:
+        bound = f"<= {result.at_most}" if result.at_least is None else f">= {result.at_least}"
+        target = f"{bound:<7} {'met' if result.met else 'MISSED'}"
+    figure = f"{result.value:7.2f} {result.unit}"
+    return f"{result.name:<42}{figure:<32}{target:<16}{result.detail}".rstrip()
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(_GROUPS))
+    parser.add_argument("--json", action="store_true", help="print an array of objects")
+    parser.add_argument("--gpu", action="store_true", help="run the gpu group alone")
+    parser.add_argument(
+        "--quick", action="store_true", help="tiny sizes, whose figures mean nothing"
+    )
+    arguments = parser.parse_args()
+    if arguments.gpu:
+        arguments.groups = ["gpu"]
+    if unknown := [name for name in arguments.groups if name not in _GROUPS]:
+        parser.error(f"there is no group {unknown[0]!r}. Use: {', '.join(_GROUPS)}")
+    if not torch.cuda.is_available():
+        if "gpu" in arguments.groups:
+            parser.error("PyTorch sees no GPU")
+        if not arguments.groups:
+            print("PyTorch sees no GPU, so the gpu group is left out.", file=sys.stderr)
+            arguments.groups = [name for name in _GROUPS if name != "gpu"]
+    return arguments
+
+
+def main() -> None:
+    arguments = _arguments()
+    os.environ.setdefault("MTIER_LIB_PATH", str(BUILD / "lib"))
+    os.environ["PYTHONPATH"] = str(Path(mtier.__file__).parent.parent)
+    threads = int(os.environ.setdefault("MTIER_COPY_THREADS", str(min(torch.get_num_threads(), 8))))
+    torch.set_num_threads(threads)
+    print(f"PyTorch {torch.__version__}, copying on {threads} threads.", file=sys.stderr)
+    results = []
+    for name in arguments.groups or _GROUPS:
+        # What other stores print must not get into the JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            found = list(_GROUPS[name](Effort(arguments.quick)))
+        results += [{"group": name, **dataclasses.asdict(r), "met": r.met} for r in found]
+        print(
+            *map(_row, found),
+            sep="\n",
+            file=sys.stderr if arguments.json else sys.stdout,
+            flush=True,
+        )
+    if arguments.json:
+        print(json.dumps(results, indent=2))
+
+
+main()

@@ -1,0 +1,110 @@
+"""Results, and timing that is fair on a noisy machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import mtier
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+BUILD = Path(os.environ.get("MTIER_BUILD_DIR", "build")).resolve()
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One figure. Without a bound it is only there for comparison."""
+
+    name: str
+    value: float
+    unit: str
+    #: The measurements behind it, in words.
+    detail: str = ""
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.value <= self.at_most
+        return None if self.at_least is None else self.value >= self.at_least
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """How large and how long. A quick run only shows that the benchmarks work."""
+
+    quick: bool
+
+    def size(self, full: int) -> int:
+        return min(full, 4 * MIB) if self.quick else full
+
+    def count(self, full: int, quick: int = 1) -> int:
+        return quick if self.quick else full
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    """Seconds a call, for each contender and round."""
+
+    rounds: Mapping[str, list[float]]
+
+    def seconds(self, name: str) -> float:
+        return statistics.median(self.rounds[name])
+
+    def ratio(self, name: str, baseline: str) -> float:
+        """The median over rounds, so that a slow spell of the machine cancels."""
+        return statistics.median(a / b for a, b in zip(self.rounds[name], self.rounds[baseline]))
+
+    def compare(self, name: str, baseline: str) -> str:
+        return f"{duration(self.seconds(name))} against {duration(self.seconds(baseline))}"
+
+
+def alternate(contenders: Mapping[str, Callable[[], object]], effort: Effort) -> Timings:
+    """Times each, warm, in turns of about 50 ms."""
+
+    def seconds(call: Callable[[], object], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+
+    counts = {}
+    for name, call in contenders.items():
+        call()
+        counts[name] = effort.count(max(1, round(0.05 / min(seconds(call, 1) for _ in range(3)))))
+    rounds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(effort.count(21)):
+        for name, call in contenders.items():
+            # The last contender's threads spin for a while before they sleep.
+            time.sleep(0.01)
+            rounds[name].append(seconds(call, counts[name]))
+    return Timings(rounds)
+
+
+def await_reserve(size: int) -> None:
+    """Waits until the first bank has that much faulted ahead."""
+    deadline = time.monotonic() + 60
+    while mtier.banks()[0].reserve_bytes < size:
+        if time.monotonic() > deadline:
+            raise TimeoutError("the daemon's reserve did not fill; is memory short?")
+        time.sleep(0.05)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(
+        ((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= s), (1e-9, "ns")
+    )
+    return f"{min(seconds / scale, 999):.3g} {unit}"
+
+
+def size_text(size: int) -> str:
+    scale, unit = next((s, u) for s, u in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")) if size >= s)
+    return f"{size / scale:.4g} {unit}"

@@ -1,0 +1,52 @@
+"""The examples, the demo and the benchmarks run, as their users would run them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import torch
+
+import mtier
+from bench import gpu
+from bench.measure import Effort
+from tests.harness import BUILD, MTIERCTL, ROOT
+
+
+def run(*command):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python_client")}
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=240)
+
+
+def test_cpp_example():
+    assert "bank 0 unchanged" in run(MTIERCTL, "run", "--", BUILD / "bin" / "example_offload")
+
+
+def test_python_example():
+    assert "; 0 bytes are left" in run(MTIERCTL, "run", "--", sys.executable, "examples/offload.py")
+
+
+def test_readme_example():
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "RemoteTensor" in run(MTIERCTL, "run", "--", sys.executable, "-c", program)
+
+
+def test_demo_verifies_three_trainers_and_shows_their_holdings():
+    printed = run(sys.executable, "examples/demo.py")
+    assert printed.count("equal bit for bit") == 3
+    assert "3 clients" in printed or "4 clients" in printed
+    assert len(re.findall(r"trainer-\d +ram .* MiB", printed)) == 3
+
+
+def test_benchmarks_run_at_a_tiny_size():
+    results = json.loads(run(sys.executable, "-m", "bench", "--quick", "--json"))
+    groups = {result["group"] for result in results if result["met"] is not None}
+    assert groups >= {"round-trip", "first-offload", "allocation", "packing", "idle"}
+
+
+def test_gpu_rate_benchmark_runs_on_cpu_tensors_too():
+    with mtier.local_daemon("name=host,kind=host,size=64MiB"):
+        tensor = torch.randn(1024)
+        results = list(gpu.rates(tensor, tensor.clone(), "host", lambda: None, Effort(quick=True)))
+    assert [result.value > 0 for result in results] == [True, True]
