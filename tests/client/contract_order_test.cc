@@ -158,6 +158,7 @@ TEST_P(Contract, SubmissionsDoNotWaitForAHeldEngine) {
     reads.push_back(block.Span(to.pointer() + at));
   }
   stream.Open();
+  fake_cuda_drain();  // or each fence is polled several times, which crawls on a loaded machine
   client_->ReadAsync(reads, to.where()).Wait();
   EXPECT_TRUE(to.Holds(1));
 }
