@@ -17,6 +17,8 @@ inline constexpr size_t kMaxPacketBytes = size_t{16} << 10;
 inline constexpr size_t kMaxJobBytes = 256;
 inline constexpr size_t kMaxCommandBytes = 1024;
 inline constexpr size_t kMaxBankNameBytes = 64;
+inline constexpr size_t kMaxShareNameBytes = 255;
+inline constexpr size_t kMaxManifestBytes = size_t{32} << 20;
 /// Of a bank, a segment or a block. Sums of a few such sizes cannot overflow.
 inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50;
 
