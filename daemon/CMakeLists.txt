@@ -1,7 +1,12 @@
-add_library(mtier_config STATIC config/config.cc config/settings.cc config/toml_file.cc)
+add_library(mtier_config STATIC config/accounts.cc config/config.cc config/settings.cc
+                                config/toml_file.cc)
 target_link_libraries(mtier_config PUBLIC mtier_common PRIVATE tomlplusplus::tomlplusplus)
 
-add_library(mtier_ledger STATIC ledger/ledger.cc)
+add_library(mtier_ledger STATIC ledger/ledger.cc ledger/shares.cc)
+target_link_libraries(mtier_ledger PUBLIC mtier_common)
+
+add_library(mtier_policy STATIC policy/access.cc policy/refusal.cc policy/share_name.cc)
+target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger)
 
 add_library(mtier_banks STATIC banks/bank.cc banks/host/host_bank.cc banks/host/memory_budget.cc
                                banks/host/pager.cc banks/host/reserve.cc)
@@ -24,10 +29,11 @@ target_include_directories(mtier_health SYSTEM PUBLIC ${out})
 target_compile_options(mtier_health PRIVATE -w)
 target_link_libraries(mtier_health PUBLIC protobuf::libprotobuf PkgConfig::grpcpp)
 
-add_executable(mtierd main.cc service/broker.cc service/catalog.cc service/event_loop.cc
-                      service/grpc_server.cc service/listeners.cc service/reaper.cc
-                      service/roster.cc service/side_server.cc)
-target_link_libraries(mtierd PRIVATE mtier_banks mtier_ledger mtier_grpc mtier_health spdlog::spdlog
+add_executable(mtierd main.cc service/allowance.cc service/broker.cc service/broker_leases.cc
+                      service/broker_shares.cc service/catalog.cc service/delivery.cc
+                      service/event_loop.cc service/grpc_server.cc service/listeners.cc
+                      service/reaper.cc service/roster.cc service/side_server.cc)
+target_link_libraries(mtierd PRIVATE mtier_banks mtier_policy mtier_grpc mtier_health spdlog::spdlog
                                      CLI11::CLI11 PkgConfig::numa PkgConfig::systemd
                                      ${GRPC_REFLECTION})
 install(TARGETS mtierd COMPONENT daemon)

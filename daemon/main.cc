@@ -41,6 +41,9 @@ void Declare(CLI::App& app, Options& options) {
   app.add_option("--socket", options.flags.socket, "Where to listen")->type_name("PATH");
   app.add_option("--socket-mode", options.flags.socket_mode, "Who may connect (default: 0660)")
       ->type_name("MODE");
+  app.add_option("--admin-group", options.flags.admin_group,
+                 "Whose members administer, beside root and the daemon's user")
+      ->type_name("GROUP");
   app.add_option("--bank", options.flags.banks,
                  "A bank, such as name=ram,kind=host,size=4GiB; replaces the file's banks")
       ->type_name("SPEC")
@@ -84,25 +87,35 @@ void RaiseFileLimit() {
   setrlimit(RLIMIT_NOFILE, &files);
 }
 
-std::vector<std::string> Summary(const Catalog& catalog) {
+std::vector<std::string> Summary(const Config& config, const Catalog& catalog) {
   std::vector<std::string> lines;
   for (BankId id = 0; id < catalog.size(); ++id) {
-    const v1::Bank bank = catalog.Describe(id, {.capacity = catalog.bank(id).facts().capacity});
+    const Ledger::Limits limits = catalog.LimitsAt(id, catalog.bank(id).facts().capacity);
+    const v1::Bank bank = catalog.Describe(id, {limits});
     lines.push_back(fmt::format("bank {} {}: {} ({})", id, Quote(bank.name()),
                                 FormatSize(bank.capacity_bytes()), bank.detail()));
     if (bank.has_overflow_bank_id()) {
       lines.back() += ", overflows to " + Quote(catalog.name(bank.overflow_bank_id()));
     }
+    for (const auto& [key, quota] : {std::pair("client_quota", limits.client_quota),
+                                     std::pair("user_quota", limits.user_quota)}) {
+      if (quota != Ledger::kNoQuota) lines.back() += fmt::format(", {} {}", key, FormatSize(quota));
+    }
+    const char* separator = ", allow_groups ";
+    for (const Group& group : config.banks[id].allow_groups) {
+      lines.back() += std::exchange(separator, " ") + Quote(group.name);
+    }
     for (const std::string& fallback : bank.fallbacks()) {
       lines.push_back(fmt::format("bank {} uses {}", id, fallback));
     }
   }
+  if (config.admin_group) lines.push_back("admin_group " + Quote(config.admin_group->name));
   return lines;
 }
 
 void Check(const Config& config) {
   const Catalog catalog(config.banks, SideServer::Fallbacks());
-  for (const std::string& line : Summary(catalog)) fmt::print("{}\n", line);
+  for (const std::string& line : Summary(config, catalog)) fmt::print("{}\n", line);
   fmt::print("socket {}, mode {:04o}\nThe configuration is valid.\n", Quote(config.socket),
              config.socket_mode);
 }
@@ -113,7 +126,7 @@ void Serve(const Config& config, int supervisor) {
   const SocketLock lock(config.socket);
   const Catalog catalog(config.banks, SideServer::Fallbacks());
   const std::string boot_id = NewToken();
-  Broker broker(catalog);
+  Broker broker(catalog, Access(config, geteuid()));
   EventLoop loop;
   SideServer side(loop, broker, boot_id);
   GrpcServer grpc(catalog, broker, boot_id);
@@ -128,7 +141,7 @@ void Serve(const Config& config, int supervisor) {
   std::optional<EventLoop::Watch> supervisor_watch;
   if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });
 
-  for (const std::string& line : Summary(catalog)) spdlog::info("{}", line);
+  for (const std::string& line : Summary(config, catalog)) spdlog::info("{}", line);
   spdlog::info("ready on {}", Quote(config.socket));
   sd_notify(0, "READY=1");
   if (supervisor >= 0) send(supervisor, "\n", 1, MSG_NOSIGNAL);

@@ -28,6 +28,10 @@ class Segment {
   /// `type` is one of the bank's. May be called again, from any thread.
   virtual Handle Export(v1::HandleType type) const = 0;
 
+  /// Makes the bytes final, and later exports read-only, where the memory allows that. May be slow.
+  /// Throws Failure, and changes nothing, while a process could still write through a mapping.
+  virtual void Seal() {}
+
   /// Whether a process is known to still hold an exported handle or its mapping.
   virtual bool InUse() const = 0;
 };
@@ -35,7 +39,8 @@ class Segment {
 /// What is fixed when a bank opens.
 struct BankFacts {
   v1::BankKind kind = v1::BANK_KIND_UNSPECIFIED;
-  uint64_t capacity = 0;
+  uint64_t capacity = 0;       // as configured; the ledger has the present one
+  uint64_t most_capacity = 0;  // what the machine has
   uint64_t granularity = 0;
   std::vector<v1::HandleType> handle_types;  // best first
   std::string gpu_uuid;
@@ -58,6 +63,12 @@ class Bank {
   /// `size` is a multiple of the granularity, and all of it is backed on return. May be slow.
   /// Throws Failure, with kOutOfMemory if the machine is short.
   virtual std::unique_ptr<Segment> Create(uint64_t size) = 0;
+
+  /// The capacity that `size` means on this machine. Throws Failure if the bank cannot have it.
+  virtual uint64_t Measure(const Setting& size) const = 0;
+
+  /// `capacity` comes from Measure. May be slow.
+  virtual void Resize(uint64_t /*capacity*/) {}
 
   /// The machine is short: frees any memory that is held ahead of need. May be slow.
   virtual void Shed() {}

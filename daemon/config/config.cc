@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <climits>
@@ -9,6 +10,7 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
+#include "daemon/config/accounts.h"
 #include "daemon/config/toml_file.h"
 
 namespace mtier::daemon {
@@ -63,24 +65,52 @@ std::string ReadName(const Setting& setting, const std::vector<BankConfig>& earl
   return name;
 }
 
+Group ReadGroup(const Setting& setting, std::string_view text) {
+  const std::string name(Trim(text));
+  const std::optional<uint32_t> gid = LookUpGroup(name);
+  if (!gid) {
+    setting.Reject(fmt::format(
+        "there is no group {}. Give a name that getent group knows, or a gid", Quote(name)));
+  }
+  return {*gid, name};
+}
+
+std::vector<Group> ReadGroups(const Setting& setting) {
+  std::vector<Group> groups;
+  for (std::string_view rest = setting.value; !rest.empty();) {
+    const std::string_view item = rest.substr(0, rest.find_first_of(":,"));
+    rest.remove_prefix(std::min(item.size() + 1, rest.size()));
+    if (!Trim(item).empty()) groups.push_back(ReadGroup(setting, item));
+  }
+  // It could mean nobody or everybody.
+  if (groups.empty()) setting.Reject("names no group. Name one, or remove it to allow everyone");
+  return groups;
+}
+
+void AllowBankKeys(const Table& table, std::initializer_list<std::string_view> of_kind,
+                   std::string_view what) {
+  std::vector<std::string_view> keys = {"name",         "kind",       "size",  "overflow",
+                                        "client_quota", "user_quota", kListKey};
+  for (const std::string_view key : of_kind) keys.push_back(key);
+  table.AllowOnly(keys, what);
+}
+
 BankConfig ReadBank(const Table& table, const std::vector<BankConfig>& earlier) {
   const Setting kind = table.Get("kind", "");
   if (kind.value.empty()) {
     // A mistyped "kind" is better reported as that than as a missing one.
-    table.AllowOnly({"name", "kind", "size", "overflow", "device", "handle", "numa_node",
-                     "huge_pages", "reserve"},
-                    "a bank");
+    AllowBankKeys(table, {"device", "handle", "numa_node", "huge_pages", "reserve"}, "a bank");
     kind.Reject("is missing. Use one of: gpu, host");
   }
   BankConfig bank{.kind = static_cast<BankKind>(kind.Choice({"gpu", "host"})), .settings = table};
   if (bank.kind == BankKind::kGpu) {
-    table.AllowOnly({"name", "kind", "size", "overflow", "device", "handle"}, "a gpu bank");
+    AllowBankKeys(table, {"device", "handle"}, "a gpu bank");
   } else {
-    table.AllowOnly({"name", "kind", "size", "overflow", "numa_node", "huge_pages", "reserve"},
-                    "a host bank");
+    AllowBankKeys(table, {"numa_node", "huge_pages", "reserve"}, "a host bank");
   }
   if (earlier.size() == kMaxBanks) kind.Reject(fmt::format("more than {} banks", kMaxBanks));
   bank.name = ReadName(table.Get("name", Lower(kind.value)), earlier);
+  if (const auto groups = table.Find(kListKey)) bank.allow_groups = ReadGroups(*groups);
   return bank;
 }
 
@@ -111,7 +141,7 @@ Config LoadConfig(const Flags& flags) {
   } else if (access(kDefaultConfigPath, F_OK) == 0 || errno != ENOENT) {
     file = ReadConfigFile(kDefaultConfigPath);
   }
-  file.top.AllowOnly({"socket", "socket_mode", "bank"}, "the top level");
+  file.top.AllowOnly({"socket", "socket_mode", "admin_group", "bank"}, "the top level");
 
   Config config;
   config.socket = ReadSocket(flags.socket.empty() ? file.top.Get("socket", DefaultSocket())
@@ -119,6 +149,10 @@ Config LoadConfig(const Flags& flags) {
   config.socket_mode = ReadMode(flags.socket_mode.empty()
                                     ? file.top.Get("socket_mode", "0660")
                                     : Setting{"socket_mode", flags.socket_mode, "--socket-mode"});
+  const std::optional<Setting> admins =
+      flags.admin_group.empty() ? file.top.Find("admin_group")
+                                : Setting{"admin_group", flags.admin_group, "--admin-group"};
+  if (admins) config.admin_group = ReadGroup(*admins, admins->value);
   if (!flags.banks.empty()) file.banks.clear();
   for (const std::string& spec : flags.banks) file.banks.push_back(ParseSpec(spec, "--bank"));
   if (file.banks.empty()) file.banks.push_back(ParseSpec("kind=host", "the default bank"));

@@ -1,5 +1,5 @@
-// The daemon's configuration, from its file and flags, checked as far as text alone allows. What
-// depends on the machine (sizes, devices, nodes) is checked by each bank as it opens.
+// The daemon's configuration, from its file and flags, checked as far as text and the list of
+// groups allow. The rest (sizes, devices, nodes) is checked by each bank as it opens.
 #pragma once
 
 #include <cstdint>
@@ -15,16 +15,23 @@ inline constexpr char kDefaultConfigPath[] = "/etc/mtier/mtierd.toml";
 
 enum class BankKind { kGpu, kHost };
 
+struct Group {
+  uint32_t gid = 0;
+  std::string name;  // as it was written
+};
+
 struct BankConfig {
   std::string name;
   BankKind kind = BankKind::kHost;
   std::optional<uint32_t> overflow;  // a bank's number; never part of a cycle
+  std::vector<Group> allow_groups;   // empty for everyone
   Table settings;                    // holds only keys that this kind takes
 };
 
 struct Config {
   std::string socket;
   unsigned socket_mode = 0;
+  std::optional<Group> admin_group;
   std::vector<BankConfig> banks;  // never empty
 };
 
@@ -33,6 +40,7 @@ struct Flags {
   std::string config;
   std::string socket;
   std::string socket_mode;
+  std::string admin_group;
   std::vector<std::string> banks;
 };
 

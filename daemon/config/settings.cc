@@ -114,9 +114,11 @@ std::string CanonicalKey(std::string_view key) {
 Table ParseSpec(std::string_view spec, std::string_view flag) {
   const std::string origin = fmt::format("{} {}", flag, Quote(spec));
   Table table(origin);
+  const auto next = [&spec] { return spec.substr(0, spec.find(',')); };
+  const auto skip = [&] { spec.remove_prefix(std::min(next().size() + 1, spec.size())); };
   while (!spec.empty()) {
-    const std::string_view item = spec.substr(0, spec.find(','));
-    spec.remove_prefix(std::min(item.size() + 1, spec.size()));
+    const std::string_view item = next();
+    skip();
     if (Trim(item).empty()) continue;
     const size_t equals = item.find('=');
     if (equals == std::string_view::npos) {
@@ -124,7 +126,15 @@ Table ParseSpec(std::string_view spec, std::string_view flag) {
            "{}: {} is not key=value. Write, for example, name=ram,kind=host,size=4GiB", origin,
            Quote(item));
     }
-    table.Add(item.substr(0, equals), item.substr(equals + 1), origin);
+    const std::string_view key = item.substr(0, equals);
+    std::string value(item.substr(equals + 1));
+    // A list runs on to the next key.
+    if (CanonicalKey(key) == kListKey) {
+      for (; !spec.empty() && next().find('=') == std::string_view::npos; skip()) {
+        value.append(",").append(next());
+      }
+    }
+    table.Add(key, value, origin);
   }
   return table;
 }

@@ -11,6 +11,9 @@
 
 namespace mtier::daemon {
 
+/// The one key whose value is a list. Colons or commas separate its items.
+inline constexpr std::string_view kListKey = "allow_groups";
+
 struct Setting {
   std::string key;
   std::string value;

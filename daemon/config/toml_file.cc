@@ -114,6 +114,14 @@ std::string Scalar(std::string_view key, const toml::node& node, const std::stri
        Origin(name, node), Quote(key));
 }
 
+std::string Value(std::string_view key, const toml::node& node, const std::string& name) {
+  const toml::array* list = node.as_array();
+  if (list == nullptr || CanonicalKey(key) != kListKey) return Scalar(key, node, name);
+  std::string joined;
+  for (const toml::node& item : *list) joined += Scalar(key, item, name) + ",";
+  return joined;
+}
+
 Table ReadBank(const toml::node& node, const std::string& name) {
   const toml::table* keys = node.as_table();
   if (keys == nullptr) {
@@ -122,7 +130,7 @@ Table ReadBank(const toml::node& node, const std::string& name) {
   }
   Table bank(Origin(name, node));
   for (const auto& [key, value] : *keys) {
-    bank.Add(key.str(), Scalar(key.str(), value, name), Origin(name, value));
+    bank.Add(key.str(), Value(key.str(), value, name), Origin(name, value));
   }
   return bank;
 }
@@ -136,7 +144,7 @@ ConfigFile ReadConfigFile(const std::string& path) {
   std::vector<const toml::node*> banks;
   for (const auto& [key, node] : document) {
     if (CanonicalKey(key.str()) != "bank") {
-      file.top.Add(key.str(), Scalar(key.str(), node, name), Origin(name, node));
+      file.top.Add(key.str(), Value(key.str(), node, name), Origin(name, node));
     } else if (const toml::array* list = node.as_array()) {
       for (const toml::node& bank : *list) banks.push_back(&bank);
     } else {

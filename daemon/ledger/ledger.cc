@@ -20,36 +20,63 @@ constexpr uint64_t kStretchedCapacityPart = 4;
 constexpr uint64_t kLargestPiecePart = 16;
 constexpr double kMostWaste = 0.096;
 
-double Share(uint64_t part, uint64_t whole) {
+double Ratio(uint64_t part, uint64_t whole) {
   return static_cast<double>(part) / static_cast<double>(whole);
 }
 
 }  // namespace
 
-BankId Ledger::AddBank(uint64_t capacity, uint64_t granularity) {
-  accounts_.push_back({.capacity = capacity, .granularity = granularity});
+uint64_t Ledger::Account::ceiling() const { return std::min({capacity, client_quota, user_quota}); }
+
+Ledger::Room Ledger::Account::RoomFor(const Usage& usage) const {
+  return {.bank = available(),
+          .client = client_quota - std::min(client_quota, usage.client),
+          .user = user_quota - std::min(user_quota, usage.user)};
+}
+
+BankId Ledger::AddBank(const Limits& limits, uint64_t granularity) {
+  accounts_.push_back({limits, granularity});
   holders_.emplace_back();
+  users_.emplace_back();
   return static_cast<BankId>(accounts_.size() - 1);
 }
 
-uint64_t Ledger::SizeGrant(BankId bank, uint64_t least, uint64_t preferred) const {
+void Ledger::SetLimits(BankId bank, const Limits& limits) {
+  static_cast<Limits&>(accounts_.at(bank)) = limits;
+}
+
+Ledger::Usage Ledger::UsageOf(Tenant tenant, BankId bank) const {
+  Usage usage;
+  if (const auto found = holders_.at(bank).find(tenant.client); found != holders_[bank].end()) {
+    usage.client = found->second;
+  }
+  if (const auto found = users_[bank].find(tenant.user); found != users_[bank].end()) {
+    usage.user = found->second.all;
+    usage.user_shared = found->second.shared;
+  }
+  return usage;
+}
+
+uint64_t Ledger::SizeGrant(Tenant tenant, BankId bank, uint64_t least, uint64_t preferred) const {
   const Account& account = accounts_.at(bank);
   const uint64_t unit = account.granularity;
-  const uint64_t room = RoundDown(account.available(), unit);
+  // To its tenant a quota is a smaller bank, and is filled as well as one.
+  const uint64_t capacity = account.ceiling();
+  const Room left = account.RoomFor(UsageOf(tenant, bank));
+  const uint64_t room = RoundDown(std::min({left.bank, left.client, left.user}), unit);
   if (least > room) return 0;
   const auto fit = [&](uint64_t bytes) { return RoundUp(RoundDown(bytes, least), unit); };
-  const auto waste = [&](uint64_t size) { return Share(size % least, size); };
+  const auto waste = [&](uint64_t size) { return Ratio(size % least, size); };
 
-  const uint64_t budget =
-      std::min({preferred, account.capacity / kCapacityPart, room / kAvailablePart});
+  const uint64_t budget = std::min({preferred, capacity / kCapacityPart, room / kAvailablePart});
   uint64_t best = fit(std::max(least, RoundDown(budget, unit)));
   if (preferred < least) return best;
 
   // Up to one piece's worth is lost at the end of the bank; the segments may waste the rest.
-  const bool promised = least <= RoundUp(account.capacity / kLargestPiecePart, unit);
+  const bool promised = least <= RoundUp(capacity / kLargestPiecePart, unit);
   const double tolerable =
-      promised ? std::max(kSmallWaste, kMostWaste - Share(least, account.capacity)) : 1;
-  const uint64_t modest = preferred > least ? account.capacity / kStretchedCapacityPart : 0;
+      promised ? std::max(kSmallWaste, kMostWaste - Ratio(least, capacity)) : 1;
+  const uint64_t modest = preferred > least ? capacity / kStretchedCapacityPart : 0;
   for (uint64_t size = best; waste(best) > kSmallWaste;) {
     size = fit(RoundDown(size, least) + least);
     if (size > std::min(modest, room) && waste(best) <= tolerable) break;
@@ -59,11 +86,12 @@ uint64_t Ledger::SizeGrant(BankId bank, uint64_t least, uint64_t preferred) cons
   return best;
 }
 
-SegmentId Ledger::Lease(ClientId client, LeaseId lease, BankId bank, uint64_t size) {
+SegmentId Ledger::Lease(Tenant tenant, LeaseId lease, BankId bank, uint64_t size) {
   const SegmentId segment = ++last_segment_;
-  entries_[segment] = {.bank = bank, .size = size};
-  leases_[client][lease] = segment;
-  holders_.at(bank)[client] += size;
+  entries_[segment] = {.bank = bank, .user = tenant.user, .size = size};
+  leases_[tenant.client][lease] = segment;
+  holders_.at(bank)[tenant.client] += size;
+  users_[bank][tenant.user].all += size;
   Account& account = accounts_.at(bank);
   account.leased += size;
   account.peak = std::max(account.peak, account.leased);
@@ -90,16 +118,37 @@ size_t Ledger::LeaseCount(ClientId client) const {
   return held == leases_.end() ? 0 : held->second.size();
 }
 
+Ledger::Entry& Ledger::TakeFromClient(ClientId client, LeaseId lease) {
+  Entry& entry = entries_.at(leases_.at(client).at(lease));
+  leases_[client].erase(lease);
+  if (leases_[client].empty()) leases_.erase(client);
+  if ((holders_[entry.bank][client] -= entry.size) == 0) holders_[entry.bank].erase(client);
+  return entry;
+}
+
+SegmentId Ledger::Share(ClientId client, LeaseId lease) {
+  const SegmentId segment = leases_.at(client).at(lease);
+  Entry& entry = TakeFromClient(client, lease);
+  entry.state = State::kShared;
+  accounts_[entry.bank].shared += entry.size;
+  users_[entry.bank][entry.user].shared += entry.size;
+  return segment;
+}
+
+void Ledger::EndShare(SegmentId segment) {
+  Entry& entry = entries_.at(segment);
+  entry.state = State::kEnding;
+  accounts_[entry.bank].shared -= entry.size;
+  accounts_[entry.bank].ending += entry.size;
+  users_[entry.bank][entry.user].shared -= entry.size;
+}
+
 std::optional<SegmentId> Ledger::End(ClientId client, LeaseId lease) {
   const std::optional<SegmentId> segment = Find(client, lease);
   if (!segment) return std::nullopt;
-  leases_[client].erase(lease);
-  if (leases_[client].empty()) leases_.erase(client);
-
-  Entry& entry = entries_.at(*segment);
+  Entry& entry = TakeFromClient(client, lease);
   entry.state = State::kEnding;
   accounts_[entry.bank].ending += entry.size;
-  if ((holders_[entry.bank][client] -= entry.size) == 0) holders_[entry.bank].erase(client);
   return segment;
 }
 
@@ -116,14 +165,21 @@ void Ledger::Free(SegmentId segment) {
   Account& account = accounts_[entry.bank];
   (entry.state == State::kEnding ? account.ending : account.lingering) -= entry.size;
   account.leased -= entry.size;
+  if ((users_[entry.bank][entry.user].all -= entry.size) == 0) users_[entry.bank].erase(entry.user);
   entries_.erase(segment);
 }
 
 bool Ledger::Consistent() const {
   std::vector<Account> counted(accounts_.size());
+  std::vector<std::map<UserId, UserBytes>> users(accounts_.size());
   size_t leased_entries = 0;
   for (const auto& [segment, entry] : entries_) {
     counted[entry.bank].leased += entry.size;
+    users[entry.bank][entry.user].all += entry.size;
+    if (entry.state == State::kShared) {
+      counted[entry.bank].shared += entry.size;
+      users[entry.bank][entry.user].shared += entry.size;
+    }
     if (entry.state == State::kLeased) ++leased_entries;
     if (entry.state == State::kEnding) counted[entry.bank].ending += entry.size;
     if (entry.state == State::kLingering) counted[entry.bank].lingering += entry.size;
@@ -137,9 +193,9 @@ bool Ledger::Consistent() const {
   }
   const auto agree = [](const Account& a, const Account& b) {
     return a.leased == b.leased && a.ending == b.ending && a.lingering == b.lingering &&
-           a.leased <= a.peak;
+           a.shared == b.shared && a.leased <= a.peak;
   };
-  return leased_entries == 0 && holders == holders_ &&
+  return leased_entries == 0 && holders == holders_ && users == users_ &&
          std::equal(accounts_.begin(), accounts_.end(), counted.begin(), agree);
 }
 

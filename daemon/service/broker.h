@@ -1,5 +1,6 @@
-// Grants and ends leases: the ledger, the roster and the banks behind one lock. Making and freeing
-// segments is slow, and happens outside it.
+// Grants and ends leases and shares: the ledger, the shares, the roster and the banks behind one
+// lock. Making, sealing and freeing segments is slow, as is looking up users, and happens outside
+// it. The leases are in broker_leases.cc and the shares in broker_shares.cc.
 #pragma once
 
 #include <condition_variable>
@@ -12,6 +13,9 @@
 #include <vector>
 
 #include "daemon/ledger/ledger.h"
+#include "daemon/ledger/shares.h"
+#include "daemon/policy/access.h"
+#include "daemon/policy/refusal.h"
 #include "daemon/service/catalog.h"
 #include "daemon/service/reaper.h"
 #include "daemon/service/roster.h"
@@ -27,47 +31,112 @@ class Broker {
 
   static constexpr size_t kMaxLeasesInProgress = 1024;
 
-  explicit Broker(const Catalog& catalog);
+  Broker(const Catalog& catalog, Access access);
 
   struct Admission {
     ClientId client = 0;
     std::string token;
   };
   Admission Connect(Identity identity, std::shared_ptr<const Fd> socket);
-  /// Ends all the client's leases.
+  /// Ends all the client's leases and holds.
   void Disconnect(ClientId client);
   void Report(ClientId client, const v1::Report& report);
   ClientId Authenticate(const std::string& token) const;
 
   v1::LeaseResponse Lease(ClientId client, const v1::LeaseRequest& request,
                           const Cancelled& cancelled);
+  /// Ends a lease or a hold.
   void Release(ClientId client, LeaseId lease);
 
+  v1::Share Publish(ClientId client, const v1::PublishRequest& request, const Cancelled& cancelled);
+  /// The manifest is apart, so that the caller can bound the copies made of it.
+  struct Attachment {
+    v1::AttachResponse response;
+    std::shared_ptr<const std::string> manifest;
+  };
+  /// `make_room` is told the manifest's size before anything is sent, and may wait or throw.
+  Attachment Attach(ClientId client, const v1::AttachRequest& request, const Cancelled& cancelled,
+                    const std::function<void(size_t)>& make_room);
+  void Unpublish(ClientId client, const std::string& name);
+  v1::ListSharesResponse ListShares(ClientId client, const v1::ListSharesRequest& request) const;
+  size_t ShareCount() const;
+
+  /// Returns the bytes freed.
+  uint64_t Trim(ClientId client, const std::string& bank, const Cancelled& cancelled);
+  v1::Bank Resize(ClientId client, const v1::ResizeRequest& request, const Cancelled& cancelled);
+
+  /// With the token of a client, passes over the banks that it may not use.
+  v1::FindBankResponse FindBank(const std::string& token, const v1::FindBankRequest& request) const;
   v1::Bank Describe(BankId bank) const;
   v1::ListClientsResponse ListClients();
   size_t ClientCount() const;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
+
+  /// How long a call may wait.
+  struct Patience {
+    const Cancelled& cancelled;
+    Deadline deadline;
+  };
+
+  /// One call's sole right to work on a lease id, so that a retry waits for the call it repeats.
+  /// Takes the lock again, if need be, when it goes.
+  class Turn {
+   public:
+    Turn(Broker& broker, Lock& lock, ClientId client, LeaseId lease, const Patience& patience);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Broker& broker_;
+    Lock& lock_;
+    std::pair<ClientId, LeaseId> key_;
+  };
+
   struct Call;
 
-  SegmentId Grant(Lock& lock, const Call& call);
-  SegmentId GrantFrom(Lock& lock, const Call& call, BankId bank);
-  SegmentId Make(Lock& lock, const Call& call, BankId bank, uint64_t size);
-  void Reclaim(Lock& lock, const Call& call, const std::vector<BankId>& banks,
-               const std::function<bool()>& enough);
-  void Pause(Lock& lock, const Call& call);
-  std::string Shortage(BankId bank, uint64_t least) const;
+  // For caches to be given up and ended segments to be freed, over all the banks tried.
+  static constexpr std::chrono::seconds kLeaseWait{20};
+
+  /// Takes the lock itself.
+  Credentials CredentialsOf(ClientId client) const;
+  /// Needs no lock. `first`, then the banks that it overflows to and `who` may use.
+  std::vector<BankId> Chain(BankId first, const Credentials& who) const;
+
+  // The rest are entered with the lock held. Those that are handed it may release it for a while.
+  void RequireParticipant(ClientId client, std::string_view action) const;
+  void RequireLeaseRoom(ClientId client) const;
+  std::vector<ClientId> Holders(const std::vector<BankId>& banks) const;
+  void Reclaim(Lock& lock, const Patience& patience, const std::vector<ClientId>& clients,
+               const std::vector<BankId>& banks, const std::function<bool()>& enough);
+  void Pause(Lock& lock, const Patience& patience);
   void End(ClientId client, LeaseId lease);
+  void Reap(const std::vector<SegmentId>& ended);
+
+  SegmentId Grant(Lock& lock, const Call& call);
+  std::optional<SegmentId> GrantFrom(Lock& lock, const Call& call, BankId bank);
+  uint64_t FindRoom(Lock& lock, const Call& call, BankId bank, uint64_t preferred);
+  SegmentId Make(Lock& lock, const Call& call, BankId bank, uint64_t size);
+  Refusal::Shortage DescribeShortage(Lock& lock, const Call& call, BankId bank) const;
+
+  SegmentId Hold(ClientId client, const v1::AttachRequest& request, const ShareKey& key);
+  /// Its name lacks the user's.
+  v1::Share DescribeShare(SegmentId segment) const;
 
   const Catalog& catalog_;
+  const Access access_;
+  /// Keeps a bank and its account at the same size. Taken before `mutex_`.
+  std::mutex resizing_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   Ledger ledger_;
+  Shares shares_{ledger_, {}};
   Roster roster_;
-  /// Of leased segments; one that is still being made has no entry.
+  /// Of leased and shared segments; one that is still being made has no entry.
   std::unordered_map<SegmentId, std::shared_ptr<Segment>> segments_;
-  /// The leases that a call is working on.
+  /// The lease ids that have a Turn.
   std::set<std::pair<ClientId, LeaseId>> in_progress_;
   Reaper reaper_;
 };

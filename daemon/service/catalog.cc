@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "common/failure.h"
+#include "common/sizes.h"
 #include "common/text.h"
 
 namespace mtier::daemon {
@@ -39,10 +40,30 @@ BankId Catalog::Find(std::string_view text) const {
   return *id;
 }
 
-BankId Catalog::Choose(std::optional<uint32_t> numa_node) const {
-  BankId best = 0;
+Ledger::Limits Catalog::LimitsAt(BankId id, uint64_t capacity) const {
+  const uint64_t unit = bank(id).facts().granularity;
+  const auto quota = [&](std::string_view key) {
+    const std::optional<Setting> setting = configs_.at(id).settings.Find(key);
+    if (!setting) return Ledger::kNoQuota;
+    const uint64_t bytes = setting->Size(capacity);
+    // A percentage may fall this low in a bank that has shrunk, and then allows one segment.
+    if (bytes < unit && capacity == bank(id).facts().capacity) {
+      setting->Reject(fmt::format(
+          "{} is less than the smallest segment, {}. Give more, or remove it to have no quota",
+          FormatSize(bytes), FormatSize(unit)));
+    }
+    return std::max(unit, RoundDown(bytes, unit));
+  };
+  return {capacity, quota("client_quota"), quota("user_quota")};
+}
+
+std::optional<BankId> Catalog::Choose(std::optional<uint32_t> numa_node,
+                                      const std::function<bool(BankId)>& usable) const {
+  std::optional<BankId> best;
   int least = INT_MAX;
   for (BankId id = 0; id < size(); ++id) {
+    if (!usable(id)) continue;
+    if (!best) best = id;
     const BankFacts& facts = bank(id).facts();
     if (facts.kind != v1::BANK_KIND_HOST) continue;
     if (const int distance = Distance(numa_node, facts.numa_node); distance < least) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,8 +26,13 @@ class Catalog {
   /// By name or number. Throws Failure with kNotFound, listing the banks there are.
   BankId Find(std::string_view text) const;
 
-  /// The host bank nearest `numa_node`, else the first host bank, else the first bank.
-  BankId Choose(std::optional<uint32_t> numa_node) const;
+  /// The host bank nearest `numa_node`, else the first host bank, else the first bank, of those
+  /// that are `usable`.
+  std::optional<BankId> Choose(std::optional<uint32_t> numa_node,
+                               const std::function<bool(BankId)>& usable) const;
+
+  /// The bank's quotas at a capacity, which percentages are of.
+  Ledger::Limits LimitsAt(BankId id, uint64_t capacity) const;
 
   /// The bank, then each that it overflows to.
   std::vector<BankId> Chain(BankId id) const;

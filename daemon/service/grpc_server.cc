@@ -12,6 +12,7 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
+#include "daemon/service/allowance.h"
 #include "daemon/service/broker.h"
 #include "health.grpc.pb.h"
 #include "mtier/v1/service.grpc.pb.h"
@@ -22,10 +23,22 @@ namespace {
 namespace health = grpc::health::v1;
 namespace hooks = grpc::experimental;
 
-constexpr int kMaxRequestBytes = 256 << 10;
+// Of a request, apart from the manifest that it may carry.
+constexpr size_t kMaxRequestBytes = Allowance::kSmallBytes;
+// For requests still arriving. Past it, gRPC cancels calls.
+constexpr size_t kTransportBytes = 512 * kMiB;
+// For the large requests being served, and as much again for the large replies being sent.
+constexpr uint64_t kLargeMessageBytes = 256 * kMiB;
+constexpr uint64_t kLargeReplyBytesOfClient = 64 * kMiB;
+constexpr std::chrono::seconds kReplyRoomWait{20};
+constexpr uint64_t kListedShareBytes = 512;
 constexpr int kMaxCallsOnConnection = 64;
 // More than leases can occupy, so that the releases they wait for still find a thread.
 constexpr int kMaxThreads = 2 * Broker::kMaxLeasesInProgress;
+
+constexpr char kUnreadable[] =
+    "the request is missing, or is not this method's message. Build it from "
+    "mtier/v1/service.proto, with text in UTF-8";
 
 template <typename Body>
 grpc::Status Answer(const Body& body) {
@@ -39,6 +52,44 @@ grpc::Status Answer(const Body& body) {
     spdlog::error("a call failed: {}", Printable(error.what()));
     return {grpc::StatusCode::INTERNAL, fmt::format("mtierd failed: {}", error.what())};
   }
+}
+
+// A call may wait, and holds its request meanwhile. `exempt` bytes of it are bounded elsewhere.
+void RequireSmall(const google::protobuf::Message& request, size_t exempt = 0) {
+  if (const size_t bytes = request.ByteSizeLong() - exempt; bytes > kMaxRequestBytes) {
+    Fail(Code::kOutOfMemory, "the request has {} bytes. Send at most {}", bytes, kMaxRequestBytes);
+  }
+}
+
+template <typename Body>
+grpc::Status Answer(const google::protobuf::Message& request, const Body& body) {
+  return Answer([&] {
+    RequireSmall(request);
+    body();
+  });
+}
+
+// For a reply that may be large. Unlike a plain unary handler, this one lasts until the reply has
+// been sent, and so can count it for as long as it takes memory.
+template <typename Request, typename Response, typename Body>
+grpc::Status AnswerAtLength(grpc::ServerUnaryStreamer<Request, Response>& stream,
+                            const Body& body) {
+  Request request;
+  if (!stream.Read(&request)) return {grpc::StatusCode::INVALID_ARGUMENT, kUnreadable};
+  return Answer(request, [&] {
+    std::optional<Allowance::Portion> portion;
+    stream.Write(body(request, portion));
+  });
+}
+
+Broker::Cancelled Hangup(grpc::ServerContext* context) {
+  return [context] { return context->IsCancelled(); };
+}
+
+std::string Token(const grpc::ServerContext& context) {
+  const auto found = context.client_metadata().find(kTokenHeader);
+  if (found == context.client_metadata().end()) return "";
+  return {found->second.data(), found->second.size()};
 }
 
 // gRPC refuses an unknown method, or a request that does not parse, before any handler runs and
@@ -57,9 +108,7 @@ class Explainer final : public hooks::Interceptor {
     if (batch->QueryInterceptionHookPoint(Point::PRE_SEND_STATUS)) {
       const grpc::StatusCode code = batch->GetSendStatus().error_code();
       if (code == grpc::StatusCode::INTERNAL && !parsed_) {
-        batch->ModifySendStatus({grpc::StatusCode::INVALID_ARGUMENT,
-                                 "the request is missing, or is not this method's message. Build "
-                                 "it from mtier/v1/service.proto, with text in UTF-8"});
+        batch->ModifySendStatus({grpc::StatusCode::INVALID_ARGUMENT, kUnreadable});
       } else if (code == grpc::StatusCode::UNIMPLEMENTED) {
         batch->ModifySendStatus({code, "mtierd " MTIER_VERSION
                                        " has no such method. Install matching versions of mtier "
@@ -86,7 +135,8 @@ class HealthService final : public health::Health::Service {
   }
 };
 
-class TierService final : public v1::Tier::Service {
+class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
+                              v1::Tier::WithStreamedUnaryMethod_ListShares<v1::Tier::Service>> {
  public:
   TierService(const Catalog& catalog, Broker& broker, std::string boot_id)
       : catalog_(catalog), broker_(broker), boot_id_(std::move(boot_id)) {}
@@ -112,20 +162,14 @@ class TierService final : public v1::Tier::Service {
     });
   }
 
-  grpc::Status FindBank(grpc::ServerContext*, const v1::FindBankRequest* request,
+  grpc::Status FindBank(grpc::ServerContext* context, const v1::FindBankRequest* request,
                         v1::FindBankResponse* response) override {
-    return Answer([&] {
-      const auto node =
-          request->has_numa_node() ? std::optional(request->numa_node()) : std::nullopt;
-      const BankId first =
-          request->bank().empty() ? catalog_.Choose(node) : catalog_.Find(request->bank());
-      for (const BankId id : catalog_.Chain(first)) *response->add_banks() = broker_.Describe(id);
-    });
+    return Answer(*request, [&] { *response = broker_.FindBank(Token(*context), *request); });
   }
 
-  grpc::Status ListClients(grpc::ServerContext* context, const v1::ListClientsRequest*,
+  grpc::Status ListClients(grpc::ServerContext* context, const v1::ListClientsRequest* request,
                            v1::ListClientsResponse* response) override {
-    return Answer([&] {
+    return Answer(*request, [&] {
       Caller(*context);
       *response = broker_.ListClients();
     });
@@ -133,30 +177,83 @@ class TierService final : public v1::Tier::Service {
 
   grpc::Status Lease(grpc::ServerContext* context, const v1::LeaseRequest* request,
                      v1::LeaseResponse* response) override {
-    return Answer([&] {
-      *response =
-          broker_.Lease(Caller(*context), *request, [context] { return context->IsCancelled(); });
-    });
+    return Answer(*request,
+                  [&] { *response = broker_.Lease(Caller(*context), *request, Hangup(context)); });
   }
 
   grpc::Status Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
                        v1::ReleaseResponse*) override {
-    return Answer([&] {
+    return Answer(*request, [&] {
       const ClientId client = Caller(*context);
       for (const LeaseId lease : request->lease_ids()) broker_.Release(client, lease);
     });
   }
 
+  grpc::Status Publish(grpc::ServerContext* context, const v1::PublishRequest* request,
+                       v1::PublishResponse* response) override {
+    return Answer([&] {
+      const ClientId client = Caller(*context);
+      const size_t bytes = request->manifest().size();
+      RequireSmall(*request, bytes);
+      // The request is in memory already, so waiting for room would save nothing.
+      const Allowance::Portion portion(requests_, client, bytes, Clock::now(), Hangup(context));
+      *response->mutable_share() = broker_.Publish(client, *request, Hangup(context));
+    });
+  }
+
+  grpc::Status StreamedAttach(
+      grpc::ServerContext* context,
+      grpc::ServerUnaryStreamer<v1::AttachRequest, v1::AttachResponse>* stream) override {
+    return AnswerAtLength(*stream, [&](const v1::AttachRequest& request, auto& portion) {
+      const ClientId client = Caller(*context);
+      auto attachment = broker_.Attach(client, request, Hangup(context), [&](size_t bytes) {
+        portion.emplace(replies_, client, bytes, Clock::now() + kReplyRoomWait, Hangup(context));
+      });
+      attachment.response.set_manifest(*attachment.manifest);
+      return std::move(attachment.response);
+    });
+  }
+
+  grpc::Status Unpublish(grpc::ServerContext* context, const v1::UnpublishRequest* request,
+                         v1::UnpublishResponse*) override {
+    return Answer(*request, [&] { broker_.Unpublish(Caller(*context), request->name()); });
+  }
+
+  grpc::Status StreamedListShares(
+      grpc::ServerContext* context,
+      grpc::ServerUnaryStreamer<v1::ListSharesRequest, v1::ListSharesResponse>* stream) override {
+    return AnswerAtLength(*stream, [&](const v1::ListSharesRequest& request, auto& portion) {
+      const ClientId client = Caller(*context);
+      const uint64_t bytes = (request.has_name() ? 1 : broker_.ShareCount()) * kListedShareBytes;
+      portion.emplace(replies_, client, bytes, Clock::now() + kReplyRoomWait, Hangup(context));
+      return broker_.ListShares(client, request);
+    });
+  }
+
+  grpc::Status Trim(grpc::ServerContext* context, const v1::TrimRequest* request,
+                    v1::TrimResponse* response) override {
+    return Answer(*request, [&] {
+      response->set_freed_bytes(broker_.Trim(Caller(*context), request->bank(), Hangup(context)));
+    });
+  }
+
+  grpc::Status Resize(grpc::ServerContext* context, const v1::ResizeRequest* request,
+                      v1::ResizeResponse* response) override {
+    return Answer(*request, [&] {
+      *response->mutable_bank() = broker_.Resize(Caller(*context), *request, Hangup(context));
+    });
+  }
+
  private:
   ClientId Caller(const grpc::ServerContext& context) const {
-    const auto found = context.client_metadata().find(kTokenHeader);
-    if (found == context.client_metadata().end()) return broker_.Authenticate("");
-    return broker_.Authenticate({found->second.data(), found->second.size()});
+    return broker_.Authenticate(Token(context));
   }
 
   const Catalog& catalog_;
   Broker& broker_;
   std::string boot_id_;
+  Allowance requests_{kLargeMessageBytes, kLargeMessageBytes};
+  Allowance replies_{kLargeMessageBytes, kLargeReplyBytesOfClient};
   Deadline start_ = Clock::now();
 };
 
@@ -182,8 +279,9 @@ GrpcServer::GrpcServer(const Catalog& catalog, Broker& broker, const std::string
   std::vector<std::unique_ptr<hooks::ServerInterceptorFactoryInterface>> interceptors;
   interceptors.push_back(std::make_unique<Explainer::Factory>());
   builder.experimental().SetInterceptorCreators(std::move(interceptors));
-  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
+  builder.SetMaxReceiveMessageSize(kMaxManifestBytes + kMaxRequestBytes);
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().SetMaxThreads(kMaxThreads).Resize(kTransportBytes));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOnConnection);
   // Clients read only during a call, so they would not answer a ping between calls.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);

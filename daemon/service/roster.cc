@@ -49,15 +49,20 @@ void Roster::Remove(ClientId client) {
   members_.erase(client);
 }
 
-ClientId Roster::Authenticate(const std::string& token) const {
+std::optional<ClientId> Roster::FindToken(const std::string& token) const {
   const auto found = tokens_.find(token);
-  if (found == tokens_.end()) {
+  return found == tokens_.end() ? std::nullopt : std::optional(found->second);
+}
+
+ClientId Roster::Authenticate(const std::string& token) const {
+  const std::optional<ClientId> client = FindToken(token);
+  if (!client) {
     Fail(Code::kPermission,
          "this call needs the token of an open connection to the side socket (the socket's path "
          "plus \"{}\") as the metadata \"{}\"",
          kSideSocketSuffix, kTokenHeader);
   }
-  return found->second;
+  return *client;
 }
 
 const Roster::Member& Roster::Get(ClientId client) const {

@@ -12,13 +12,14 @@
 #include "common/clock.h"
 #include "common/fd.h"
 #include "daemon/ledger/ledger.h"
+#include "daemon/policy/access.h"
 #include "mtier/v1/side.pb.h"
 
 namespace mtier::daemon {
 
 struct Identity {
   uint32_t pid = 0;
-  uint32_t uid = 0;
+  Credentials credentials;
   std::string job;
   std::string command;
   bool observer = false;
@@ -54,6 +55,7 @@ class Roster {
   ClientId Add(Identity identity, std::shared_ptr<const Fd> socket);
   void Remove(ClientId client);
 
+  std::optional<ClientId> FindToken(const std::string& token) const;
   /// Both throw Failure if there is no such client.
   ClientId Authenticate(const std::string& token) const;
   const Member& Get(ClientId client) const;

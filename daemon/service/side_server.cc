@@ -21,17 +21,27 @@ constexpr size_t kMaxClients = 4096;
 // flight would make sends to every client fail.
 constexpr int kSendBufferBytes = 32 << 10;
 
-// In a user namespace, all the users that it does not map appear as this one.
-std::optional<uint32_t> UnmappedUid() {
+// In a user namespace, all the users or groups that it does not map appear as this one. `kind` is
+// "uid" or "gid".
+std::optional<uint32_t> Unmapped(const std::string& kind) {
   uint64_t inside = 0;
   uint64_t outside = 0;
   uint64_t count = 0;
-  std::ifstream map("/proc/self/uid_map");
+  std::ifstream map("/proc/self/" + kind + "_map");
   map >> inside >> outside >> count;
   if (!map.is_open() || count == UINT32_MAX) return std::nullopt;
-  uint32_t uid = 65534;
-  std::ifstream("/proc/sys/kernel/overflowuid") >> uid;
-  return uid;
+  uint32_t id = 65534;
+  std::ifstream("/proc/sys/kernel/overflow" + kind) >> id;
+  return id;
+}
+
+// None on a kernel before 4.13, which cannot tell.
+std::vector<uint32_t> SupplementaryGroups(const Fd& socket) {
+  socklen_t length = 0;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERGROUPS, nullptr, &length);
+  std::vector<uint32_t> groups(length / sizeof(gid_t));
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERGROUPS, groups.data(), &length) != 0) return {};
+  return groups;
 }
 
 Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
@@ -39,7 +49,11 @@ Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, p
 }  // namespace
 
 SideServer::SideServer(EventLoop& loop, Broker& broker, std::string boot_id)
-    : loop_(loop), broker_(broker), boot_id_(std::move(boot_id)), unmapped_uid_(UnmappedUid()) {}
+    : loop_(loop),
+      broker_(broker),
+      boot_id_(std::move(boot_id)),
+      unmapped_uid_(Unmapped("uid")),
+      unmapped_gid_(Unmapped("gid")) {}
 
 std::vector<std::string> SideServer::Fallbacks() {
   if (OpenProcess(getpid())) return {};
@@ -77,7 +91,11 @@ void SideServer::Adopt(Fd socket) {
   const auto peer = peers_.emplace(peers_.end());
   try {
     peer->socket = std::make_shared<const Fd>(std::move(socket));
-    peer->identity = {.pid = static_cast<uint32_t>(caller.pid), .uid = caller.uid};
+    std::vector<uint32_t> groups = SupplementaryGroups(*peer->socket);
+    groups.push_back(caller.gid);
+    std::erase(groups, unmapped_gid_);
+    peer->identity = {.pid = static_cast<uint32_t>(caller.pid),
+                      .credentials = {caller.uid, std::move(groups)}};
     peer->socket_watch.emplace(loop_, peer->socket->get(), [this, peer] { Read(peer); });
     // A child may inherit the socket and keep it open. Where there is no pidfd, the socket must do.
     peer->process = OpenProcess(caller.pid);
@@ -133,14 +151,14 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
   peer.identity.observer = hello.observer();
   const Broker::Admission admission = broker_.Connect(peer.identity, peer.socket);
   peer.client = admission.client;
-  spdlog::debug("{} has connected, as uid {}", Label(peer.identity), peer.identity.uid);
+  spdlog::debug("{} has connected, as uid {}", Label(peer.identity), peer.identity.credentials.uid);
 
   v1::DaemonPacket packet;
   v1::Welcome& welcome = *packet.mutable_welcome();
   welcome.set_protocol_version(kProtocolVersion);
   welcome.set_token(admission.token);
   welcome.set_boot_id(boot_id_);
-  welcome.add_capabilities("leases");
+  for (const char* name : {"leases", "shares", "admin"}) welcome.add_capabilities(name);
   SendPacket(peer.socket->get(), packet.SerializeAsString());
 }
 

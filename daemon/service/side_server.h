@@ -44,6 +44,7 @@ class SideServer {
   Broker& broker_;
   std::string boot_id_;
   std::optional<uint32_t> unmapped_uid_;
+  std::optional<uint32_t> unmapped_gid_;
   std::list<Peer> peers_;
 };
 

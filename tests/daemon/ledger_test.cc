@@ -12,10 +12,11 @@ namespace {
 
 constexpr uint64_t kPage = 4 * kKiB;
 constexpr uint64_t kGpuPage = 2 * kMiB;
+constexpr Tenant kTenant = {.client = 1, .user = 1000};
 
 Ledger OneBank(uint64_t capacity, uint64_t granularity) {
   Ledger ledger;
-  ledger.AddBank(capacity, granularity);
+  ledger.AddBank({capacity}, granularity);
   return ledger;
 }
 
@@ -26,9 +27,9 @@ uint64_t PiecesThatFit(uint64_t capacity, uint64_t granularity, uint64_t piece) 
   uint64_t pieces = 0;
   for (LeaseId lease = 1;; ++lease) {
     const uint64_t wish = std::clamp(ledger.account(0).leased / 2, 16 * kMiB, kGiB);
-    const uint64_t size = ledger.SizeGrant(0, least, std::max(least, wish));
+    const uint64_t size = ledger.SizeGrant(kTenant, 0, least, std::max(least, wish));
     if (size == 0) return pieces;
-    ledger.Lease(1, lease, 0, size);
+    ledger.Lease(kTenant, lease, 0, size);
     pieces += size / least;
   }
 }
@@ -55,26 +56,26 @@ TEST(Ledger, PiecesJustOverAPowerOfTwoAreNotDoubled) {
 }
 
 TEST(Ledger, ASmallPieceLeavesMostOfTheBankToOthers) {
-  EXPECT_EQ(OneBank(64 * kMiB, kPage).SizeGrant(0, 256, kGiB), 8 * kMiB);
-  EXPECT_EQ(OneBank(64 * kGiB, kPage).SizeGrant(0, 256, 16 * kMiB), 16 * kMiB);
+  EXPECT_EQ(OneBank(64 * kMiB, kPage).SizeGrant(kTenant, 0, 256, kGiB), 8 * kMiB);
+  EXPECT_EQ(OneBank(64 * kGiB, kPage).SizeGrant(kTenant, 0, 256, 16 * kMiB), 16 * kMiB);
 }
 
 TEST(Ledger, WithNoPreferenceAGrantIsTheLeastThatFits) {
-  EXPECT_EQ(OneBank(kGiB, kGpuPage).SizeGrant(0, 2 * kMiB + 1, 0), 4 * kMiB);
+  EXPECT_EQ(OneBank(kGiB, kGpuPage).SizeGrant(kTenant, 0, 2 * kMiB + 1, 0), 4 * kMiB);
 }
 
 TEST(Ledger, AnEndedSegmentCountsUntilItIsFreed) {
   Ledger ledger = OneBank(kMiB, kPage);
-  const SegmentId segment = ledger.Lease(1, 7, 0, kMiB);
+  const SegmentId segment = ledger.Lease(kTenant, 7, 0, kMiB);
   EXPECT_FALSE(ledger.End(2, 7)) << "lease ids belong to their client";
   EXPECT_EQ(ledger.End(1, 7), segment);
   EXPECT_FALSE(ledger.End(1, 7));
   EXPECT_EQ(ledger.account(0).ending, kMiB);
   ledger.Linger(segment);
   EXPECT_EQ(ledger.account(0).ending, 0);
-  EXPECT_EQ(ledger.SizeGrant(0, 1, 1), 0);
+  EXPECT_EQ(ledger.SizeGrant(kTenant, 0, 1, 1), 0);
   ledger.Free(segment);
-  EXPECT_EQ(ledger.SizeGrant(0, kMiB, 0), kMiB);
+  EXPECT_EQ(ledger.SizeGrant(kTenant, 0, kMiB, 0), kMiB);
   EXPECT_EQ(ledger.account(0).peak, kMiB);
 }
 
@@ -84,8 +85,8 @@ class History {
   static constexpr ClientId kClients = 5;
 
   explicit History(uint64_t seed) : random_(seed) {
-    ledger_.AddBank(64 * kMiB, kPage);
-    ledger_.AddBank(256 * kMiB, kGpuPage);
+    ledger_.AddBank({64 * kMiB}, kPage);
+    ledger_.AddBank({256 * kMiB}, kGpuPage);
   }
 
   void Step() {
@@ -122,12 +123,12 @@ class History {
     const auto bank = static_cast<BankId>(Below(2));
     const Ledger::Account& account = ledger_.account(bank);
     const uint64_t least = 1 + Below(uint64_t{1} << (8 + Below(20)));
-    const uint64_t size = ledger_.SizeGrant(bank, least, random_() >> Below(64));
+    const uint64_t size = ledger_.SizeGrant({client}, bank, least, random_() >> Below(64));
     ASSERT_EQ(size == 0, least > account.capacity - leased_[bank]);
     if (size == 0) return;
     ASSERT_GE(size, least);
     ASSERT_EQ(size % account.granularity, 0);
-    ledger_.Lease(client, lease, bank, size);
+    ledger_.Lease({client}, lease, bank, size);
     leased_[bank] += size;
   }
 

@@ -78,7 +78,8 @@ def test_a_missing_or_stale_token_is_refused(daemon, connect, wire):
     def assert_refused(token):
         stranger = wire(daemon)
         stranger.token = token
-        for method in ("Lease", "Release", "ListClients"):
+        shares = ("Publish", "Attach", "Unpublish", "ListShares")
+        for method in ("Lease", "Release", "ListClients", "Trim", "Resize", *shares):
             with refused(Code.PERMISSION_DENIED, "mtier-token", "side socket"):
                 stranger.call(method)
 
@@ -104,7 +105,7 @@ def test_a_wrong_lease_request_says_what_to_send(daemon, connect):
         ({"accepted_handles": []}, Code.INVALID_ARGUMENT, ["accepted_handles", "Name"]),
         ({"accepted_handles": [CUDA_FD, 99]}, Code.FAILED_PRECONDITION, ["MEMFD", "Choose"]),
         ({"bank_id": 2**32 - 1}, Code.NOT_FOUND, ["4294967295", '0 "ram"']),
-        ({"size": 17 * MIB}, Code.RESOURCE_EXHAUSTED, ["17.0 MiB", "16.0 MiB", "raise its size"]),
+        ({"size": 17 * MIB}, Code.RESOURCE_EXHAUSTED, ["17.0 MiB", "16.0 MiB", "resize ram 24MiB"]),
     ]:
         with refused(code, *words):
             client.lease(**{"lease_id": 1, "size": MIB, **change})
@@ -119,10 +120,14 @@ def test_a_malformed_call_says_why(daemon, wire):
     for request in (b"\xff\xff", b"\x0a\x01\xff"):
         with refused(Code.INVALID_ARGUMENT, "not this method's message", "service.proto"):
             find(request)
+    with refused(Code.INVALID_ARGUMENT, "not this method's message"):
+        anyone.channel.unary_unary("/mtier.v1.Tier/Attach")(b"\xff\xff")
     with refused(Code.INVALID_ARGUMENT, "missing"):
         anyone.channel.stream_unary("/mtier.v1.Tier/FindBank")(iter([]))
     with refused(Code.RESOURCE_EXHAUSTED, str(256 * KIB)):
-        find(bytes(MIB))
+        anyone.call("FindBank", bank="n" * MIB)
+    with refused(Code.RESOURCE_EXHAUSTED, str(32 * MIB + 256 * KIB)):
+        find(bytes(33 * MIB))
     with refused(Code.UNIMPLEMENTED, "no such method", "matching versions"):
         anyone.channel.unary_unary("/mtier.v1.Tier/Later")(b"")
     with refused(Code.NOT_FOUND, "\\x1b", '..."'):

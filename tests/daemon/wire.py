@@ -19,6 +19,8 @@ from tests.harness import MTIERD, PATIENCE, until
 Code = grpc.StatusCode
 MEMFD, CUDA_FD, CUDA_FABRIC, CUDA_IPC = 1, 2, 3, 4
 
+SCRATCH = 1 << 40
+
 _classes = {}
 
 
@@ -34,6 +36,10 @@ def _reflect(channel):
             f"mtier/v1/{file}.proto"
         ).message_types_by_name.items():
             _classes[name] = message_factory.GetMessageClass(kind)
+
+
+def _encode(name):
+    return name.encode() if isinstance(name, str) else name
 
 
 def _number(code):
@@ -56,7 +62,11 @@ class Wire:
     def __init__(self, path):
         # Otherwise channels to one path share a connection.
         self.channel = grpc.insecure_channel(
-            f"unix:{path}", options=[("grpc.use_local_subchannel_pool", 1)]
+            f"unix:{path}",
+            options=[
+                ("grpc.use_local_subchannel_pool", 1),
+                ("grpc.max_receive_message_length", -1),
+            ],
         )
         self.token = None
         if not _classes:
@@ -142,13 +152,13 @@ class Client(Wire):
         fields.setdefault("accepted_handles", [MEMFD, CUDA_FD, CUDA_FABRIC, CUDA_IPC])
         return self.start("Lease", lease_id=lease_id, least_bytes=size, **fields)
 
-    def descriptor(self, lease_id):
+    def descriptor(self, lease_id, mode="r+b"):
         """Returns the lease's descriptor as a file, passing over notices."""
         while (received := self.side.receive())[0].HasField("notice"):
             pass
         packet, (descriptor,) = received
         assert packet.lease_descriptor.lease_id == lease_id
-        return open(descriptor, "r+b", buffering=0)
+        return open(descriptor, mode, buffering=0)
 
     def lease(self, lease_id, size, **fields):
         """Returns the reply, and closes the descriptor if there is one."""
@@ -161,6 +171,35 @@ class Client(Wire):
         reply = self.ask(lease_id, size, **fields).result()
         with self.descriptor(lease_id) as file:
             return mmap.mmap(file.fileno(), reply.size_bytes)
+
+    def fill(self, lease_id, data, size=None, **fields):
+        """Leases a host segment, writes `data` at its start and unmaps it."""
+        with self.map(lease_id, size or len(data), **fields) as segment:
+            segment[: len(data)] = data
+
+    def publish(self, name, data=b"data", size=None, bank_id=0, **fields):
+        """Makes a host share through the lease id SCRATCH, and returns its description."""
+        self.fill(SCRATCH, data, size, bank_id=bank_id)
+        return self.call("Publish", lease_id=SCRATCH, name=_encode(name), **fields).share
+
+    def attach(self, lease_id, name, **fields):
+        """Returns the reply, and leaves the descriptor to be fetched."""
+        fields.setdefault("accepted_handles", [MEMFD, CUDA_FD, CUDA_FABRIC, CUDA_IPC])
+        return self.call("Attach", lease_id=lease_id, name=_encode(name), **fields)
+
+    def read(self, lease_id, name, count=4):
+        """Attaches a host share, keeps the hold, and returns the first bytes."""
+        self.attach(lease_id, name)
+        with self.descriptor(lease_id, "rb") as file:
+            return file.read(count)
+
+    def unpublish(self, name):
+        self.call("Unpublish", name=_encode(name))
+
+    def shares(self, name=None):
+        """Returns the listing by name."""
+        listing = self.call("ListShares", name=None if name is None else _encode(name))
+        return {share.name: share for share in listing.shares}
 
     def release(self, *lease_ids):
         self.call("Release", lease_ids=lease_ids)

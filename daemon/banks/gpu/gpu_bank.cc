@@ -30,6 +30,7 @@ class TimedSegment final : public Segment {
       : segment_(std::move(segment)), ended_at_(ended_at) {}
   ~TimedSegment() override { ended_at_ = Clock::now(); }
   Handle Export(v1::HandleType type) const override { return segment_->Export(type); }
+  void Seal() override { segment_->Seal(); }
   bool InUse() const override { return segment_->InUse(); }
 
  private:
@@ -68,8 +69,8 @@ class GpuBank final : public Bank {
         handle_bits_ == 0 ? kIpcGranularity : VmmGranularity(device_, handle_bits_);
     size_t total = 0;
     Check(Api().DeviceTotalMem(&total, device_), "read the GPU's memory size");
-    facts_.capacity = ReadCapacity(settings.Get("size", ""), facts_.granularity, total,
-                                   fmt::format("of GPU {}", device_));
+    facts_.most_capacity = total;
+    facts_.capacity = Measure(settings.Get("size", ""));
     std::array<char, 256> name{};
     Check(Api().DeviceGetName(name.data(), name.size() - 1, device_), "read the GPU's name");
     name_ = name.data();
@@ -108,6 +109,11 @@ class GpuBank final : public Bank {
       }
       std::this_thread::sleep_for(kRetryPause);
     }
+  }
+
+  uint64_t Measure(const Setting& size) const override {
+    return ReadCapacity(size, facts_.granularity, facts_.most_capacity,
+                        fmt::format("of GPU {}", device_));
   }
 
   void Describe(v1::Bank& bank) const override {

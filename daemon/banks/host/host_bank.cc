@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <atomic>
 #include <cerrno>
 
 #include "common/failure.h"
@@ -23,6 +24,16 @@ MemoryBudget& Budget() {
   return budget;
 }
 
+uint64_t MeasureHost(const Setting& size, const BankFacts& facts) {
+  const MemoryBudget::Bound memory = Budget().Smallest(facts.numa_node);
+  return ReadCapacity(size, facts.granularity, memory.total, memory.what);
+}
+
+uint64_t ReserveTarget(const std::optional<Setting>& setting, uint64_t capacity) {
+  return setting ? setting->Size(capacity)
+                 : std::min(kDefaultReserveBytes, capacity / kDefaultReservePart);
+}
+
 class HostSegment final : public Segment {
  public:
   HostSegment(Pages pages, Reserve& reserve) : pages_(std::move(pages)), reserve_(reserve) {}
@@ -35,10 +46,27 @@ class HostSegment final : public Segment {
   // with the last descriptor or mapping made from it, in whatever process.
   Handle Export(v1::HandleType) const override {
     const std::string path = fmt::format("/proc/self/fd/{}", pages_.memfd.get());
-    Fd reopened(open(path.c_str(), O_RDWR | O_CLOEXEC));
+    Fd reopened(open(path.c_str(), (sealed_ ? O_RDONLY : O_RDWR) | O_CLOEXEC));
     if (!reopened) FailErrno(errno, "export a segment");
     flock(reopened.get(), LOCK_SH | LOCK_NB);
     return {.descriptor = std::move(reopened)};
+  }
+
+  void Seal() override {
+    constexpr int kSeals = F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
+    const int error = fcntl(pages_.memfd.get(), F_ADD_SEALS, kSeals) == 0 ? 0 : errno;
+    if (error == EBUSY) {
+      Fail(Code::kUnsupported,
+           "cannot seal the segment: it is still mapped, or pinned for a device. Unregister and "
+           "unmap it, in forked children too, and publish again");
+    }
+    // The lease's holder can add seals too, and F_SEAL_SEAL shuts out any more.
+    if (error == EPERM && (fcntl(pages_.memfd.get(), F_GET_SEALS) & kSeals) != kSeals) {
+      Fail(Code::kUnsupported,
+           "cannot seal the segment: its holder has set F_SEAL_SEAL. Publish a new lease");
+    }
+    if (error != 0 && error != EPERM) FailErrno(error, "seal the segment");
+    sealed_ = true;
   }
 
   bool InUse() const override {
@@ -48,14 +76,16 @@ class HostSegment final : public Segment {
  private:
   Pages pages_;
   Reserve& reserve_;
+  std::atomic<bool> sealed_ = false;
 };
 
 class HostBank final : public Bank {
  public:
-  HostBank(BankFacts facts, Pager::HugePages huge_pages, uint64_t reserve)
+  HostBank(BankFacts facts, Pager::HugePages huge_pages, std::optional<Setting> reserve)
       : facts_(std::move(facts)),
+        reserve_setting_(std::move(reserve)),
         pager_(Budget(), facts_.numa_node, huge_pages),
-        reserve_(pager_, reserve, facts_.capacity) {}
+        reserve_(pager_, ReserveTarget(reserve_setting_, facts_.capacity), facts_.capacity) {}
 
   const BankFacts& facts() const override { return facts_; }
   void Start() override { reserve_.Start(); }
@@ -68,6 +98,12 @@ class HostBank final : public Bank {
       if (failure.code() != Code::kOutOfMemory || !reserve_.Drop()) throw;
     }
     return std::make_unique<HostSegment>(Back(size), reserve_);
+  }
+
+  uint64_t Measure(const Setting& size) const override { return MeasureHost(size, facts_); }
+
+  void Resize(uint64_t capacity) override {
+    reserve_.Resize(ReserveTarget(reserve_setting_, capacity), capacity);
   }
 
   void Shed() override { reserve_.Drop(); }
@@ -95,6 +131,7 @@ class HostBank final : public Bank {
   }
 
   BankFacts facts_;
+  std::optional<Setting> reserve_setting_;
   Pager pager_;
   Reserve reserve_;
 };
@@ -110,9 +147,8 @@ std::unique_ptr<Bank> OpenHostBank(const Table& settings) {
     const std::string problem = Pager::NodeProblem(*facts.numa_node);
     if (!problem.empty()) node->Reject(problem);
   }
-  const MemoryBudget::Bound memory = Budget().Smallest(facts.numa_node);
-  facts.capacity =
-      ReadCapacity(settings.Get("size", "25%"), facts.granularity, memory.total, memory.what);
+  facts.most_capacity = Budget().Smallest(facts.numa_node).total;
+  facts.capacity = MeasureHost(settings.Get("size", "25%"), facts);
 
   const Setting huge = settings.Get("huge_pages", "auto");
   const auto huge_pages = static_cast<Pager::HugePages>(huge.Choice({"auto", "on", "off"}));
@@ -121,13 +157,11 @@ std::unique_ptr<Bank> OpenHostBank(const Table& settings) {
     if (!problem.empty()) huge.Reject(problem + ". Use auto");
   }
 
-  uint64_t reserve = std::min(kDefaultReserveBytes, facts.capacity / kDefaultReservePart);
-  if (const std::optional<Setting> setting = settings.Find("reserve")) {
-    reserve = setting->Size(facts.capacity);
-    if (RoundDown(reserve, facts.granularity) > facts.capacity) {
-      setting->Reject(fmt::format("{} is more than the bank's size, {}", FormatSize(reserve),
-                                  FormatSize(facts.capacity)));
-    }
+  const std::optional<Setting> reserve = settings.Find("reserve");
+  const uint64_t target = ReserveTarget(reserve, facts.capacity);
+  if (reserve && RoundDown(target, facts.granularity) > facts.capacity) {
+    reserve->Reject(fmt::format("{} is more than the bank's size, {}", FormatSize(target),
+                                FormatSize(facts.capacity)));
   }
   return std::make_unique<HostBank>(std::move(facts), huge_pages, reserve);
 }

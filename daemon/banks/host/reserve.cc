@@ -34,6 +34,15 @@ void Reserve::Start() {
   if (target_ > 0) thread_ = StartThread("reserve", [this] { Refill(); });
 }
 
+void Reserve::Resize(uint64_t target, uint64_t capacity) {
+  std::vector<Pages> excess;  // freed after the lock is released
+  const std::lock_guard lock(mutex_);
+  target_ = target;
+  capacity_ = capacity;
+  excess = TakeExcess();
+  changed_.notify_all();
+}
+
 Pages Reserve::Take(uint64_t size) {
   Pages taken;
   std::vector<Pages> excess;  // freed after the lock is released

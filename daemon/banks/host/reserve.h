@@ -23,6 +23,8 @@ class Reserve {
   ~Reserve();
 
   void Start();
+  /// Frees what no longer fits, or goes on to fault more.
+  void Resize(uint64_t target, uint64_t capacity);
 
   /// Counts `size` bytes as leased, and returns the pages best resized to that, perhaps none.
   Pages Take(uint64_t size);
@@ -40,11 +42,11 @@ class Reserve {
   void Refill();
 
   Pager& pager_;
-  const uint64_t target_;
-  const uint64_t capacity_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
+  uint64_t target_;
+  uint64_t capacity_;
   std::vector<Pages> pieces_;  // smallest first
   uint64_t leased_ = 0;
   Deadline resume_at_;

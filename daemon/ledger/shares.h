@@ -1,0 +1,96 @@
+// Which segments are shares, under what names, and who holds them. Plain logic like the ledger,
+// whose entries it keeps in step. Its owner serialises access.
+//
+// A version of a share is one segment. It ends when it has no reader and nothing else keeps it:
+// its name does, but for a transient share only while the publisher is connected.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/sizes.h"
+#include "daemon/ledger/ledger.h"
+
+namespace mtier::daemon {
+
+struct ShareKey {
+  UserId user = 0;
+  std::string name;
+
+  bool operator==(const ShareKey&) const = default;
+  bool operator<(const ShareKey& other) const {
+    return user != other.user ? user < other.user : name < other.name;
+  }
+};
+
+class Shares {
+ public:
+  /// Over all versions, named or not.
+  struct Limits {
+    size_t versions = 32768;
+    uint64_t manifest_bytes = kGiB;
+  };
+
+  struct Terms {
+    ShareKey key;
+    std::shared_ptr<const std::string> manifest;
+    bool is_public = false;
+    bool transient = false;
+  };
+
+  struct Version {
+    Terms terms;
+    std::optional<ClientId> publisher;   // while it keeps a transient share
+    std::map<ClientId, size_t> readers;  // the holds of each
+  };
+
+  /// The segments that a step has ended in the ledger.
+  using Ended = std::vector<SegmentId>;
+
+  Shares(Ledger& ledger, Limits limits) : ledger_(ledger), limits_(limits) {}
+
+  /// Sets aside a name that is not claimed, and room under the limits, so that nothing can refuse
+  /// a segment once it is sealed. Throws Failure. Commit or Abandon must follow.
+  void Claim(const Terms& terms, bool replace);
+  bool Claimed(const ShareKey& key) const { return claims_.contains(key); }
+  void Abandon(const ShareKey& key);
+  /// The client's lease becomes the version that the claimed name means.
+  Ended Commit(const ShareKey& key, ClientId client, LeaseId lease);
+
+  std::optional<SegmentId> Find(const ShareKey& key) const;
+  /// The name exists.
+  Ended Unpublish(const ShareKey& key);
+
+  /// The client has no hold of this id.
+  void Hold(ClientId client, LeaseId hold, SegmentId segment);
+  std::optional<SegmentId> FindHold(ClientId client, LeaseId hold) const;
+  size_t HoldCount(ClientId client) const;
+  Ended Release(ClientId client, LeaseId hold);
+  Ended Disconnect(ClientId client);
+
+  const Version& version(SegmentId segment) const { return versions_.at(segment); }
+  const std::map<ShareKey, SegmentId>& names() const { return names_; }
+
+  /// Recounts everything, for tests.
+  bool Consistent() const;
+
+ private:
+  bool Kept(SegmentId segment) const;
+  void DropPublisher(SegmentId segment);
+  void EndIfUnkept(SegmentId segment, Ended& ended);
+
+  Ledger& ledger_;
+  Limits limits_;
+  std::map<SegmentId, Version> versions_;
+  std::map<ShareKey, SegmentId> names_;
+  std::map<ShareKey, Terms> claims_;
+  std::map<ClientId, std::map<LeaseId, SegmentId>> holds_;
+  std::set<std::pair<ClientId, SegmentId>> publishers_;
+  uint64_t manifest_bytes_ = 0;  // of versions and claims
+};
+
+}  // namespace mtier::daemon

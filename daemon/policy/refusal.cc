@@ -1,0 +1,102 @@
+#include "daemon/policy/refusal.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "common/sizes.h"
+#include "common/text.h"
+
+namespace mtier::daemon {
+namespace {
+
+// A gRPC client drops a status of more than 8 KiB, so a long chain is not listed in full.
+constexpr size_t kMaxBanksListed = 4;
+// Shares are worth a mention from this part of a bank.
+constexpr uint64_t kNotablePart = 4;
+
+// The command is there to be pasted, so a name that a shell would read gives way to the number.
+std::string Argument(const Refusal::Shortage& shortage) {
+  const std::string& name = shortage.name;
+  const bool plain = std::all_of(name.begin(), name.end(), [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '.' || letter == '-';
+  });
+  return plain && !name.starts_with('-') ? name : std::to_string(shortage.id);
+}
+
+// A round size with room for `least`, half as large again if the machine has that much; or "".
+std::string SuggestSize(const Refusal::Shortage& shortage, uint64_t least) {
+  const Ledger::Account& account = shortage.account;
+  const uint64_t needed = account.leased + RoundUp(least, account.granularity);
+  const uint64_t wanted = std::max(needed, account.capacity + account.capacity / 2);
+  const uint64_t unit = wanted >= 2 * kGiB ? kGiB : std::max(kMiB, account.granularity);
+  const uint64_t size = std::min(RoundUp(wanted, unit), RoundDown(shortage.most_capacity, unit));
+  if (size < needed) return "";
+  return size % kGiB == 0 ? fmt::format("{}GiB", size / kGiB) : fmt::format("{}MiB", size / kMiB);
+}
+
+}  // namespace
+
+void Refusal::Add(const Shortage& shortage) {
+  // A larger bank would not help while a quota is in the way.
+  const Ledger::Room room = shortage.account.RoomFor(shortage.usage);
+  const bool quota = least_ > room.client || least_ > room.user;
+  Add(shortage.name, quota ? OverQuota(shortage, room.user < room.client) : Full(shortage));
+}
+
+void Refusal::Add(const std::string& bank, const std::string& reason) {
+  last_bank_ = bank;
+  if (++banks_ > kMaxBanksListed) return;
+  reasons_ += fmt::format("{}bank {} cannot lease {}: {}.\n", banks_ == 1 ? "" : "Overflow ",
+                          Quote(bank), FormatSize(least_), reason);
+}
+
+std::string Refusal::Full(const Shortage& shortage) {
+  const Ledger::Account& account = shortage.account;
+  if (const std::string size = SuggestSize(shortage, least_); remedy_.empty() && !size.empty()) {
+    remedy_ = fmt::format("run: mtierctl resize {} {}", Argument(shortage), size);
+  }
+  if (least_ > account.capacity) return "its whole size is " + FormatSize(account.capacity);
+  std::string text =
+      fmt::format("{} of {} are leased", FormatSize(account.leased), FormatSize(account.capacity));
+  if (!shortage.largest.empty()) text += fmt::format(" (largest: {})", shortage.largest);
+  if (account.shared >= account.capacity / kNotablePart) {
+    shares_in_the_way_ = true;
+    text += fmt::format("; shares hold {}", FormatSize(account.shared));
+  }
+  if (account.lingering > 0) {
+    text += fmt::format("; {} are still mapped by forked children of earlier clients",
+                        FormatSize(account.lingering));
+  }
+  return text;
+}
+
+std::string Refusal::OverQuota(const Shortage& shortage, bool of_user) {
+  const char* key = of_user ? "user_quota" : "client_quota";
+  if (remedy_.empty()) {
+    remedy_ =
+        fmt::format("raise {} of bank {} in mtierd's configuration", key, Quote(shortage.name));
+  }
+  std::string text = fmt::format(
+      "{} has {} in use of its {} of {}", of_user ? shortage.user : shortage.client,
+      FormatSize(of_user ? shortage.usage.user : shortage.usage.client), key,
+      FormatSize(of_user ? shortage.account.user_quota : shortage.account.client_quota));
+  if (of_user && shortage.usage.user_shared > 0) {
+    shares_in_the_way_ = true;
+    text += fmt::format("; its shares hold {}", FormatSize(shortage.usage.user_shared));
+  }
+  return text;
+}
+
+std::string Refusal::Text() const {
+  std::string text = reasons_;
+  if (banks_ > kMaxBanksListed) text += fmt::format("Nor can {} more.\n", banks_ - kMaxBanksListed);
+  text += "Free tensors, ";
+  if (shares_in_the_way_) text += "remove shares (see mtierctl shares), ";
+  const std::string overflow =
+      banks_ == 1 ? "set overflow on the bank" : "set overflow on bank " + Quote(last_bank_);
+  return text + (remedy_.empty() ? "or " + overflow : overflow + ", or " + remedy_);
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,173 @@
+// The broker's leases: finding a bank with room, and making the segment.
+#include <algorithm>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/sizes.h"
+#include "common/text.h"
+#include "daemon/config/accounts.h"
+#include "daemon/service/broker.h"
+#include "daemon/service/delivery.h"
+
+namespace mtier::daemon {
+
+struct Broker::Call {
+  Tenant tenant;
+  const v1::LeaseRequest& request;
+  const Delivery& delivery;
+  Patience patience;
+};
+
+v1::LeaseResponse Broker::Lease(ClientId client, const v1::LeaseRequest& request,
+                                const Cancelled& cancelled) {
+  const Delivery delivery(request);
+  if (request.least_bytes() == 0 || request.least_bytes() > kMaxBytes) {
+    Fail(Code::kInvalidArgument, "least_bytes is {}. Ask for 1 byte to {}", request.least_bytes(),
+         FormatSize(kMaxBytes));
+  }
+  Lock lock(mutex_);
+  RequireParticipant(client, "lease");
+  const Call call{{client, roster_.Get(client).identity.credentials.uid},
+                  request,
+                  delivery,
+                  {cancelled, Clock::now() + kLeaseWait}};
+  const Turn turn(*this, lock, client, request.lease_id(), call.patience);
+  if (shares_.FindHold(client, request.lease_id())) {
+    Fail(Code::kInvalidArgument, "lease_id {} is a hold on a share. Choose another",
+         request.lease_id());
+  }
+
+  const std::optional<SegmentId> earlier = ledger_.Find(client, request.lease_id());
+  const SegmentId id = earlier ? *earlier : Grant(lock, call);
+  const Ledger::Entry entry = ledger_.entry(id);
+  const std::shared_ptr<const Segment> segment = segments_.at(id);
+  const std::shared_ptr<const Fd> socket = roster_.Get(client).socket;
+  lock.unlock();
+  try {
+    return delivery.Send(catalog_.bank(entry.bank), entry, *segment, *socket);
+  } catch (...) {
+    // The client may be using a segment that it was given before.
+    if (!earlier) Release(client, request.lease_id());
+    throw;
+  }
+}
+
+SegmentId Broker::Grant(Lock& lock, const Call& call) {
+  const v1::LeaseRequest& request = call.request;
+  const BankId first = catalog_.Find(std::to_string(request.bank_id()));
+  const Credentials& who = roster_.Get(call.tenant.client).identity.credentials;
+  access_.RequireAdmission(who, first);
+  std::vector<BankId> chain = Chain(first, who);
+  if (request.has_overflow_limit() && request.overflow_limit() < chain.size()) {
+    chain.resize(request.overflow_limit() + 1);
+  }
+  Refusal refusal(request.least_bytes());
+  for (const BankId bank : chain) {
+    lock.unlock();
+    const std::string mismatch = call.delivery.Mismatch(catalog_.bank(bank));
+    lock.lock();
+    if (!mismatch.empty() && bank == first) {
+      Fail(Code::kUnsupported, "bank {} cannot be used: {}. Choose another bank",
+           Quote(catalog_.name(bank)), mismatch);
+    }
+    if (!mismatch.empty()) {
+      refusal.Add(catalog_.name(bank), mismatch);
+      continue;
+    }
+    try {
+      if (const std::optional<SegmentId> id = GrantFrom(lock, call, bank)) return *id;
+      refusal.Add(DescribeShortage(lock, call, bank));
+    } catch (const Failure& failure) {
+      if (failure.code() != Code::kOutOfMemory) throw;
+      refusal.Add(catalog_.name(bank), failure.what());
+    }
+  }
+  throw Failure(Code::kOutOfMemory, refusal.Text());
+}
+
+std::optional<SegmentId> Broker::GrantFrom(Lock& lock, const Call& call, BankId bank) {
+  uint64_t size = FindRoom(lock, call, bank, call.request.preferred_bytes());
+  if (size == 0) return std::nullopt;
+  try {
+    return Make(lock, call, bank, size);
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kOutOfMemory) throw;
+  }
+  // The bank has room and the machine has not: reserves and caches may be what is in the way.
+  const std::vector<BankId> rivals = catalog_.Rivals(bank);
+  lock.unlock();
+  for (const BankId rival : rivals) catalog_.bank(rival).Shed();
+  lock.lock();
+  Reclaim(lock, call.patience, Holders(rivals), rivals, [] { return false; });
+  const uint64_t least = call.request.least_bytes();
+  size = FindRoom(lock, call, bank, std::min(least, call.request.preferred_bytes()));
+  return size == 0 ? std::nullopt : std::optional(Make(lock, call, bank, size));
+}
+
+uint64_t Broker::FindRoom(Lock& lock, const Call& call, BankId bank, uint64_t preferred) {
+  const uint64_t least = call.request.least_bytes();
+  const auto size = [&] { return ledger_.SizeGrant(call.tenant, bank, least, preferred); };
+  if (size() > 0 || least > ledger_.account(bank).ceiling()) return size();
+
+  // Only those are asked whose caches count against what is short.
+  const Ledger::Room room = ledger_.account(bank).RoomFor(ledger_.UsageOf(call.tenant, bank));
+  std::vector<ClientId> clients = Holders({bank});
+  std::erase_if(clients, [&](ClientId holder) {
+    const bool same_user = roster_.Get(holder).identity.credentials.uid == call.tenant.user;
+    return holder != call.tenant.client && least <= room.bank && (!same_user || least <= room.user);
+  });
+  Reclaim(lock, call.patience, clients, {bank}, [&] { return size() > 0; });
+  return size();
+}
+
+SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size) {
+  const ClientId client = call.tenant.client;
+  const LeaseId lease = call.request.lease_id();
+  roster_.Get(client);  // it may have gone while the lock was released
+  RequireLeaseRoom(client);
+  const SegmentId id = ledger_.Lease(call.tenant, lease, bank, size);
+  lock.unlock();
+  std::shared_ptr<Segment> segment;
+  try {
+    segment = catalog_.bank(bank).Create(size);
+  } catch (...) {
+    lock.lock();
+    ledger_.End(client, lease);
+    ledger_.Free(id);
+    changed_.notify_all();
+    throw;
+  }
+  const bool cancelled = call.patience.cancelled();
+  lock.lock();
+  if (cancelled || ledger_.Find(client, lease) != id) {
+    ledger_.End(client, lease);
+    reaper_.Add(id, std::move(segment));
+    Fail(Code::kUnavailable, "the lease was given up while its segment was being made");
+  }
+  segments_[id] = std::move(segment);
+  return id;
+}
+
+Refusal::Shortage Broker::DescribeShortage(Lock& lock, const Call& call, BankId bank) const {
+  Refusal::Shortage shortage{.id = bank,
+                             .name = catalog_.name(bank),
+                             .most_capacity = catalog_.bank(bank).facts().most_capacity,
+                             .account = ledger_.account(bank),
+                             .usage = ledger_.UsageOf(call.tenant, bank),
+                             .client = Label(roster_.Get(call.tenant.client).identity)};
+  const auto& holders = ledger_.holders(bank);
+  const auto largest = std::max_element(holders.begin(), holders.end(),
+                                        [](auto& a, auto& b) { return a.second < b.second; });
+  if (largest != holders.end()) {
+    shortage.largest = fmt::format("{}, {}", Label(roster_.Get(largest->first).identity),
+                                   FormatSize(largest->second));
+  }
+  if (call.request.least_bytes() > shortage.account.RoomFor(shortage.usage).user) {
+    lock.unlock();
+    shortage.user = "user " + UserName(call.tenant.user);
+    lock.lock();
+  }
+  return shortage;
+}
+
+}  // namespace mtier::daemon

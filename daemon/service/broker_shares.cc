@@ -1,0 +1,216 @@
+// The broker's shares: sealing and naming a lease, and letting readers hold it.
+#include <spdlog/spdlog.h>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/sizes.h"
+#include "common/text.h"
+#include "daemon/config/accounts.h"
+#include "daemon/policy/share_name.h"
+#include "daemon/service/broker.h"
+#include "daemon/service/delivery.h"
+
+namespace mtier::daemon {
+namespace {
+
+// Nothing if the user that it names does not exist.
+std::optional<ShareKey> Resolve(const ShareName& parsed, UserId caller) {
+  const std::optional<UserId> user = parsed.user.empty() ? caller : LookUpUser(parsed.user);
+  return user ? std::optional(ShareKey{*user, parsed.name}) : std::nullopt;
+}
+
+ShareKey MustResolve(const std::string& text, UserId caller) {
+  const ShareName parsed = ParseShareName(text);
+  const std::optional<ShareKey> key = Resolve(parsed, caller);
+  if (!key) {
+    Fail(Code::kNotFound,
+         "there is no share {}, since mtierd knows no user {}. Write NAME, or USER/NAME with a "
+         "user's name or uid",
+         Quote(text), Quote(parsed.user));
+  }
+  return *key;
+}
+
+[[noreturn]] void FailMissing(const std::string& text) {
+  Fail(Code::kNotFound,
+       "there is no share {}. Publish it, or see mtierctl shares; another user's is USER/NAME",
+       Quote(text));
+}
+
+// Puts the owner before the names of other users' shares, looking each user up once.
+class Qualifier {
+ public:
+  explicit Qualifier(UserId caller) : caller_(caller) {}
+
+  void Qualify(v1::Share& share) {
+    if (share.uid() == caller_) return;
+    std::string& user = users_[share.uid()];
+    if (user.empty()) user = UserName(share.uid());
+    share.set_name(user + "/" + share.name());
+  }
+
+ private:
+  UserId caller_;
+  std::map<UserId, std::string> users_;
+};
+
+}  // namespace
+
+v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
+                          const Cancelled& cancelled) {
+  CheckShareName(request.name());
+  if (request.manifest().size() > kMaxManifestBytes) {
+    Fail(Code::kInvalidArgument,
+         "the manifest of share {} has {} bytes, and the limit is {}. Publish it in parts",
+         Quote(request.name()), request.manifest().size(), FormatSize(kMaxManifestBytes));
+  }
+  const Shares::Terms terms{.key = {CredentialsOf(client).uid, request.name()},
+                            .manifest = std::make_shared<std::string>(request.manifest()),
+                            .is_public = request.is_public(),
+                            .transient = request.transient()};
+  const LeaseId lease = request.lease_id();
+  const Patience patience{cancelled, Clock::now() + kLeaseWait};
+  Lock lock(mutex_);
+  RequireParticipant(client, "publish");
+  const Turn turn(*this, lock, client, lease, patience);
+  // The loser of a race learns of it before sealing, and so keeps a lease that it can write.
+  while (shares_.Claimed(terms.key) && Clock::now() < patience.deadline) Pause(lock, patience);
+  if (shares_.Claimed(terms.key)) {
+    Fail(Code::kUnavailable, "others are publishing {}. Try again", Quote(request.name()));
+  }
+  const std::optional<SegmentId> id = ledger_.Find(client, lease);
+  if (!id) {
+    Fail(Code::kInvalidArgument, "cannot publish {}: this client has no lease {}. Lease it first",
+         Quote(request.name()), lease);
+  }
+  const std::shared_ptr<Segment> segment = segments_.at(*id);
+  shares_.Claim(terms, request.replace());
+  try {
+    lock.unlock();
+    segment->Seal();
+    lock.lock();
+    if (ledger_.Find(client, lease) != id) {
+      Fail(Code::kUnavailable, "the lease was given up while it was being published");
+    }
+  } catch (...) {
+    if (!lock) lock.lock();
+    shares_.Abandon(terms.key);
+    throw;
+  }
+  Reap(shares_.Commit(terms.key, client, lease));
+  return DescribeShare(*id);
+}
+
+Broker::Attachment Broker::Attach(ClientId client, const v1::AttachRequest& request,
+                                  const Cancelled& cancelled,
+                                  const std::function<void(size_t)>& make_room) {
+  const Delivery delivery(request);
+  const UserId caller = CredentialsOf(client).uid;
+  const ShareKey key = MustResolve(request.name(), caller);
+  Lock lock(mutex_);
+  RequireParticipant(client, "attach");
+  const Turn turn(*this, lock, client, request.lease_id(), {cancelled, Clock::now() + kLeaseWait});
+  const std::shared_ptr<const Fd> socket = roster_.Get(client).socket;
+  const std::optional<SegmentId> earlier = shares_.FindHold(client, request.lease_id());
+  if (earlier && shares_.version(*earlier).terms.key != key) {
+    Fail(Code::kInvalidArgument, "lease_id {} is a hold on another share. Choose another",
+         request.lease_id());
+  }
+  const SegmentId id = earlier ? *earlier : Hold(client, request, key);
+  const Ledger::Entry entry = ledger_.entry(id);
+  const std::shared_ptr<const Segment> segment = segments_.at(id);
+  Attachment attachment{.manifest = shares_.version(id).terms.manifest};
+  *attachment.response.mutable_share() = DescribeShare(id);
+  lock.unlock();
+  try {
+    const Bank& bank = catalog_.bank(entry.bank);
+    if (const std::string mismatch = delivery.Mismatch(bank); !mismatch.empty()) {
+      Fail(Code::kUnsupported,
+           "share {} is in bank {}, which cannot be used: {}. Publish it in another bank",
+           Quote(request.name()), Quote(catalog_.name(entry.bank)), mismatch);
+    }
+    Qualifier(caller).Qualify(*attachment.response.mutable_share());
+    make_room(attachment.manifest->size());
+    if (cancelled()) Fail(Code::kUnavailable, "the call was cancelled");
+    *attachment.response.mutable_segment() = delivery.Send(bank, entry, *segment, *socket);
+    return attachment;
+  } catch (...) {
+    if (!earlier) Release(client, request.lease_id());
+    throw;
+  }
+}
+
+SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const ShareKey& key) {
+  const Credentials& who = roster_.Get(client).identity.credentials;
+  if (ledger_.Find(client, request.lease_id())) {
+    Fail(Code::kInvalidArgument, "lease_id {} is a lease. Choose another", request.lease_id());
+  }
+  const std::optional<SegmentId> id = shares_.Find(key);
+  if (!id) FailMissing(request.name());
+  if (key.user != who.uid && !shares_.version(*id).terms.is_public) {
+    Fail(Code::kPermission, "share {} is private to its owner. Ask them to publish it as public",
+         Quote(request.name()));
+  }
+  access_.RequireAdmission(who, ledger_.entry(*id).bank);
+  RequireLeaseRoom(client);
+  shares_.Hold(client, request.lease_id(), *id);
+  return *id;
+}
+
+void Broker::Unpublish(ClientId client, const std::string& name) {
+  const Credentials who = CredentialsOf(client);
+  const ShareKey key = MustResolve(name, who.uid);
+  if (key.user != who.uid) {
+    access_.RequireAdministrator(who, fmt::format("remove another user's share, {}", Quote(name)));
+  }
+  Lock lock(mutex_);
+  if (!shares_.Find(key)) FailMissing(name);
+  Reap(shares_.Unpublish(key));
+  lock.unlock();
+  if (key.user != who.uid) spdlog::info("uid {} removed share {}", who.uid, Quote(name));
+}
+
+v1::ListSharesResponse Broker::ListShares(ClientId client,
+                                          const v1::ListSharesRequest& request) const {
+  const Credentials who = CredentialsOf(client);
+  const bool sees_all = access_.Administers(who);
+  v1::ListSharesResponse response;
+  const auto add = [&](SegmentId id) {
+    const Shares::Terms& terms = shares_.version(id).terms;
+    if (sees_all || terms.is_public || terms.key.user == who.uid) {
+      *response.add_shares() = DescribeShare(id);
+    }
+  };
+  if (!request.has_name()) {
+    const Lock lock(mutex_);
+    for (const auto& [key, id] : shares_.names()) add(id);
+  } else if (const auto key = Resolve(ParseShareName(request.name()), who.uid)) {
+    const Lock lock(mutex_);
+    if (const std::optional<SegmentId> id = shares_.Find(*key)) add(*id);
+  }
+  Qualifier qualifier(who.uid);
+  for (v1::Share& share : *response.mutable_shares()) qualifier.Qualify(share);
+  return response;
+}
+
+size_t Broker::ShareCount() const {
+  const Lock lock(mutex_);
+  return shares_.names().size();
+}
+
+v1::Share Broker::DescribeShare(SegmentId segment) const {
+  const Shares::Version& version = shares_.version(segment);
+  const Ledger::Entry& entry = ledger_.entry(segment);
+  v1::Share share;
+  share.set_name(version.terms.key.name);
+  share.set_uid(version.terms.key.user);
+  share.set_bank_id(entry.bank);
+  share.set_bank(catalog_.name(entry.bank));
+  share.set_size_bytes(entry.size);
+  share.set_readers(version.readers.size());
+  share.set_is_public(version.terms.is_public);
+  share.set_keep(!version.terms.transient);
+  return share;
+}
+
+}  // namespace mtier::daemon
