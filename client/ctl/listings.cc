@@ -103,6 +103,21 @@ Json ToJson(const std::vector<ClientInfo>& clients, const std::vector<BankInfo>&
   return list;
 }
 
+Json ToJson(const std::vector<ShareInfo>& shares) {
+  Json list = Json::array();
+  for (const ShareInfo& share : shares) {
+    list.push_back({{"name", share.name},
+                    {"bank", share.bank},
+                    {"bank_id", share.bank_id},
+                    {"size_bytes", share.size_bytes},
+                    {"uid", share.uid},
+                    {"readers", share.readers},
+                    {"public", share.is_public},
+                    {"keep", share.keep}});
+  }
+  return list;
+}
+
 }  // namespace
 
 void ShowStatus(const Client& client, bool json) {
@@ -184,6 +199,22 @@ void ShowClients(const Client& client, bool json) {
     if (one.holdings.empty()) add("-", {});
     for (const mtier_holding& holding : one.holdings)
       add(BankName(banks, holding.bank_id), holding);
+  }
+  table.Print();
+}
+
+void ShowShares(const Client& client, bool json) {
+  std::vector<ShareInfo> shares = client.Shares();
+  std::ranges::sort(shares, {}, &ShareInfo::name);
+  if (json) return Print(ToJson(shares));
+  if (shares.empty())
+    return fmt::print("There is no share. To make one: mtierctl push FILE NAME\n");
+  Table table(
+      {{"NAME"}, {"USER"}, {"BANK"}, {"SIZE", kRight}, {"READERS", kRight}, {"PUBLIC"}, {"KEEP"}});
+  for (const ShareInfo& share : shares) {
+    table.Add({share.name, UserName(share.uid), share.bank, FormatSize(share.size_bytes),
+               std::to_string(share.readers), share.is_public ? "yes" : "no",
+               share.keep ? "yes" : "no"});
   }
   table.Print();
 }

@@ -8,5 +8,6 @@ namespace mtier::ctl {
 void ShowStatus(const Client& client, bool json);
 void ShowBanks(const Client& client, bool json);
 void ShowClients(const Client& client, bool json);
+void ShowShares(const Client& client, bool json);
 
 }  // namespace mtier::ctl

@@ -1,9 +1,12 @@
-// mtierctl: shows who holds what, and runs a command against a private daemon.
+// mtierctl: a table of verbs, and the parsing of their arguments.
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
 
+#include "client/ctl/admin.h"
 #include "client/ctl/listings.h"
+#include "client/ctl/pull.h"
+#include "client/ctl/push.h"
 #include "client/ctl/run.h"
 #include "common/text.h"
 
@@ -14,46 +17,104 @@ constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
 constexpr int kNoDaemon = 3;
 
-struct Listing {
+struct Options {
+  std::string socket, file, name, bank, size;
+  bool json = false;
+  PublishOptions publish;
+  std::vector<std::string> banks, command;
+
+  BankRef Bank() const { return bank.empty() ? BankRef() : BankRef(bank); }
+};
+
+// An unset shell variable must not mean the system's daemon, or every bank.
+CLI::Option* Word(CLI::App& app, const char* name, std::string& value, const char* help) {
+  return app.add_option(name, value, help)->type_name("")->check([](const std::string& word) {
+    return word.empty() ? "it is empty" : "";
+  });
+}
+
+void TakeSocket(CLI::App& app, Options& o) {
+  Word(app, "--socket", o.socket, "The daemon's socket")->type_name("PATH");
+}
+
+void TakeJson(CLI::App& app, Options& o) {
+  app.add_flag("--json", o.json, "Print an array of objects, with sizes in bytes");
+}
+
+void TakeShare(CLI::App& app, Options& o) {
+  Word(app, "NAME", o.name, "The share; another user's is USER/NAME")->required();
+}
+
+void TakePush(CLI::App& app, Options& o) {
+  Word(app, "FILE", o.file, "A .safetensors file becomes its tensors; any other, bytes")
+      ->required();
+  Word(app, "NAME", o.name, "The share's name")->required();
+  Word(app, "--bank", o.bank, "A bank's name or number")->type_name("BANK");
+  app.add_flag("--replace", o.publish.replace, "Take the name from an earlier version");
+  app.add_flag("--public", o.publish.is_public, "Let other users read it");
+}
+
+void TakePull(CLI::App& app, Options& o) {
+  TakeShare(app, o);
+  Word(app, "FILE", o.file, "A .safetensors file gets the tensors; any other, bytes")->required();
+}
+
+void TakeTrim(CLI::App& app, Options& o) {
+  Word(app, "BANK", o.bank, "A bank's name or number; by default every bank");
+}
+
+void TakeResize(CLI::App& app, Options& o) {
+  Word(app, "BANK", o.bank, "A bank's name or number")->required();
+  Word(app, "SIZE", o.size, "Such as 24GiB or 50%")->required();
+}
+
+void TakeRun(CLI::App& app, Options& o) {
+  app.add_option("--bank", o.banks, "A bank, such as name=ram,kind=host,size=4GiB")
+      ->type_name("SPEC")
+      ->allow_extra_args(false);
+  app.add_option("COMMAND", o.command, "What to run, after --")->type_name("");
+}
+
+struct Verb {
   const char* name;
   const char* help;
-  void (*show)(const Client& client, bool json);
+  void (*take)(CLI::App&, Options&);
+  uint32_t connect_flags;
+  void (*act)(Client&, const Options&);
 };
 
 // The first is the default.
-constexpr Listing kListings[] = {
-    {"status", "The daemon, and how full each bank is (the default)", ShowStatus},
-    {"banks", "Each bank's figures, and what it runs on", ShowBanks},
-    {"clients", "Who holds what", ShowClients},
-};
-
-struct Options {
-  std::string socket;
-  bool json = false;
-  std::vector<std::string> banks;
-  std::vector<std::string> command;
+constexpr Verb kVerbs[] = {
+    {"status", "The daemon, and how full each bank is (the default)", TakeJson, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { ShowStatus(c, o.json); }},
+    {"banks", "Each bank's figures, and what it runs on", TakeJson, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { ShowBanks(c, o.json); }},
+    {"clients", "Who holds what", TakeJson, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { ShowClients(c, o.json); }},
+    {"shares", "The shares that you may see", TakeJson, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { ShowShares(c, o.json); }},
+    {"push", "Publish a file as a share", TakePush, 0,
+     [](Client& c, const Options& o) { Push(c, o.file, o.name, o.Bank(), o.publish); }},
+    {"pull", "Write a share to a file", TakePull, 0,
+     [](Client& c, const Options& o) { Pull(c, o.name, o.file); }},
+    {"rm", "Remove a share; its readers keep what they hold", TakeShare, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { RemoveShare(c, o.name); }},
+    {"trim", "Ask clients for their cached segments", TakeTrim, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { TrimCaches(c, o.Bank()); }},
+    {"resize", "Change a bank's capacity until the daemon restarts", TakeResize, MTIER_OBSERVER,
+     [](Client& c, const Options& o) { ResizeBank(c, o.Bank(), o.size); }},
 };
 
 void Declare(CLI::App& app, Options& options) {
-  const auto add_socket = [&](CLI::App* to) {
-    // An unset shell variable must not mean the system's daemon.
-    to->add_option("--socket", options.socket, "The daemon's socket")
-        ->type_name("PATH")
-        ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; });
-    return to;
+  TakeSocket(app, options);
+  TakeJson(app, options);
+  const auto add = [&](const char* name, const char* help, void (*take)(CLI::App&, Options&)) {
+    CLI::App& verb = *app.add_subcommand(name, help);
+    TakeSocket(verb, options);
+    take(verb, options);
   };
-  const auto add_json = [&](CLI::App* to) {
-    to->add_flag("--json", options.json, "Print an array of objects, with sizes in bytes");
-  };
-  add_json(add_socket(&app));
-  for (const Listing& listing : kListings) {
-    add_json(add_socket(app.add_subcommand(listing.name, listing.help)));
-  }
-  CLI::App* run = add_socket(app.add_subcommand("run", "Run a command against a private daemon"));
-  run->add_option("--bank", options.banks, "A bank, such as name=ram,kind=host,size=4GiB")
-      ->type_name("SPEC")
-      ->allow_extra_args(false);
-  run->add_option("COMMAND", options.command, "What to run, after --")->type_name("");
+  for (const Verb& verb : kVerbs) add(verb.name, verb.help, verb.take);
+  add("run", "Run a command against a private daemon", TakeRun);
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("mtierctl {}", mtier_version()));
   app.footer("Exit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon; for run, the command's.");
@@ -62,34 +123,49 @@ void Declare(CLI::App& app, Options& options) {
   });
 }
 
-int Main(int argc, char** argv) {
-  CLI::App app("Shows who holds what in mtierd's banks.", "mtierctl");
-  Options options;
-  Declare(app, options);
-  // What follows "--" is kept from the parser, which would unquote and split it.
-  char** dashes = std::find(argv, argv + argc, std::string_view("--"));
+void Parse(CLI::App& app, Options& options, int argc, char** argv) {
+  // A command after "--" is kept from the parser, which would unquote and split it.
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv, end, std::string_view("--"));
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
-    // Whether a "--" within the command is meant for it cannot be told.
-    const bool divided = dashes != argv + argc && !options.command.empty();
-    if (dashes != argv + argc) options.command.assign(dashes + 1, argv + argc);
-    if (divided || app.got_subcommand("run") == options.command.empty()) {
-      throw CLI::ValidationError("a command is run as: mtierctl run [--bank SPEC]... -- COMMAND");
-    }
+  } catch (const CLI::RequiredError&) {
+    if (dashes == end) throw;
+  }
+  if (!app.got_subcommand("run")) {
+    if (dashes != end) app.parse(argc, argv);  // for a name that starts with a dash
+    return;
+  }
+  // Whether a "--" within the command is meant for it cannot be told.
+  const bool divided = dashes != end && !options.command.empty();
+  if (dashes != end) options.command.assign(dashes + 1, end);
+  if (divided || options.command.empty()) {
+    throw CLI::ValidationError("a command is run as: mtierctl run [--bank SPEC]... -- COMMAND");
+  }
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Shows and manages mtierd's banks and shares.", "mtierctl");
+  Options options;
+  Declare(app, options);
+  try {
+    Parse(app, options, argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
-  if (!options.command.empty())
+  if (app.got_subcommand("run")) {
     return RunWithDaemon(options.command, options.banks, options.socket);
-
-  mtier_connect_options connect = MTIER_CONNECT_OPTIONS_INIT;
-  connect.flags = MTIER_OBSERVER;
-  if (!options.socket.empty()) connect.socket = options.socket.c_str();
-  const Listing* chosen = std::begin(kListings);
-  for (const Listing& listing : kListings) {
-    if (app.got_subcommand(listing.name)) chosen = &listing;
   }
-  chosen->show(Client(connect), options.json);
+
+  const Verb* chosen = std::begin(kVerbs);
+  for (const Verb& verb : kVerbs) {
+    if (app.got_subcommand(verb.name)) chosen = &verb;
+  }
+  mtier_connect_options connect = MTIER_CONNECT_OPTIONS_INIT;
+  connect.flags = chosen->connect_flags;
+  if (!options.socket.empty()) connect.socket = options.socket.c_str();
+  Client client(connect);
+  chosen->act(client, options);
   if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write the output");
   return 0;
 }

@@ -1,0 +1,61 @@
+#include "client/ctl/progress.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "common/sizes.h"
+#include "common/text.h"
+
+namespace mtier::ctl {
+namespace {
+
+constexpr auto kDrawEvery = std::chrono::milliseconds(100);
+constexpr size_t kUsualColumns = 80;
+constexpr size_t kLeastCells = 10;
+constexpr size_t kMostCells = 50;
+
+size_t Columns() {
+  winsize size{};
+  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0;
+  return known ? size.ws_col : kUsualColumns;
+}
+
+}  // namespace
+
+Progress::Progress(uint64_t total_bytes)
+    : shown_(total_bytes > 0 && isatty(STDERR_FILENO) == 1 && Environment("TERM") != "dumb"),
+      total_(total_bytes) {}
+
+Progress::~Progress() {
+  if (shown_ && done_ > 0) std::fputs("\r\x1b[K", stderr);
+}
+
+void Progress::Advance(uint64_t bytes) {
+  done_ += bytes;
+  if (!shown_ || (Clock::now() < next_draw_ && done_ < total_)) return;
+  // Some terminals wrap as soon as the last column is written.
+  std::fputs(fmt::format("\r{}\x1b[K", Line(Columns() - 1)).c_str(), stderr);
+  next_draw_ = Clock::now() + kDrawEvery;
+}
+
+// The figures have fixed widths, so that the bar keeps still. They go first when room is short.
+std::string Progress::Line(size_t width) const {
+  const double seconds = std::chrono::duration<double>(Clock::now() - start_).count();
+  const auto rate = static_cast<uint64_t>(static_cast<double>(done_) / std::max(seconds, 1e-6));
+  const std::string percent = fmt::format("{:3}%", done_ * 100 / total_);
+  const std::string sizes =
+      fmt::format("{} {:>10} of {}", percent, FormatSize(done_), FormatSize(total_));
+  const std::string all = fmt::format("{} {:>10}/s", sizes, FormatSize(rate));
+  for (const std::string& figures : {all, sizes, percent}) {
+    const size_t fixed = figures.size() + std::string_view("[] ").size();
+    if (width < fixed + kLeastCells) continue;
+    const size_t cells = std::min(width - fixed, kMostCells);
+    return fmt::format("[{:.<{}}] {}", std::string(done_ * cells / total_, '#'), cells, figures);
+  }
+  return width < percent.size() ? "" : percent;
+}
+
+}  // namespace mtier::ctl
