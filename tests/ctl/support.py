@@ -1,10 +1,13 @@
-"""Running mtierctl, and a client for it to list."""
+"""Running mtierctl, also as another user or on a small disk, and a client for it to list."""
 
 import contextlib
 import json
 import os
+import shlex
 import subprocess
 import sys
+
+import pytest
 
 from tests.harness import MTIERCTL, PATIENCE
 
@@ -16,13 +19,15 @@ assert lib.mtier_connect(None, ctypes.byref(client)) == 0
 size = ctypes.c_uint64(int(sys.argv[1]))
 assert lib.mtier_allocate(client, b"0", size, None, ctypes.byref(block), None) == 0
 print("holding", flush=True)
-sys.stdin.read()
+for _ in sys.stdin:
+    assert lib.mtier_free(client, block, None, ctypes.c_size_t(0)) == 0
+    print("freed", flush=True)
 """
 
 
-def ctl(*arguments, env=None):
+def ctl(*arguments, env=None, prefix=()):
     return subprocess.run(
-        [MTIERCTL, *arguments],
+        [*prefix, MTIERCTL, *arguments],
         env={**os.environ, **(env or {})},
         capture_output=True,
         encoding="utf-8",
@@ -31,10 +36,47 @@ def ctl(*arguments, env=None):
     )
 
 
-def output(*arguments, env=None):
-    result = ctl(*arguments, env=env)
+def output(*arguments, **options):
+    result = ctl(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def refusal(*arguments, **options):
+    result = ctl(*arguments, **options)
+    assert (result.returncode, result.stdout) == (1, ""), result.stderr
+    assert result.stderr.replace("\n", "").isprintable()
+    return result.stderr
+
+
+def usable(*prefix):
+    """A prefix for commands, or a skip where this machine does not allow it."""
+    trial = subprocess.run([*prefix, "true"], capture_output=True, text=True, check=False)
+    if trial.returncode != 0:
+        pytest.skip(f"{prefix[0]} is not allowed here: {trial.stderr.strip()}")
+    return prefix
+
+
+def as_user(uid):
+    """A prefix. The user can still reach the build and the test's files."""
+    ids = [f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+    return usable("setpriv", *ids, "--inh-caps=+dac_override", "--ambient-caps=+dac_override")
+
+
+def with_tmpfs(path, size, script='exec "$@"'):
+    """A prefix that runs a shell script around the command, with a tmpfs that only they see."""
+    mount = f"mount -t tmpfs -o size={size} tmpfs {shlex.quote(str(path))}"
+    shell = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    usable(*shell, mount)
+    return [*shell, f"{mount} && {script}", "sh"]
+
+
+def leased(daemon):
+    return sum(bank["leased_bytes"] for bank in listing(daemon, "banks"))
+
+
+def names(daemon):
+    return [share["name"] for share in listing(daemon, "shares")]
 
 
 def listing(daemon, verb):
@@ -52,3 +94,10 @@ def holder(daemon, size, job):
     ) as process:
         assert process.stdout.readline() == b"holding\n"
         yield process
+
+
+def free(process):
+    """Has a holder free its block, whose segment stays in its cache."""
+    process.stdin.write(b"\n")
+    process.stdin.flush()
+    assert process.stdout.readline() == b"freed\n"
