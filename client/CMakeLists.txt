@@ -1,8 +1,9 @@
 # Apart from libmtier, so that tests can reach inside.
 add_library(mtier_client STATIC
-  arena/arena.cc arena/arena_use.cc arena/blocks.cc arena/heap.cc arena/host_segment.cc
-  connection/channel.cc connection/connection.cc connection/daemon_supplier.cc connection/link.cc
-  connection/settings.cc engines/copy_pool.cc engines/cpu_engine.cc fork.cc session.cc)
+  arena/arena.cc arena/arena_cache.cc arena/arena_use.cc arena/blocks.cc arena/heap.cc
+  arena/host_segment.cc arena/tidier.cc arena/wiring.cc connection/channel.cc
+  connection/connection.cc connection/daemon_supplier.cc connection/link.cc connection/settings.cc
+  engines/copy_pool.cc engines/cpu_engine.cc fork.cc session.cc shares/manifest.cc)
 if(MTIER_HAS_CUDA)
   target_sources(mtier_client PRIVATE arena/gpu_segment.cc arena/pinning.cc engines/cuda_engine.cc)
 else()
@@ -12,7 +13,8 @@ target_include_directories(mtier_client PUBLIC include)
 target_link_libraries(mtier_client PUBLIC mtier_common mtier_proto_lite PRIVATE PkgConfig::nghttp2)
 set_target_properties(mtier_client PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-add_library(mtier SHARED abi/blocks.cc abi/edge.cc abi/figures.cc abi/transfers.cc)
+add_library(mtier SHARED abi/admin.cc abi/blocks.cc abi/edge.cc abi/figures.cc abi/memory.cc
+                         abi/shares.cc abi/transfers.cc)
 add_library(mtier::mtier ALIAS mtier)
 target_include_directories(mtier PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -24,15 +26,13 @@ target_link_options(mtier PRIVATE "LINKER:--version-script=${exports}" "LINKER:-
 set_target_properties(mtier PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                                        LINK_DEPENDS ${exports})
 
-add_executable(mtierctl ctl/listings.cc ctl/main.cc ctl/run.cc ctl/table.cc)
-target_link_libraries(mtierctl PRIVATE mtier mtier_common CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_subdirectory(ctl)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(mtierConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 file(RELATIVE_PATH pc_to_prefix /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
 configure_file(mtier.pc.in mtier.pc @ONLY)
 
-install(TARGETS mtierctl)
 install(TARGETS mtier EXPORT mtier)
 install(DIRECTORY include/mtier TYPE INCLUDE)
 install(EXPORT mtier NAMESPACE mtier:: FILE mtierConfig.cmake

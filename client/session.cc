@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/engines/cuda_engine.h"
+#include "common/sizes.h"
 #include "common/threads.h"
 
 namespace mtier::client {
@@ -20,6 +21,13 @@ std::vector<TransferPtr> Fences(std::span<const mtier_stream> streams) {
 
 void* ViewFromGpu(const Arena::Place& place, int device) {
   const Extent first = place.segment->Reach(device, place.offset);
+  if (first.pageable) {
+    Fail(
+        Code::kOutOfMemory,
+        "cannot pin a segment of {} for GPU {}: it would pass the wired limit, or is a share's and "
+        "the driver cannot pin those. Raise the limit, or copy instead of viewing",
+        FormatSize(place.segment->size()), device);
+  }
   for (uint64_t done = first.length; done < place.size;) {
     const Extent next = place.segment->Reach(device, place.offset + done);
     if (next.address != first.address + done) {
@@ -57,42 +65,47 @@ void Session::Retire(std::unique_ptr<Session> session) {
 v1::Report Session::Answer(const std::vector<uint32_t>& trim) {
   if (!trim.empty()) arena_.Trim(trim);
   v1::Report report;
-  for (const auto& [bank_id, usage] : arena_.Usage()) {
+  for (const auto& [bank_id, bytes] : arena_.ActiveBytes()) {
     v1::Holding& holding = *report.add_holdings();
     holding.set_bank_id(bank_id);
-    holding.set_leased_bytes(usage.leased_bytes);
-    holding.set_active_bytes(usage.active_bytes);
+    holding.set_active_bytes(bytes);
   }
   return report;
 }
 
 void Session::Free(BlockId id, std::span<const mtier_stream> streams) {
-  arena_.Free(id, Fences(streams));
+  const Arena::Leftover leftover = arena_.Free(id, Fences(streams));
+  if (leftover == Arena::Leftover::kNow) Tidy();
+  if (leftover == Arena::Leftover::kLater) tidier_.Wake();
 }
 
-void Session::Reserve(const Arena::Request& request) {
-  if (request.size == 0) return void(arena_.BankId(request.bank));
-  const BlockId id = arena_.AllocateExactly(request);
+void Session::Tidy() {
+  if (arena_.Tidy()) tidier_.Wake();
+}
+
+void Session::Reserve(Arena::Request request) {
+  if (request.size == 0) return void(arena_.Usage(request.bank));
+  request.reserve = true;
+  const BlockId id = arena_.Allocate(request);
   try {
     if (request.device != kHost) arena_.Locate(id).segment->Reach(request.device, 0);
   } catch (...) {
-    arena_.Free(id, {});
+    Free(id, {});
     throw;
   }
-  arena_.Free(id, {});
+  Free(id, {});
 }
 
 void* Session::View(BlockId id, int device) {
   const Arena::Place place = arena_.Locate(id);
-  Segment& segment = *place.segment;
-  segment.CheckIntact();
+  place.segment->CheckIntact();
   if (device != kHost) return ViewFromGpu(place, device);
-  if (segment.host() == nullptr) {
+  std::byte* start = place.segment->Expose();
+  if (start == nullptr) {
     Fail(Code::kInvalidArgument,
          "the block is in a gpu bank, so the CPU cannot view it. Name a GPU");
   }
-  segment.Expose();
-  return segment.host() + place.offset;
+  return start + place.offset;
 }
 
 TransferPtr Session::Start(Direction direction, std::span<const mtier_span> spans, int device,

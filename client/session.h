@@ -5,6 +5,7 @@
 #include <span>
 
 #include "client/arena/arena.h"
+#include "client/arena/tidier.h"
 #include "client/connection/daemon_supplier.h"
 #include "client/engines/cpu_engine.h"
 
@@ -27,7 +28,9 @@ class Session {
   Arena& arena() { return arena_; }
 
   void Free(BlockId id, std::span<const mtier_stream> streams);
-  void Reserve(const Arena::Request& request);
+  void Reserve(Arena::Request request);
+  /// Gives up what is surplus now, and the rest when its transfers have ended.
+  void Tidy();
   void* View(BlockId id, int device);
   /// Null if it is already done.
   TransferPtr Start(Direction direction, std::span<const mtier_span> spans, int device,
@@ -41,6 +44,7 @@ class Session {
   Connection connection_;
   DaemonSupplier supplier_;
   Arena arena_;
+  Tidier tidier_{arena_};
   CpuEngine cpu_engine_;
   std::unique_ptr<Engine> cuda_engine_;
 };

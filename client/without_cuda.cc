@@ -19,7 +19,7 @@ class NoEngine final : public Engine {
 
 GpuFacts DescribeGpu(int) { Refuse(); }
 
-std::unique_ptr<Pinning> Pin(std::byte*, uint64_t, int) { Refuse(); }
+std::unique_ptr<Pinning> Pin(std::byte*, uint64_t, int, Access) { Refuse(); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::unique_ptr<Segment> MapGpuSegment(std::shared_ptr<Lease>, uint64_t, const GpuHandle&, int) {

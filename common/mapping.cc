@@ -11,7 +11,7 @@ namespace mtier {
 
 uint64_t PageBytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
 
-Mapping::Mapping(int fd, uint64_t size) : size_(size) {
+Mapping::Mapping(int fd, uint64_t size, Access access) : size_(size) {
   const auto fail = [size](int error) { FailErrno(error, "map " + FormatSize(size)); };
   const uint64_t span = size + kHugePageBytes;
   void* range = mmap(nullptr, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -19,7 +19,9 @@ Mapping::Mapping(int fd, uint64_t size) : size_(size) {
   const auto start = reinterpret_cast<uintptr_t>(range);
   const uint64_t before = RoundUp(start, kHugePageBytes) - start;
   data_ = static_cast<std::byte*>(range) + before;
-  if (mmap(data_, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+  const int protection = access == Access::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE;
+  const int sharing = access == Access::kCopyOnWrite ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
+  if (mmap(data_, size, protection, sharing | MAP_FIXED, fd, 0) == MAP_FAILED) {
     const int error = errno;
     munmap(range, span);
     fail(error);

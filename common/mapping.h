@@ -11,10 +11,12 @@ inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
 
 uint64_t PageBytes();
 
-/// A shared, writable mapping of a whole file, aligned so that its huge pages map as such.
+/// A mapping of a whole file, aligned so that its huge pages map as such.
 class Mapping {
  public:
-  Mapping(int fd, uint64_t size);
+  enum class Access { kWritable, kReadOnly, kCopyOnWrite };
+
+  Mapping(int fd, uint64_t size, Access access = Access::kWritable);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();

@@ -17,13 +17,6 @@ const mtier_allocate_options& CheckedAllocateOptions(const mtier_allocate_option
   return given;
 }
 
-// With `bank` null, every bank that this client has used.
-std::map<uint32_t, Blocks::Usage> UsageOf(Arena& arena, const char* bank) {
-  if (bank == nullptr) return arena.Usage();
-  const uint32_t id = arena.BankId(BankText(bank));
-  return {{id, arena.Usage()[id]}};
-}
-
 }  // namespace
 
 const char* mtier_version() { return MTIER_VERSION; }
@@ -56,11 +49,15 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
                             uint32_t* bank_id) {
   return Guard([&] {
     *Required(block, "block") = kNoBlock;
-    const auto& given = CheckedAllocateOptions(options, MTIER_NO_WAIT);
+    const auto& given = CheckedAllocateOptions(options, MTIER_NO_WAIT | MTIER_FOR_SHARE);
     const Arena::Request request = {BankText(bank), bytes, CheckedDevice(given.device)};
     Arena& arena = SessionOf(client).arena();
     const bool no_wait = (given.flags & MTIER_NO_WAIT) != 0;
-    *block = no_wait ? arena.AllocateCached(request) : arena.Allocate(request);
+    if ((given.flags & MTIER_FOR_SHARE) == 0) {
+      *block = no_wait ? arena.AllocateCached(request) : arena.Allocate(request);
+    } else if (!no_wait) {
+      *block = arena.AllocateSolo(request);
+    }
     if (*block == kNoBlock) {
       return Report(MTIER_WOULD_BLOCK, "the cache has no room. Call again without MTIER_NO_WAIT");
     }
@@ -96,24 +93,5 @@ mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t byte
   return Guard([&] {
     const auto& given = CheckedAllocateOptions(options, 0);
     SessionOf(client).Reserve({BankText(bank), bytes, CheckedDevice(given.device)});
-  });
-}
-
-mtier_status mtier_trim(mtier_client* client, const char* bank) {
-  return Guard([&] {
-    Arena& arena = SessionOf(client).arena();
-    std::vector<uint32_t> ids;
-    for (const auto& [id, usage] : UsageOf(arena, bank)) ids.push_back(id);
-    arena.Trim(ids);
-  });
-}
-
-mtier_status mtier_get_usage(mtier_client* client, const char* bank, mtier_usage* usage) {
-  return Guard([&] {
-    Blocks::Usage total;
-    for (const auto& [id, own] : UsageOf(SessionOf(client).arena(), bank)) total += own;
-    Fill(usage, {.active_bytes = total.active_bytes,
-                 .leased_bytes = total.leased_bytes,
-                 .leases_taken = total.leases_taken});
   });
 }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/protocol.h"
 #include "common/sizes.h"
+#include "common/text.h"
 
 namespace mtier::client {
 namespace {
@@ -15,10 +15,17 @@ constexpr uint64_t kGrowthPart = 2;
 constexpr uint64_t kLeastSegment = 16 * kMiB;
 constexpr uint64_t kLargestSegment = kGiB;
 constexpr auto kRefusalHolds = 250ms;
-// Well inside the daemon's patience with a client that owes it an answer.
-constexpr auto kTrimWait = 500ms;
+// About what the smallest lease costs. Waiting that long for a retiring block keeps a program that
+// runs ahead of its transfers from leasing room that it will never need again.
+constexpr auto kWaitBeforeLeasing = 5ms;
 constexpr auto kLookAgain = 10ms;
 constexpr size_t kMaxRoutes = 256;
+
+// The daemon's refusal, which waiting may cure, unlike that of a limit.
+class Shortage : public Failure {
+ public:
+  explicit Shortage(const Failure& refusal) : Failure(refusal) {}
+};
 
 void CheckSize(uint64_t size) {
   if (size <= kMaxBytes) return;
@@ -33,7 +40,7 @@ BlockId Arena::AllocateCached(const Request& request) {
   Lock lock(mutex_);
   const auto cut = [&] {
     const Chain* chain = KnownChain(request.bank, request.device);
-    return chain != nullptr ? CutCached(*chain, request.size) : kNoBlock;
+    return chain != nullptr ? CutCached(*chain, request) : kNoBlock;
   };
   if (const BlockId id = cut()) return id;
   Collect(lock);
@@ -41,61 +48,87 @@ BlockId Arena::AllocateCached(const Request& request) {
 }
 
 BlockId Arena::Allocate(const Request& request) {
-  const BlockId id = AllocateCached(request);
-  return id != kNoBlock ? id : Obtain(request, false);
+  const BlockId id = request.reserve ? kNoBlock : AllocateCached(request);
+  return id != kNoBlock ? id : Obtain(request);
 }
 
-BlockId Arena::AllocateExactly(const Request& request) { return Obtain(request, true); }
+void Arena::CheckLimit(const Pool& pool, const Request& request) const {
+  const auto check = [&](uint64_t limit, std::optional<Blocks::Pool> scope) {
+    const uint64_t active = blocks_.usage(scope).active_bytes;
+    if (request.reserve || active + request.size <= limit) return;
+    Fail(Code::kOutOfMemory,
+         "cannot allocate {}: this process has {} in {}, and its memory limit is {}. Free tensors, "
+         "or raise the limit",
+         FormatSize(request.size), FormatSize(active),
+         scope ? "bank " + Quote(pool.bank.name) : "all banks", FormatSize(limit));
+  };
+  check(limits_.memory, std::nullopt);
+  check(pool.limits.memory, pool.index);
+}
 
-BlockId Arena::CutCached(const Chain& chain, uint64_t size) {
+BlockId Arena::Cut(const Pool& pool, const Request& request) {
+  CheckLimit(pool, request);
+  return blocks_.Cut(pool.index, request.reserve ? 0 : request.size, request.size);
+}
+
+BlockId Arena::CutCached(const Chain& chain, const Request& request) {
   for (const Pool* pool : chain) {
-    if (const BlockId id = blocks_.Cut(pool->index, size)) return id;
-    if (size < pool->refused_size || Clock::now() >= pool->refused_until) break;
+    if (const BlockId id = Cut(*pool, request)) return id;
+    if (request.size < pool->refused_size || Clock::now() >= pool->refused_until) break;
   }
   return kNoBlock;
 }
 
-BlockId Arena::Obtain(const Request& request, bool exactly) {
+BlockId Arena::Obtain(const Request& request) {
   CheckSize(request.size);
   Supplier::Order order{.epoch = supplier_.Epoch(),
                         .least_bytes = Blocks::Footprint(request.size),
                         .device = request.device};
   Chain chain = FetchChain(request.bank, request.device, order.epoch);
-  if (exactly) chain.resize(1);
+  if (request.reserve) chain.resize(1);
   const Deadline deadline = Clock::now() + patience_;
+  AwaitRoom({chain.front()}, request.size, Clock::now() + kWaitBeforeLeasing);
   while (true) {
+    {
+      const Lock lock(mutex_);
+      CheckLimit(*chain.front(), request);
+    }
     try {
       const std::lock_guard turn(chain.front()->leasing);
-      Lock lock(mutex_);
-      Collect(lock);
-      uint64_t held = 0;
-      for (const Pool* pool : chain) held += blocks_.usage(pool->index).leased_bytes;
-      lock.unlock();
       order.preferred_bytes =
-          exactly ? 0 : std::clamp(held / kGrowthPart, kLeastSegment, kLargestSegment);
-      if (const BlockId id = CutOrLease(chain, order, request.size)) return id;
-    } catch (const Failure& failure) {
-      if (failure.code() != Code::kOutOfMemory || !AwaitRoom(chain, request.size, deadline)) throw;
+          request.reserve ? 0 : std::max(PreferredSize(chain), order.least_bytes);
+      if (const BlockId id = CutOrLease(chain, order, request)) return id;
+    } catch (const Shortage&) {
+      if (!AwaitRoom(chain, request.size, deadline)) throw;
     }
   }
 }
 
+uint64_t Arena::PreferredSize(const Chain& chain) {
+  const Lock lock(mutex_);
+  uint64_t held = 0;
+  for (const Pool* pool : chain) held += blocks_.usage(pool->index).leased_bytes;
+  // A segment too large to be cached would be leased anew for each tensor.
+  const uint64_t least = std::min({kLeastSegment, limits_.cache, chain.front()->limits.cache});
+  return std::clamp(held / kGrowthPart, least, kLargestSegment);
+}
+
 // Asks the daemon for the banks ahead of the first whose cache has room. kNoBlock if they are full
 // and that room has gone meanwhile.
-BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, uint64_t size) {
+BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Request& request) {
   Lock lock(mutex_);
-  const auto fits = [&](const Pool* pool) { return blocks_.Fits(pool->index, size); };
+  Collect(lock);
+  const auto fits = [&](const Pool* pool) { return blocks_.Fits(pool->index, request.size); };
   const auto note_refusals = [&](Chain::const_iterator end) {
     for (auto pool = chain.begin(); pool != end; ++pool) {
-      (*pool)->refused_size = size;
+      (*pool)->refused_size = request.size;
       (*pool)->refused_until = Clock::now() + kRefusalHolds;
     }
   };
   const auto cached = std::find_if(chain.begin(), chain.end(), fits);
-  if (cached == chain.begin()) return blocks_.Cut((*cached)->index, size);
+  if (cached == chain.begin()) return Cut(**cached, request);
   order.bank_id = chain.front()->bank.id;
   order.overflow_limit = cached - chain.begin() - 1;
-  order.preferred_bytes = std::max(order.preferred_bytes, order.least_bytes);
   lock.unlock();
 
   Supplier::Delivery delivery;
@@ -106,20 +139,52 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, uint64_t si
     lock.lock();
     note_refusals(cached);
     const auto now_cached = std::find_if(chain.begin(), chain.end(), fits);
-    if (now_cached != chain.end()) return blocks_.Cut((*now_cached)->index, size);
-    if (cached == chain.end()) throw;
+    if (now_cached != chain.end()) return Cut(**now_cached, request);
+    if (cached == chain.end()) throw Shortage(failure);
     return kNoBlock;
   }
+  const auto granted = Granted(chain.begin(), cached, order, delivery, lock);
+  note_refusals(granted);
+  blocks_.AddSegment((*granted)->index, std::move(delivery.segment));
+  return Cut(**granted, request);
+}
+
+// The pool that a delivery belongs to. Takes the lock, unless it throws.
+Arena::Chain::const_iterator Arena::Granted(Chain::const_iterator begin, Chain::const_iterator end,
+                                            const Supplier::Order& order,
+                                            Supplier::Delivery& delivery, Lock& lock) {
   lock.lock();
-  const auto granted = std::find_if(
-      chain.begin(), cached, [&](const Pool* pool) { return pool->bank.id == delivery.bank_id; });
-  if (granted == cached || delivery.segment->size() < order.least_bytes) {
+  const auto granted =
+      std::find_if(begin, end, [&](const Pool* pool) { return pool->bank.id == delivery.bank_id; });
+  if (granted == end || delivery.segment->size() < order.least_bytes) {
     lock.unlock();
     Fail(Code::kInternal, "mtierd granted what was not asked for. Install matching versions");
   }
-  note_refusals(granted);
-  blocks_.AddSegment((*granted)->index, std::move(delivery.segment));
-  return blocks_.Cut((*granted)->index, size);
+  delivery.segment->ChargeTo((*granted)->limits.wiring);
+  return granted;
+}
+
+BlockId Arena::AllocateSolo(const Request& request) {
+  CheckSize(request.size);
+  Supplier::Order order{.epoch = supplier_.Epoch(),
+                        .least_bytes = Blocks::Footprint(request.size),
+                        .device = request.device};
+  const Chain chain = FetchChain(request.bank, request.device, order.epoch);
+  Lock lock(mutex_);
+  order.bank_id = chain.front()->bank.id;
+  order.overflow_limit = chain.size() - 1;
+  lock.unlock();
+  Supplier::Delivery delivery = supplier_.Deliver(order);
+  const Pool* pool = *Granted(chain.begin(), chain.end(), order, delivery, lock);
+  return blocks_.AddSolo(pool->index, std::move(delivery.segment), request.size);
+}
+
+BlockId Arena::AdoptSolo(const Supplier::Bank& bank, std::unique_ptr<Segment> segment,
+                         uint64_t size) {
+  const Lock lock(mutex_);
+  Pool& pool = PoolOf(bank);
+  segment->ChargeTo(pool.limits.wiring);
+  return blocks_.AddSolo(pool.index, std::move(segment), size);
 }
 
 // False if asking again can do no better.
@@ -140,7 +205,8 @@ bool Arena::AwaitRoom(const Chain& chain, uint64_t size, Deadline deadline) {
     lock.unlock();
     const auto oldest = std::find_if(waits.begin(), waits.end(),
                                      [](const auto& wait) { return !wait.transfer->ended(); });
-    if (oldest != waits.end()) oldest->transfer->Await(Clock::now() + kLookAgain);
+    if (oldest != waits.end())
+      oldest->transfer->Await(std::min(deadline, Clock::now() + kLookAgain));
     lock.lock();
     Collect(lock);
   }
@@ -184,7 +250,7 @@ Arena::Pool& Arena::PoolOf(const Supplier::Bank& bank) {
     return !known.abandoned && known.bank.name == bank.name && known.bank.kind == bank.kind;
   });
   if (pool == pools_.end()) {
-    pools_.emplace_back().index = blocks_.AddPool();
+    pools_.emplace_back(blocks_.AddPool(), limits_.wiring);
     pool = pools_.end() - 1;
   }
   pool->bank = bank;
@@ -198,45 +264,6 @@ void Arena::AbandonLost() {
     pool.abandoned = true;
     routes_.clear();
   }
-}
-
-uint32_t Arena::BankId(std::string_view text) {
-  Lock lock(mutex_);
-  if (const Chain* known = KnownChain(text, kHost)) return known->front()->bank.id;
-  lock.unlock();
-  const Chain chain = FetchChain(text, kHost, supplier_.Epoch());
-  lock.lock();
-  return chain.front()->bank.id;
-}
-
-std::map<uint32_t, Blocks::Usage> Arena::Usage() {
-  const Lock lock(mutex_);
-  std::map<uint32_t, Blocks::Usage> banks;
-  for (const Pool& pool : pools_) banks[pool.bank.id] += blocks_.usage(pool.index);
-  return banks;
-}
-
-void Arena::Trim(const std::vector<uint32_t>& bank_ids) {
-  const Deadline deadline = Clock::now() + kTrimWait;
-  const auto named = [&](Blocks::Pool pool) {
-    return std::find(bank_ids.begin(), bank_ids.end(), pools_[pool].bank.id) != bank_ids.end();
-  };
-  const auto release = [&] {
-    const std::lock_guard turn(trimming_);
-    std::vector<std::vector<std::unique_ptr<Segment>>> empty;  // destroyed after the lock
-    Lock lock(mutex_);
-    Collect(lock);
-    for (const Pool& pool : pools_) {
-      if (named(pool.index)) empty.push_back(blocks_.TakeEmpty(pool.index));
-    }
-    std::vector<Blocks::Wait> waits = blocks_.Waits();
-    std::erase_if(waits,
-                  [&](const auto& wait) { return !wait.frees_segment || !named(wait.pool); });
-    return waits;
-  };
-  const std::vector<Blocks::Wait> waits = release();
-  for (const Blocks::Wait& wait : waits) wait.transfer->Await(deadline);
-  if (!waits.empty()) release();
 }
 
 std::vector<TransferPtr> Arena::Unfinished() {

@@ -5,8 +5,10 @@
 // may answer a lease only after this client, too, has answered its request to trim.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -18,6 +20,7 @@
 #include "client/arena/blocks.h"
 #include "client/arena/supplier.h"
 #include "client/engines/engine.h"
+#include "common/protocol.h"
 #include "mtier/mtier.h"
 
 namespace mtier::client {
@@ -29,6 +32,21 @@ class Arena {
     std::string_view bank;  // "" for the daemon's choice
     uint64_t size = 0;
     int device = kHost;
+    /// Only to lease and keep room: in the bank itself, no more than is asked for, and under a
+    /// block whose size is 0.
+    bool reserve = false;
+  };
+
+  /// What Free leaves for Tidy to do.
+  enum class Leftover { kNone, kNow, kLater };
+
+  enum class Limit { kMemory, kCache, kWired };
+
+  struct Figures : Blocks::Usage {
+    uint64_t wired_bytes = 0;
+    uint64_t memory_limit = 0;
+    uint64_t cache_limit = 0;
+    uint64_t wired_limit = 0;
   };
 
   struct Place {
@@ -36,6 +54,7 @@ class Arena {
     uint64_t offset = 0;
     uint64_t size = 0;
     uint32_t bank_id = 0;
+    bool solo = false;
   };
 
   /// A full bank waits up to `patience` for blocks that were freed while still in use.
@@ -45,20 +64,33 @@ class Arena {
   /// kNoBlock if the daemon would have to be asked.
   BlockId AllocateCached(const Request& request);
   BlockId Allocate(const Request& request);
-  /// As Allocate, but in the bank itself, and leasing no more than is asked for.
-  BlockId AllocateExactly(const Request& request);
-  void Free(BlockId id, std::vector<TransferPtr> fences);
+  /// A block that is a whole segment, to be published.
+  BlockId AllocateSolo(const Request& request);
+  /// The same, for a segment that came another way.
+  BlockId AdoptSolo(const Supplier::Bank& bank, std::unique_ptr<Segment> segment, uint64_t size);
+  /// Ends a writable solo block whose transfers have ended, and hands over its segment.
+  std::unique_ptr<Segment> SurrenderSolo(BlockId id);
+  Leftover Free(BlockId id, std::vector<TransferPtr> fences);
   Place Locate(BlockId id);
 
   /// Submits the spans to `engine`, ordered after each block's earlier transfers.
   TransferPtr Submit(Engine& engine, std::span<const mtier_span> spans, Batch& batch);
 
-  /// The number of the bank that `text` means.
-  uint32_t BankId(std::string_view text);
+  /// A bank as in Request, or with no value all of them.
+  using Scope = std::optional<std::string_view>;
+  Figures Usage(Scope scope);
+  void ResetPeak(Scope scope);
+  /// Returns the limit before. Tidy applies a cache limit to what is cached already.
+  uint64_t SetLimit(Scope scope, Limit limit, uint64_t bytes);
   /// By bank number.
-  std::map<uint32_t, Blocks::Usage> Usage();
+  std::map<uint32_t, uint64_t> ActiveBytes();
+
   /// Gives up the empty segments of these banks, and those that become empty in a moment.
   void Trim(const std::vector<uint32_t>& bank_ids);
+  void ClearCache(Scope scope);
+  /// Gives up the segments of freed solo blocks, and cached ones over a limit. Returns whether
+  /// there may be more to give up once some transfer has ended.
+  bool Tidy();
   /// Stops cutting blocks from segments that have gone with the daemon.
   void AbandonLost();
   std::vector<TransferPtr> Unfinished();
@@ -66,8 +98,18 @@ class Arena {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // Of one bank, or of all.
+  struct Limits {
+    explicit Limits(Wiring* parent) : wiring(parent) {}
+    uint64_t memory = kMaxBytes;
+    uint64_t cache = kMaxBytes;
+    Wiring wiring;
+  };
+
   struct Pool {
-    Blocks::Pool index = 0;
+    Pool(Blocks::Pool own, Wiring& total) : index(own), limits(&total) {}
+    const Blocks::Pool index;
+    Limits limits;
     Supplier::Bank bank;
     bool abandoned = false;
     // Pieces this large were refused just now, and go to an overflow bank without asking again.
@@ -86,9 +128,20 @@ class Arena {
   const Chain* KnownChain(std::string_view text, int device) const;
   Chain FetchChain(std::string_view text, int device, uint64_t epoch);
   Pool& PoolOf(const Supplier::Bank& bank);
-  BlockId CutCached(const Chain& chain, uint64_t size);
-  BlockId Obtain(const Request& request, bool exactly);
-  BlockId CutOrLease(const Chain& chain, Supplier::Order order, uint64_t size);
+  Pool* PoolFor(Lock& lock, Scope scope);
+  void CheckLimit(const Pool& pool, const Request& request) const;
+  BlockId Cut(const Pool& pool, const Request& request);
+  BlockId CutCached(const Chain& chain, const Request& request);
+  BlockId Obtain(const Request& request);
+  uint64_t PreferredSize(const Chain& chain);
+  BlockId CutOrLease(const Chain& chain, Supplier::Order order, const Request& request);
+  Chain::const_iterator Granted(Chain::const_iterator begin, Chain::const_iterator end,
+                                const Supplier::Order& order, Supplier::Delivery& delivery,
+                                Lock& lock);
+  std::vector<Blocks::Wait> Release(const std::function<bool(const Pool&)>& trim);
+  bool LimitsCache(const Pool& pool) const {
+    return std::min(pool.limits.cache, limits_.cache) < kMaxBytes;
+  }
   bool AwaitRoom(const Chain& chain, uint64_t size, Deadline deadline);
   void Collect(Lock& lock);
   void Claim(std::span<const mtier_span> spans, Batch& batch);
@@ -101,8 +154,9 @@ class Arena {
   std::mutex trimming_;
   std::mutex mutex_;
   std::condition_variable unclaimed_;
-  Blocks blocks_;
+  Limits limits_{nullptr};
   std::deque<Pool> pools_;  // by index
+  Blocks blocks_;           // after the limits that its segments count against
   std::vector<Route> routes_;
   uint64_t routes_epoch_ = 0;
 };

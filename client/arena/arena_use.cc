@@ -16,17 +16,32 @@ void Add(std::vector<TransferPtr>& list, const TransferPtr& transfer) {
 
 }  // namespace
 
-void Arena::Free(BlockId id, std::vector<TransferPtr> fences) {
+Arena::Leftover Arena::Free(BlockId id, std::vector<TransferPtr> fences) {
   Lock lock(mutex_);
   unclaimed_.wait(lock, [&] { return !blocks_.Find(id).claimed; });
-  blocks_.Free(id, std::move(fences));
+  const Blocks::Held& held = *blocks_.Find(id).held;
+  const bool surplus = held.live_blocks == 1 && (held.solo || LimitsCache(pools_[held.pool]));
+  const bool behind_others = held.retiring_blocks > 0;
+  const bool retires = blocks_.Free(id, std::move(fences));
+  if (!surplus) return Leftover::kNone;
+  return retires || behind_others ? Leftover::kLater : Leftover::kNow;
+}
+
+std::unique_ptr<Segment> Arena::SurrenderSolo(BlockId id) {
+  const Lock lock(mutex_);
+  const Blocks::Block& block = blocks_.Find(id);
+  if (block.claimed || (block.last && !block.last->ended())) {
+    Fail(Code::kInvalidArgument, "another thread is using the block. Let it finish first");
+  }
+  blocks_.Free(id, {});
+  return blocks_.TakeLastSpent();
 }
 
 Arena::Place Arena::Locate(BlockId id) {
   const Lock lock(mutex_);
   const Blocks::Block& block = blocks_.Find(id);
   return {block.held->segment.get(), blocks_.Offset(id), block.size,
-          pools_[block.held->pool].bank.id};
+          pools_[block.held->pool].bank.id, block.held->solo};
 }
 
 TransferPtr Arena::Submit(Engine& engine, std::span<const mtier_span> spans, Batch& batch) {
@@ -58,6 +73,9 @@ void Arena::Claim(std::span<const mtier_span> spans, Batch& batch) {
     }
     if (span.length > 0 && span.pointer == nullptr) {
       Fail(Code::kInvalidArgument, "a span of {} bytes has a null pointer", span.length);
+    }
+    if (batch.direction == Direction::kWrite && block.held->segment->read_only()) {
+      Fail(Code::kPermission, "a share cannot be written. Publish a new version instead");
     }
     if (block.last && !block.last->ended()) Add(batch.after, block.last);
     const bool replaces = batch.direction == Direction::kWrite && span.length == block.size;

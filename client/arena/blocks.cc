@@ -37,25 +37,60 @@ Blocks::Pool Blocks::AddPool() {
   return heap_.AddPool();
 }
 
-void Blocks::AddSegment(Pool pool, std::unique_ptr<Segment> segment) {
-  const uint64_t size = segment->size();
-  held_[heap_.AddRange(pool, size)] = {std::move(segment), pool};
-  usage_[pool].leased_bytes += size;
-  ++usage_[pool].leases_taken;
+template <typename Change>
+void Blocks::Count(const Held& held, const Change& change) {
+  if (held.solo) return;
+  change(usage_[held.pool]);
+  change(total_);
 }
 
-std::vector<std::unique_ptr<Segment>> Blocks::TakeEmpty(Pool pool) {
-  std::vector<std::unique_ptr<Segment>> empty;
-  for (auto at = held_.begin(); at != held_.end();) {
-    if (at->second.pool != pool || !heap_.RangeIsFree(at->first)) {
-      ++at;
-      continue;
+void Blocks::AddSegment(Pool pool, std::unique_ptr<Segment> segment) {
+  const uint64_t size = segment->size();
+  const Held& held = held_[heap_.AddRange(pool, size)] = {std::move(segment), pool};
+  Count(held, [size](Usage& usage) {
+    usage.leased_bytes += size;
+    usage.cached_bytes += size;
+    ++usage.leases_taken;
+  });
+}
+
+BlockId Blocks::AddSolo(Pool pool, std::unique_ptr<Segment> segment, uint64_t size) {
+  const uint64_t room = Footprint(segment->size());
+  const Heap::Index index = heap_.AddRange(pool, room);
+  return Occupy(index, held_[index] = {std::move(segment), pool, true}, size, room);
+}
+
+void Blocks::TakeEmpty(std::optional<Pool> pool, uint64_t keep, Segments& taken) {
+  if (usage(pool).cached_bytes <= keep) return;
+  std::vector<std::pair<uint64_t, Heap::Index>> empty;
+  for (const auto& [range, held] : held_) {
+    if (held.empty() && held.pool == pool.value_or(held.pool)) {
+      empty.emplace_back(held.segment->size(), range);
     }
-    usage_[pool].leased_bytes -= empty.emplace_back(std::move(at->second.segment))->size();
-    heap_.RemoveFreeRange(at->first);
-    at = held_.erase(at);
   }
-  return empty;
+  std::sort(empty.begin(), empty.end());
+  for (; usage(pool).cached_bytes > keep; empty.pop_back()) {
+    const uint64_t size = empty.back().first;
+    const auto held = held_.find(empty.back().second);
+    taken.push_back(std::move(held->second.segment));
+    Count(held->second, [size](Usage& usage) {
+      usage.leased_bytes -= size;
+      usage.cached_bytes -= size;
+    });
+    heap_.RemoveFreeRange(held->first);
+    held_.erase(held);
+  }
+}
+
+std::unique_ptr<Segment> Blocks::TakeLastSpent() {
+  std::unique_ptr<Segment> segment = std::move(spent_.back());
+  spent_.pop_back();
+  return segment;
+}
+
+void Blocks::ResetPeak(std::optional<Pool> pool) {
+  Usage& own = pool ? usage_[*pool] : total_;
+  own.peak_bytes = own.active_bytes;
 }
 
 bool Blocks::HasLost(Pool pool) const {
@@ -68,23 +103,44 @@ bool Blocks::Fits(Pool pool, uint64_t size) const {
   return heap_.Find(pool, Footprint(size)) != Heap::kNone;
 }
 
-BlockId Blocks::Cut(Pool pool, uint64_t size) {
-  const Heap::Index index = heap_.Find(pool, Footprint(size));
+BlockId Blocks::Cut(Pool pool, uint64_t size, uint64_t room) {
+  const Heap::Index index = heap_.Find(pool, Footprint(room));
   if (index == Heap::kNone) return kNoBlock;
-  if (count_ == kMaxBlocks) {
+  if (count_ >= kMaxBlocks) {
     Fail(Code::kOutOfMemory, "this client is at the limit of {} blocks. Free some, or use larger",
          kMaxBlocks);
   }
+  return Occupy(index, held_.find(heap_.range(index))->second, size, Footprint(room));
+}
+
+BlockId Blocks::Occupy(Heap::Index index, Held& held, uint64_t size, uint64_t room) {
   if (index >= blocks_.size()) blocks_.resize(heap_.index_limit());
-  heap_.Take(index, Footprint(size));
+  heap_.Take(index, room);
   Block& block = blocks_[index];
   block.live = true;
   block.size = size;
-  block.held = &held_.find(heap_.range(index))->second;
-  ++block.held->live_blocks;
-  usage_[pool].active_bytes += size;
+  block.held = &held;
+  Count(held, [size, uncached = held.empty() ? held.segment->size() : 0](Usage& usage) {
+    usage.active_bytes += size;
+    usage.peak_bytes = std::max(usage.peak_bytes, usage.active_bytes);
+    usage.cached_bytes -= uncached;
+  });
+  ++held.live_blocks;
   ++count_;
   return IdOf(index);
+}
+
+// The block is no longer counted in its segment.
+void Blocks::Vacate(Heap::Index index) {
+  Held& held = *blocks_[index].held;
+  heap_.Free(index);
+  --count_;
+  if (!held.empty()) return;
+  Count(held, [&held](Usage& usage) { usage.cached_bytes += held.segment->size(); });
+  if (!held.solo) return;
+  spent_.push_back(std::move(held.segment));
+  heap_.RemoveFreeRange(index);
+  held_.erase(index);
 }
 
 Blocks::Block& Blocks::Find(BlockId id) {
@@ -103,22 +159,20 @@ void Blocks::Refuse(BlockId id) const {
        id);
 }
 
-void Blocks::Free(BlockId id, std::vector<TransferPtr> fences) {
+bool Blocks::Free(BlockId id, std::vector<TransferPtr> fences) {
   const Heap::Index index = IndexOf(id);
   Block& block = blocks_[index];
   if (Pending(block.last)) fences.push_back(block.last);
-  if (fences.empty()) {
-    heap_.Free(index);
-    --count_;
-  } else {
-    retiring_.push_back({index, std::move(fences)});
-  }
+  const bool retires = !fences.empty();
+  if (retires) retiring_.push_back({index, std::move(fences)});
   block.live = false;
   ++block.serial;
   block.last.reset();
   block.write.reset();
+  Count(*block.held, [&block](Usage& usage) { usage.active_bytes -= block.size; });
   --block.held->live_blocks;
-  usage_[block.held->pool].active_bytes -= block.size;
+  retires ? void(++block.held->retiring_blocks) : Vacate(index);
+  return retires;
 }
 
 std::vector<Blocks::Wait> Blocks::Waits() const {
@@ -126,7 +180,7 @@ std::vector<Blocks::Wait> Blocks::Waits() const {
   for (const Retiring& retiring : retiring_) {
     const Held& held = *blocks_[retiring.index].held;
     for (const TransferPtr& transfer : retiring.waits) {
-      waits.push_back({transfer, held.pool, held.live_blocks == 0});
+      waits.push_back({transfer, held.pool, held.live_blocks == 0, held.solo});
     }
   }
   return waits;
@@ -135,8 +189,8 @@ std::vector<Blocks::Wait> Blocks::Waits() const {
 void Blocks::Sweep() {
   std::erase_if(retiring_, [this](const Retiring& retiring) {
     if (std::any_of(retiring.waits.begin(), retiring.waits.end(), Pending)) return false;
-    heap_.Free(retiring.index);
-    --count_;
+    --blocks_[retiring.index].held->retiring_blocks;
+    Vacate(retiring.index);
     return true;
   });
 }

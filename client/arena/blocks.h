@@ -11,6 +11,8 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "client/arena/heap.h"
@@ -28,22 +30,24 @@ class Blocks {
 
   struct Usage {
     uint64_t active_bytes = 0;
+    uint64_t peak_bytes = 0;
     uint64_t leased_bytes = 0;
+    uint64_t cached_bytes = 0;  // of empty segments
     uint64_t leases_taken = 0;
-
-    Usage& operator+=(const Usage& other) {
-      active_bytes += other.active_bytes;
-      leased_bytes += other.leased_bytes;
-      leases_taken += other.leases_taken;
-      return *this;
-    }
   };
 
   struct Held {
     std::unique_ptr<Segment> segment;
     Pool pool = 0;
+    /// It is all one block, a share's, is not counted in Usage, and ends with that block.
+    bool solo = false;
     uint64_t live_blocks = 0;
+    uint64_t retiring_blocks = 0;
+
+    bool empty() const { return live_blocks + retiring_blocks == 0; }
   };
+
+  using Segments = std::vector<std::unique_ptr<Segment>>;
 
   struct Block {
     uint32_t serial = 0;  // tells this block from earlier ones with its index
@@ -62,24 +66,35 @@ class Blocks {
 
   Pool AddPool();
   void AddSegment(Pool pool, std::unique_ptr<Segment> segment);
-  /// The segments of `pool` that hold nothing, no longer counted.
-  std::vector<std::unique_ptr<Segment>> TakeEmpty(Pool pool);
+  /// Makes the whole segment one block.
+  BlockId AddSolo(Pool pool, std::unique_ptr<Segment> segment, uint64_t size);
+  /// Moves segments that hold nothing to `taken`, the largest first, until `pool`, or without one
+  /// all pools together, cache at most `keep` bytes.
+  void TakeEmpty(std::optional<Pool> pool, uint64_t keep, Segments& taken);
+  /// The segments of solo blocks that have become free.
+  Segments TakeSpent() { return std::exchange(spent_, {}); }
+  std::unique_ptr<Segment> TakeLastSpent();
   bool HasLost(Pool pool) const;
-  const Usage& usage(Pool pool) const { return usage_[pool]; }
+
+  /// Without a pool, of all.
+  const Usage& usage(std::optional<Pool> pool) const { return pool ? usage_[*pool] : total_; }
+  void ResetPeak(std::optional<Pool> pool);
 
   bool Fits(Pool pool, uint64_t size) const;
-  /// kNoBlock if nothing fits.
-  BlockId Cut(Pool pool, uint64_t size);
+  /// A block of `size` bytes with `room` for at least that many; kNoBlock if nothing fits.
+  BlockId Cut(Pool pool, uint64_t size, uint64_t room);
   /// Throws Failure unless the block is live. The reference holds until the next Cut.
   Block& Find(BlockId id);
   uint64_t Offset(BlockId id) const { return heap_.offset(IndexOf(id)); }
   /// The block is live and unclaimed. It becomes free after its transfers and `fences`.
-  void Free(BlockId id, std::vector<TransferPtr> fences);
+  /// Returns whether it must wait for any.
+  bool Free(BlockId id, std::vector<TransferPtr> fences);
 
   struct Wait {
     TransferPtr transfer;
     Pool pool;
     bool frees_segment;  // no live block shares its segment
+    bool solo;
   };
   /// What retiring blocks wait for, oldest first.
   std::vector<Wait> Waits() const;
@@ -98,6 +113,10 @@ class Blocks {
 
   static Heap::Index IndexOf(BlockId id);
   BlockId IdOf(Heap::Index index) const;
+  BlockId Occupy(Heap::Index index, Held& held, uint64_t size, uint64_t room);
+  void Vacate(Heap::Index index);
+  template <typename Change>
+  void Count(const Held& held, const Change& change);
   [[noreturn]] void Refuse(BlockId id) const;
 
   const uint64_t owner_;
@@ -105,6 +124,8 @@ class Blocks {
   std::vector<Block> blocks_;         // by the heap's index
   std::map<Heap::Index, Held> held_;  // by its range
   std::vector<Usage> usage_;
+  Usage total_;
+  Segments spent_;
   std::deque<Retiring> retiring_;
   size_t count_ = 0;
 };

@@ -13,6 +13,8 @@ namespace mtier::client {
 struct GpuFacts {
   std::string uuid;
   std::optional<uint32_t> numa_node;  // the nearest
+  std::string name;
+  uint64_t memory_bytes = 0;
 };
 
 GpuFacts DescribeGpu(int device);
@@ -24,7 +26,8 @@ class Pinning {
   virtual Extent Reach(int device, uint64_t offset) = 0;
 };
 
-std::unique_ptr<Pinning> Pin(std::byte* memory, uint64_t size, int device);
+/// Null for read-only memory where the driver cannot pin that.
+std::unique_ptr<Pinning> Pin(std::byte* memory, uint64_t size, int device, Access access);
 
 /// What the daemon gave for a segment of a gpu bank.
 struct GpuHandle {
@@ -33,6 +36,7 @@ struct GpuHandle {
   int descriptor = -1;  // not consumed
   std::string_view bytes;
   std::string_view gpu_uuid;
+  Access access = Access::kWritable;
 };
 
 /// Maps it for `device`, or with kHost for whichever GPU serves best.

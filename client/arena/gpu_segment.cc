@@ -57,8 +57,10 @@ class GpuSegment : public Segment {
   }
 
  protected:
-  GpuSegment(std::shared_ptr<Lease> lease, uint64_t size, std::string_view gpu_uuid, int user)
-      : Segment(std::move(lease), size), gpu_(FormatGpuUuid(gpu_uuid)), user_(user) {}
+  GpuSegment(std::shared_ptr<Lease> lease, uint64_t size, const GpuHandle& handle, int user)
+      : Segment(std::move(lease), size, handle.access),
+        gpu_(FormatGpuUuid(handle.gpu_uuid)),
+        user_(user) {}
 
   /// Gives `device`, which is current, access, and returns the segment's address there.
   virtual CUdeviceptr Admit(int device) = 0;
@@ -125,8 +127,7 @@ class VmmSegment final : public GpuSegment {
  public:
   VmmSegment(std::shared_ptr<Lease> lease, uint64_t size, const GpuHandle& handle, int user,
              int owner)
-      : GpuSegment(std::move(lease), size, handle.gpu_uuid, user),
-        mapping_(Import(handle), size, user) {
+      : GpuSegment(std::move(lease), size, handle, user), mapping_(Import(handle), size, user) {
     MappedAt(Reach(user, 0).address, owner);
   }
 
@@ -153,8 +154,9 @@ class VmmSegment final : public GpuSegment {
   }
 
   CUdeviceptr Admit(int device) override {
-    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device},
-                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUmemAccessDesc access{
+        {CU_MEM_LOCATION_TYPE_DEVICE, device},
+        read_only() ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CheckAccess(Api().MemSetAccess(mapping_.address(), size(), &access, 1), device);
     return mapping_.address();
   }
@@ -166,7 +168,7 @@ class VmmSegment final : public GpuSegment {
 class IpcSegment final : public GpuSegment {
  public:
   IpcSegment(std::shared_ptr<Lease> lease, uint64_t size, const GpuHandle& handle, int user)
-      : GpuSegment(std::move(lease), size, handle.gpu_uuid, user),
+      : GpuSegment(std::move(lease), size, handle, user),
         handle_(FromBytes<CUipcMemHandle>(handle.bytes)) {
     EndsWithDaemon();
     MappedAt(Reach(user, 0).address, user);
@@ -201,7 +203,14 @@ std::optional<uint32_t> NearestNode(int device) {
 
 }  // namespace
 
-GpuFacts DescribeGpu(int device) { return {cuda::DeviceUuid(device), NearestNode(device)}; }
+GpuFacts DescribeGpu(int device) {
+  GpuFacts facts = {cuda::DeviceUuid(device), NearestNode(device)};
+  std::array<char, 256> name{};
+  Check(Api().DeviceGetName(name.data(), name.size() - 1, device), "read the GPU's name");
+  Check(Api().DeviceTotalMem(&facts.memory_bytes, device), "read the GPU's memory size");
+  facts.name = name.data();
+  return facts;
+}
 
 std::unique_ptr<Segment> MapGpuSegment(std::shared_ptr<Lease> lease, uint64_t size,
                                        const GpuHandle& handle, int device) {

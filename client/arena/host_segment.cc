@@ -11,56 +11,115 @@
 namespace mtier::client {
 namespace {
 
-std::unique_ptr<Mapping> MapForThisProcess(const PrivateFd& memfd, uint64_t size) {
+std::unique_ptr<Mapping> MapForThisProcess(const PrivateFd& memfd, uint64_t size, Access access) {
   const NoFork no_fork;
-  auto mapping = std::make_unique<Mapping>(memfd.get(), size);
+  auto mapping = std::make_unique<Mapping>(
+      memfd.get(), size,
+      access == Access::kReadOnly ? Mapping::Access::kReadOnly : Mapping::Access::kWritable);
   madvise(mapping->data(), size, MADV_DONTFORK);
   return mapping;
 }
 
-class HostSegment final : public Segment {
- public:
-  HostSegment(std::shared_ptr<Lease> lease, uint64_t size, PrivateFd memfd)
-      : Segment(std::move(lease), size),
-        memfd_(std::move(memfd)),
-        mapping_(MapForThisProcess(memfd_, size)) {
-    MappedAt(reinterpret_cast<uintptr_t>(mapping_->data()), kHost);
-    // Shared memory mapped for reading is writable too, and the kernel maps it many pages a fault.
-    // Where this is refused, the first copy takes the faults instead.
-    madvise(mapping_->data(), size, MADV_POPULATE_READ);
-  }
-  ~HostSegment() override { memfd_.CopyToChildren(nullptr, 0); }
+// Shared memory mapped for reading is writable too, and the kernel maps it many pages a fault.
+// Where this is refused, the first use takes the faults instead.
+void Populate(const Mapping& mapping) {
+  madvise(mapping.data(), mapping.size(), MADV_POPULATE_READ);
+}
 
-  Extent Reach(int device, uint64_t offset) override {
+class HostSegment : public Segment {
+ public:
+  ~HostSegment() override {
+    if (pinning_) wiring().Give(size());
+  }
+
+  Extent Reach(int device, uint64_t offset) final {
     const std::lock_guard lock(mutex_);
-    if (!pinning_) pinning_ = Pin(host(), size(), device);
-    return pinning_->Reach(device, offset);
+    if (!pinning_ && pinnable_ && wiring().Take(size())) PinFor(device);
+    if (pinning_) return pinning_->Reach(device, offset);
+    return {address() + offset, size() - offset, true};
   }
 
   void CopyWithHost(Direction direction, uint64_t offset, std::byte* pointer,
-                    uint64_t length) override {
+                    uint64_t length) final {
     std::byte* own = host() + offset;
     const bool write = direction == Direction::kWrite;
     std::memcpy(write ? own : pointer, write ? pointer : own, length);
   }
 
-  void Expose() override {
+ protected:
+  HostSegment(std::shared_ptr<Lease> lease, uint64_t size, Access access, const PrivateFd& memfd)
+      : Segment(std::move(lease), size, access), mapping_(MapForThisProcess(memfd, size, access)) {
+    MappedAt(reinterpret_cast<uintptr_t>(mapping_->data()), kHost);
+  }
+
+  const Mapping& mapping() const { return *mapping_; }
+
+ private:
+  void PinFor(int device) {
+    try {
+      pinning_ = Pin(host(), size(), device, read_only() ? Access::kReadOnly : Access::kWritable);
+    } catch (...) {
+      wiring().Give(size());
+      throw;
+    }
+    pinnable_ = pinning_ != nullptr;
+    if (!pinnable_) wiring().Give(size());
+  }
+
+  std::unique_ptr<Mapping> mapping_;
+  std::mutex mutex_;
+  std::unique_ptr<Pinning> pinning_;
+  bool pinnable_ = true;
+};
+
+class LeasedSegment final : public HostSegment {
+ public:
+  LeasedSegment(std::shared_ptr<Lease> lease, uint64_t size, PrivateFd memfd)
+      : HostSegment(std::move(lease), size, Access::kWritable, memfd), memfd_(std::move(memfd)) {
+    Populate(mapping());
+  }
+  ~LeasedSegment() override { memfd_.CopyToChildren(nullptr, 0); }
+
+  std::byte* Expose() override {
     std::call_once(exposed_, [this] { memfd_.CopyToChildren(host(), size()); });
+    return host();
   }
 
  private:
   PrivateFd memfd_;  // kept so that a child can map it privately
-  std::unique_ptr<Mapping> mapping_;
   std::once_flag exposed_;
-  std::mutex mutex_;
-  std::unique_ptr<Pinning> pinning_;
+};
+
+// Mapped twice. The program's view is copy-on-write, so that a stray write neither kills it nor
+// reaches anyone else. Pinning that would copy every page, so transfers use a read-only mapping.
+class SealedSegment final : public HostSegment {
+ public:
+  SealedSegment(std::shared_ptr<Lease> lease, uint64_t size, const PrivateFd& memfd)
+      : HostSegment(std::move(lease), size, Access::kReadOnly, memfd),
+        view_(memfd.get(), size, Mapping::Access::kCopyOnWrite) {
+    madvise(view_.data(), size, MADV_DONTFORK);
+  }
+
+  std::byte* Expose() override {
+    std::call_once(exposed_, [this] {
+      madvise(view_.data(), size(), MADV_DOFORK);
+      Populate(view_);
+    });
+    return view_.data();
+  }
+
+ private:
+  Mapping view_;
+  std::once_flag exposed_;
 };
 
 }  // namespace
 
-std::unique_ptr<Segment> MapHostSegment(std::shared_ptr<Lease> lease, uint64_t size,
+std::unique_ptr<Segment> MapHostSegment(std::shared_ptr<Lease> lease, uint64_t size, Access access,
                                         PrivateFd memfd) {
-  return std::make_unique<HostSegment>(std::move(lease), size, std::move(memfd));
+  if (access == Access::kReadOnly)
+    return std::make_unique<SealedSegment>(std::move(lease), size, memfd);
+  return std::make_unique<LeasedSegment>(std::move(lease), size, std::move(memfd));
 }
 
 }  // namespace mtier::client

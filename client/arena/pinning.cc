@@ -25,12 +25,11 @@ class Registrations final : public Pinning {
     });
   }
 
-  void Register(uint64_t size) {
+  void Register(uint64_t size, unsigned flags) {
     const cuda::DeviceScope scope(device_);
     for (uint64_t offset = 0, step = size; offset < size;) {
       const uint64_t length = std::min(step, size - offset);
-      const CUresult result = Api().MemHostRegister(
-          memory_ + offset, length, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+      const CUresult result = Api().MemHostRegister(memory_ + offset, length, flags);
       const bool too_large =
           result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_OUT_OF_MEMORY;
       if (too_large && length > kHugePageBytes) {
@@ -71,9 +70,21 @@ class Registrations final : public Pinning {
 
 }  // namespace
 
-std::unique_ptr<Pinning> Pin(std::byte* memory, uint64_t size, int device) {
+std::unique_ptr<Pinning> Pin(std::byte* memory, uint64_t size, int device, Access access) {
+  unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+  if (access == Access::kReadOnly) {
+    if (cuda::Attribute(device, CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) != 1)
+      return nullptr;
+    flags |= CU_MEMHOSTREGISTER_READ_ONLY;
+  }
   auto pinning = std::make_unique<Registrations>(memory, device);
-  pinning->Register(size);
+  try {
+    pinning->Register(size, flags);
+  } catch (const Failure&) {
+    // Some platforms claim the support and then refuse.
+    if (access == Access::kReadOnly) return nullptr;
+    throw;
+  }
   return pinning;
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 
+#include "client/arena/wiring.h"
 #include "client/engines/transfer.h"
 
 namespace mtier::client {
@@ -30,7 +31,12 @@ class Lease {
 struct Extent {
   uint64_t address = 0;
   uint64_t length = 0;
+  /// Host memory that is not pinned: the driver can copy it, slowly, and no kernel can use it.
+  bool pageable = false;
 };
+
+/// A share's segment can only be read.
+enum class Access { kWritable, kReadOnly };
 
 /// Thread-safe. Destroying it unmaps the memory and then ends the lease, which may be slow.
 class Segment {
@@ -38,6 +44,8 @@ class Segment {
   virtual ~Segment() = default;
 
   uint64_t size() const { return size_; }
+  bool read_only() const { return access_ == Access::kReadOnly; }
+  const std::shared_ptr<Lease>& lease() const { return lease_; }
   /// Where it is mapped, and whose address that is.
   uint64_t address() const { return address_; }
   int device() const { return device_; }
@@ -51,8 +59,11 @@ class Segment {
   /// Copies to or from host memory, and returns when that is done.
   virtual void CopyWithHost(Direction direction, uint64_t offset, std::byte* pointer,
                             uint64_t length) = 0;
-  /// The program is about to be given an address in it.
-  virtual void Expose() {}
+  /// Where the program itself may use it with the CPU; null if nowhere.
+  virtual std::byte* Expose() { return nullptr; }
+
+  /// Before any use: what its pinned bytes count against. That must outlive it.
+  void ChargeTo(Wiring& wiring) { wiring_ = &wiring; }
 
   /// Empty unless the memory goes with the daemon. What is copied after that is undefined, so an
   /// engine asks both before and after.
@@ -63,7 +74,10 @@ class Segment {
   }
 
  protected:
-  Segment(std::shared_ptr<Lease> lease, uint64_t size) : lease_(std::move(lease)), size_(size) {}
+  Segment(std::shared_ptr<Lease> lease, uint64_t size, Access access = Access::kWritable)
+      : lease_(std::move(lease)), size_(size), access_(access) {}
+
+  Wiring& wiring() const { return *wiring_; }
 
   /// Each once, from the constructor.
   void EndsWithDaemon() { watch_ = lease_->Watch(); }
@@ -76,6 +90,8 @@ class Segment {
   std::shared_ptr<Lease> lease_;
   DaemonWatch watch_;
   uint64_t size_;
+  Access access_;
+  Wiring* wiring_ = nullptr;
   uint64_t address_ = 0;
   int device_ = kHost;
 };

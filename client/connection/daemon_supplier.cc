@@ -27,12 +27,21 @@ class DaemonLease final : public Lease {
     };
   }
 
+  uint64_t id() const { return id_; }
+  std::shared_ptr<Link> link() const { return link_.lock(); }
+
  private:
   std::weak_ptr<Link> link_;
   uint64_t id_;
 };
 
-void Accept(v1::LeaseRequest& request, bool fabric) {
+struct Grant {
+  const v1::LeaseResponse& response;
+  PrivateFd descriptor;
+};
+
+template <typename Request>
+void Accept(Request& request, bool fabric) {
   request.clear_accepted_handles();
   for (const auto type :
        {v1::HANDLE_TYPE_MEMFD, v1::HANDLE_TYPE_CUDA_FD, v1::HANDLE_TYPE_CUDA_IPC}) {
@@ -41,7 +50,8 @@ void Accept(v1::LeaseRequest& request, bool fabric) {
   if (fabric) request.add_accepted_handles(v1::HANDLE_TYPE_CUDA_FABRIC);
 }
 
-std::unique_ptr<Segment> Map(Link::Grant& grant, const std::shared_ptr<Lease>& lease, int device) {
+std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, int device,
+                             Access access) {
   const v1::LeaseResponse& response = grant.response;
   const v1::HandleType type = response.handle_type();
   // At the limit, the kernel delivers the packet and drops its descriptor.
@@ -51,13 +61,40 @@ std::unique_ptr<Segment> Map(Link::Grant& grant, const std::shared_ptr<Lease>& l
   // Closed before the lease can end, so that the daemon finds the segment unused.
   PrivateFd descriptor = std::move(grant.descriptor);
   if (type == v1::HANDLE_TYPE_MEMFD) {
-    return MapHostSegment(lease, response.size_bytes(), std::move(descriptor));
+    return MapHostSegment(lease, response.size_bytes(), access, std::move(descriptor));
   }
-  GpuHandle handle{
-      .descriptor = descriptor.get(), .bytes = response.handle(), .gpu_uuid = response.gpu_uuid()};
+  GpuHandle handle{.descriptor = descriptor.get(),
+                   .bytes = response.handle(),
+                   .gpu_uuid = response.gpu_uuid(),
+                   .access = access};
   if (type == v1::HANDLE_TYPE_CUDA_FABRIC) handle.type = GpuHandle::Type::kFabric;
   if (type == v1::HANDLE_TYPE_CUDA_IPC) handle.type = GpuHandle::Type::kIpc;
   return MapGpuSegment(lease, response.size_bytes(), handle, device);
+}
+
+// Completes `request`, has `ask` send it, and maps what that gives.
+template <typename Request>
+std::unique_ptr<Segment> AskAndMap(const std::shared_ptr<Link>& link, Request& request, int device,
+                                   Access access, const std::function<Grant()>& ask) {
+  request.set_lease_id(link->NewLeaseId());
+  if (device != kHost) request.set_gpu_uuid(DescribeGpu(device).uuid);
+  Accept(request, true);
+  Grant grant = ask();
+  const auto lease = std::make_shared<DaemonLease>(link, request.lease_id());
+  try {
+    return Map(grant, lease, device, access);
+  } catch (const Failure& refusal) {
+    if (grant.response.handle_type() != v1::HANDLE_TYPE_CUDA_FABRIC) throw;
+    // The daemon may have an IMEX channel that this process lacks. Asking again under the same id
+    // gives the same segment, as a descriptor if the bank has those too.
+    Accept(request, false);
+    try {
+      grant.descriptor = ask().descriptor;
+    } catch (const Failure&) {
+      throw refusal;
+    }
+  }
+  return Map(grant, lease, device, access);
 }
 
 }  // namespace
@@ -87,34 +124,46 @@ std::vector<Supplier::Bank> DaemonSupplier::FindBank(std::string_view text, int 
 }
 
 Supplier::Delivery DaemonSupplier::Deliver(const Order& order) {
-  const auto [link, epoch] = connection_.Get();
-  if (epoch != order.epoch) FailHungUp();
+  const Connection::Current current = connection_.Get();
+  if (current.epoch != order.epoch) FailHungUp();
   v1::LeaseRequest request;
-  request.set_lease_id(link->NewLeaseId());
   request.set_bank_id(order.bank_id);
   request.set_overflow_limit(order.overflow_limit);
   request.set_least_bytes(order.least_bytes);
   request.set_preferred_bytes(order.preferred_bytes);
-  if (order.device != kHost) request.set_gpu_uuid(DescribeGpu(order.device).uuid);
-  Accept(request, true);
+  const uint64_t bytes = std::max(order.least_bytes, order.preferred_bytes);
+  v1::LeaseResponse response;
+  auto segment = AskAndMap(current.link, request, order.device, Access::kWritable, [&] {
+    return Grant{response,
+                 current.link->Acquire("Lease", request.lease_id(), bytes, request, response)};
+  });
+  return {response.bank_id(), std::move(segment)};
+}
 
-  Link::Grant grant = link->Lease(request);
-  const uint32_t bank_id = grant.response.bank_id();
-  const auto lease = std::make_shared<DaemonLease>(link, request.lease_id());
-  try {
-    return {bank_id, Map(grant, lease, order.device)};
-  } catch (const Failure& refusal) {
-    if (grant.response.handle_type() != v1::HANDLE_TYPE_CUDA_FABRIC) throw;
-    // The daemon may have an IMEX channel that this process lacks. Asking again under the same id
-    // gives the same segment, as a descriptor if the bank has those too.
-    Accept(request, false);
-    try {
-      grant = link->Lease(request);
-    } catch (const Failure&) {
-      throw refusal;
-    }
-  }
-  return {bank_id, Map(grant, lease, order.device)};
+DaemonSupplier::Attachment DaemonSupplier::Attach(std::string_view name, int device) {
+  const std::shared_ptr<Link> link = connection_.Get().link;
+  v1::AttachRequest request;
+  request.set_name(std::string(name));
+  Attachment got;
+  v1::LeaseResponse granted;
+  got.segment = AskAndMap(link, request, device, Access::kReadOnly, [&] {
+    PrivateFd descriptor = link->Acquire("Attach", request.lease_id(), 0, request, got.response);
+    return Grant{granted = got.response.segment(), std::move(descriptor)};
+  });
+  const bool host = granted.handle_type() == v1::HANDLE_TYPE_MEMFD;
+  got.bank = {granted.bank_id(), host ? v1::BANK_KIND_HOST : v1::BANK_KIND_GPU,
+              got.response.share().bank()};
+  return got;
+}
+
+void DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request) {
+  // Releasing it afterwards ends the lease if this fails, and does nothing if it succeeds.
+  const auto lease = std::static_pointer_cast<DaemonLease>(segment->lease());
+  segment.reset();
+  const std::shared_ptr<Link> link = lease->link();
+  if (!link) FailHungUp();
+  request.set_lease_id(lease->id());
+  link->Call<v1::PublishResponse>("Publish", request);
 }
 
 }  // namespace mtier::client

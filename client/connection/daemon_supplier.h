@@ -5,7 +5,7 @@
 
 namespace mtier::client {
 
-/// Leases segments from the daemon, and maps them.
+/// Gets segments from the daemon, leased or a share's, and maps them.
 class DaemonSupplier final : public Supplier {
  public:
   explicit DaemonSupplier(Connection& connection) : connection_(connection) {}
@@ -16,6 +16,15 @@ class DaemonSupplier final : public Supplier {
 
   /// As FindBank, with all that the daemon says of each.
   v1::FindBankResponse Describe(std::string_view text, int device);
+
+  struct Attachment {
+    v1::AttachResponse response;
+    Bank bank;
+    std::unique_ptr<Segment> segment;
+  };
+  Attachment Attach(std::string_view name, int device);
+  /// Unmaps a segment that Deliver gave, and makes it a share. `request` lacks only the lease.
+  static void Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request);
 
  private:
   Connection& connection_;

@@ -221,27 +221,26 @@ void Link::Call(std::string_view method, const google::protobuf::MessageLite& re
   }
 }
 
-Link::Grant Link::Lease(const v1::LeaseRequest& request) {
+PrivateFd Link::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
+                        const google::protobuf::MessageLite& request,
+                        google::protobuf::MessageLite& response) {
   RetryReleases();
-  const uint64_t lease = request.lease_id();
-  const uint64_t bytes = std::max(request.least_bytes(), request.preferred_bytes());
   const Deadline deadline = Clock::now() + timeout_ + bytes / kSlowestFaulting * 1s;
   std::unique_lock lock(mutex_);
   awaited_[lease];
   lock.unlock();
-  Grant grant;
   try {
-    Call("Lease", request, grant.response, deadline);
+    Call(method, request, response, deadline);
     Drain();  // the descriptor was sent before the reply
   } catch (const Failure& failure) {
     lock.lock();
     awaited_.erase(lease);
-    if (failure.code() != Code::kOutOfMemory) unreleased_.push_back(lease);
+    const bool refused = failure.code() == Code::kOutOfMemory || failure.code() == Code::kNotFound;
+    if (!refused) unreleased_.push_back(lease);
     throw;
   }
   lock.lock();
-  grant.descriptor = std::move(awaited_.extract(lease).mapped());
-  return grant;
+  return std::move(awaited_.extract(lease).mapped());
 }
 
 void Link::Release(uint64_t lease) noexcept {

@@ -22,11 +22,6 @@ namespace mtier::client {
 /// Thread-safe.
 class Link {
  public:
-  struct Grant {
-    v1::LeaseResponse response;
-    PrivateFd descriptor;
-  };
-
   /// Connects. `wake` is called when TakeNotice or open() has news.
   Link(const Settings& settings, std::function<void()> wake);
 
@@ -51,8 +46,11 @@ class Link {
   }
 
   uint64_t NewLeaseId() { return ++last_lease_; }
-  /// A lease that may have been granted when this throws is released later.
-  Grant Lease(const v1::LeaseRequest& request);
+  /// A call that grants `lease` on about `bytes`, and may send a descriptor, which this returns. A
+  /// lease that may have been granted when this throws is released later.
+  PrivateFd Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
+                    const google::protobuf::MessageLite& request,
+                    google::protobuf::MessageLite& response);
   /// If the daemon cannot be told now, it is told with the next lease or notice.
   void Release(uint64_t lease) noexcept;
   void RetryReleases() noexcept;

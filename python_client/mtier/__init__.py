@@ -7,6 +7,7 @@
 No call to initialise is needed. The daemon is found through MTIER_SOCKET, else at its usual places.
 """
 
+from mtier import memory
 from mtier._client import connect
 from mtier.bank_info import (
     BankInfo,
@@ -31,7 +32,9 @@ from mtier.errors import (
     MTierTimeoutError,
     MTierUnsupportedError,
 )
+from mtier.pinned import PinnedMemoryPool
 from mtier.remote import RemoteTensor
+from mtier.sharing import ShareInfo, attach, publish, shares, unpublish
 from mtier.tensors import allocate, offload, offload_many, prefetch_many
 
 __version__ = "0.1.0"
@@ -50,17 +53,24 @@ __all__ = [
     "MTierServiceUnavailableError",
     "MTierTimeoutError",
     "MTierUnsupportedError",
+    "PinnedMemoryPool",
     "RemoteTensor",
+    "ShareInfo",
     "allocate",
+    "attach",
     "banks",
     "connect",
     "is_available",
     "local_daemon",
     "mbank_count",
+    "memory",
     "memory_allocated",
     "memory_available",
     "offload",
     "offload_many",
     "prefetch_many",
+    "publish",
     "reserve",
+    "shares",
+    "unpublish",
 ]

@@ -24,11 +24,20 @@ WOULD_BLOCK = 100
 
 HOST = -1
 NO_WAIT = 0x1
+FOR_SHARE = 0x2
 INLINE = 0x1
+REPLACE = 0x1
+PUBLIC = 0x2
+TRANSIENT = 0x4
+
+MEMORY_LIMIT = 1
+CACHE_LIMIT = 2
+WIRED_LIMIT = 3
 
 CONNECT_OPTIONS = struct.Struct("IIPPQ")
 ALLOCATE_OPTIONS = struct.Struct("IIiI")
 TRANSFER_OPTIONS = struct.Struct("IIPIi")
+ATTACH_OPTIONS = struct.Struct("IIQiI")
 SPAN = struct.Struct("QQPQ")
 STREAM = struct.Struct("Pi4x")
 
@@ -42,7 +51,7 @@ _SONAME = "libmtier.so.0"
 _ERRORS: dict[int, type[errors.MTierError]] = {
     3: errors.MTierInvalidArgumentError,
     TIMEOUT: errors.MTierTimeoutError,
-    NOT_FOUND: errors.UnknownBankError,
+    NOT_FOUND: errors.MTierNotFoundError,
     6: errors.MTierAlreadyExistsError,
     7: errors.MTierPermissionError,
     8: errors.MTierOutOfMemoryError,
@@ -70,6 +79,22 @@ class Usage(ctypes.Structure):
         ("active_bytes", c_uint64),
         ("leased_bytes", c_uint64),
         ("leases_taken", c_uint64),
+        ("peak_bytes", c_uint64),
+        ("cached_bytes", c_uint64),
+        ("wired_bytes", c_uint64),
+        ("memory_limit", c_uint64),
+        ("cache_limit", c_uint64),
+        ("wired_limit", c_uint64),
+    )
+
+
+class DeviceInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("reserved", c_uint32),
+        ("memory_bytes", c_uint64),
+        ("name", ctypes.c_char * 256),
+        ("uuid", ctypes.c_char * 64),
     )
 
 
@@ -92,7 +117,62 @@ class BankInfo(ctypes.Structure):
     )
 
 
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("rank", c_uint32),
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("shape", POINTER(c_uint64)),
+        ("strides", POINTER(c_uint64)),
+        ("offset", c_uint64),
+        ("item_bytes", c_uint64),
+    )
+
+
+class Metadata(ctypes.Structure):
+    _fields_ = (
+        ("key", POINTER(ctypes.c_char)),
+        ("key_length", c_size_t),
+        ("value", POINTER(ctypes.c_char)),
+        ("value_length", c_size_t),
+    )
+
+
+class Manifest(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("tensor_count", c_uint32),
+        ("tensors", POINTER(POINTER(Tensor))),
+        ("metadata", POINTER(Metadata)),
+        ("metadata_count", c_size_t),
+    )
+
+
+class ShareInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("flags", c_uint32),
+        ("name", c_char_p),
+        ("bank", c_char_p),
+        ("size_bytes", c_uint64),
+        ("bank_id", c_uint32),
+        ("uid", c_uint32),
+        ("readers", c_uint32),
+    )
+
+
+class Share(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("block", c_uint64),
+        ("info", POINTER(ShareInfo)),
+        ("manifest", POINTER(Manifest)),
+    )
+
+
 BankVisitor = ctypes.CFUNCTYPE(None, POINTER(BankInfo), c_void_p)
+ShareVisitor = ctypes.CFUNCTYPE(None, POINTER(ShareInfo), c_void_p)
 
 
 def library_path() -> str:
@@ -114,18 +194,23 @@ def library() -> ctypes.CDLL:
         ) from None
     loaded.mtier_disconnect.restype = None
     loaded.mtier_transfer_release.restype = None
+    loaded.mtier_share_release.restype = None
+    loaded.mtier_physical_memory.restype = c_uint64
+    loaded.mtier_recommended_working_set.restype = c_uint64
     return loaded
 
 
-def fail(status: int) -> NoReturn:
-    """Raises for a status that this thread has just been given."""
+def fail(status: int, *, of_bank: bool = False) -> NoReturn:
+    """Raises for a status that this thread has just been given, by a call that may name a bank."""
     message = library().mtier_last_error().decode(errors="replace")
+    if of_bank and status == NOT_FOUND:
+        raise errors.UnknownBankError(message)
     raise _ERRORS.get(status, errors.MTierError)(message)
 
 
-def check(status: int) -> None:
+def check(status: int, *, of_bank: bool = False) -> None:
     if status:
-        fail(status)
+        fail(status, of_bank=of_bank)
 
 
 def text(value: str, what: str) -> bytes:

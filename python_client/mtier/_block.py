@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Callable
 
 import torch
 
-from mtier import _abi, _cuda
+from mtier import _abi, _cuda, _layout
 from mtier._client import Client, interruptibly
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Block:
         if status == _abi.WOULD_BLOCK:
             self._lease(bank, size, allocate_options(device))
         elif status:
-            _abi.fail(status)
+            _abi.fail(status, of_bank=True)
 
     def _allocate(self, bank: bytes | None, size: int, options: bytes) -> int:
         client = self.client
@@ -59,7 +59,7 @@ class Block:
         for free in refused:
             free()
         # This holds the block, so that after an interrupt it is freed once it has come.
-        interruptibly(lambda: _abi.check(self._allocate(bank, size, options)))
+        interruptibly(lambda: _abi.check(self._allocate(bank, size, options), of_bank=True))
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         client, block = self.client, self.id
@@ -85,9 +85,10 @@ class Block:
         )
         return info
 
-    def expose(self) -> tuple[int, int]:
+    def expose(self, device: int | None = None) -> tuple[int, int]:
         """An address that the program may use until this goes, and whose address that is."""
-        device = self.describe().device
+        if device is None:
+            device = self.describe().device
         address = c_void_p()
         client = self.client
         _abi.check(
@@ -96,19 +97,57 @@ class Block:
         self.note_streams()
         return address.value or 0, device
 
-    def view_bytes(self, offset: int, size: int) -> torch.Tensor:
-        """A uint8 tensor over part of it, which keeps it alive."""
-        address, device = self.expose()
-        if size == 0:
-            where = _cuda.CPU if device == _abi.HOST else torch.device("cuda", device)
-            return torch.empty(0, dtype=torch.uint8, device=where)
-        if device == _abi.HOST:
-            memory = (ctypes.c_uint8 * size).from_address(address + offset)
-            memory.owner = self  # type: ignore[attr-defined]
-            return torch.frombuffer(memory, dtype=torch.uint8)
-        tensor = _cuda.view_bytes(address + offset, size, device, self)
-        self.note_streams().update(_cuda.current_streams([tensor.device]))
-        return tensor
+    def host_array(self) -> ctypes.Array[ctypes.c_uint8]:
+        """All of a host block as a buffer, which keeps it alive."""
+        address, _ = self.expose(_abi.HOST)
+        size: int = self.describe().bytes
+        array = (ctypes.c_uint8 * size).from_address(address)
+        array.owner = self  # type: ignore[attr-defined]
+        return array
+
+
+class ShareBlock(Block):
+    """A block that is a whole segment: one to be published, or one that has been attached."""
+
+    __slots__ = ()
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.id = 0
+        self.last = None
+        self.streams = None
+
+    def allocate(self, bank: bytes | None, size: int, device: int) -> None:
+        self._lease(bank, size, allocate_options(device, _abi.FOR_SHARE))
+        self.client.owned.discard(self.id)
+
+    def free(self) -> None:
+        """Now, whoever still refers to it. It has no views."""
+        block, self.id = self.id, 0
+        if block:
+            self.client.lib.mtier_free(self.client.handle, _abi.u64(block), None, _abi.ZERO)
+
+
+class Viewer:
+    """Makes tensors over a block. Each has a storage of its own, which keeps the block alive."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        ordinal = block.describe().device
+        self.device = _cuda.CPU if ordinal == _abi.HOST else torch.device("cuda", ordinal)
+        if ordinal == _abi.HOST:
+            self._memory = block.host_array()
+        else:
+            self._address, _ = block.expose(ordinal)
+            block.note_streams().add(_cuda.stream_for(self.device, None))
+
+    def flat(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        if count == 0:
+            return torch.empty_strided((0,), (1,), dtype=dtype, device=self.device)
+        if self.device is _cuda.CPU:
+            return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=offset)
+        size = count * _layout.item_size(dtype)
+        return _cuda.view_bytes(self._address + offset, size, self.device, self._block).view(dtype)
 
 
 def _free_after(client: Client, block: int, streams: bytes) -> None:

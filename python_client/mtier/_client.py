@@ -85,9 +85,10 @@ class Client:
         if self.handle and not finalizing():
             self.lib.mtier_disconnect(self.handle)
 
-    def call(self, function: str, *arguments: Any) -> None:
+    def call(self, function: str, *arguments: Any, of_bank: bool = True) -> None:
         """Calls a function that takes the client first, and may wait for the daemon."""
-        interruptibly(lambda: _abi.check(getattr(self.lib, function)(self.handle, *arguments)))
+        call = getattr(self.lib, function)
+        interruptibly(lambda: _abi.check(call(self.handle, *arguments), of_bank=of_bank))
 
 
 _current: Client | None = None

@@ -23,6 +23,11 @@ def in_use() -> bool:
     return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
+def usable() -> bool:
+    """Whether there is a GPU, and this is not a process forked after its first use."""
+    return torch.cuda.device_count() > 0 and not torch.cuda._is_in_bad_fork()
+
+
 def resolve(device: DeviceRef) -> torch.device:
     """The CPU, or one GPU that exists."""
     try:
@@ -123,13 +128,11 @@ class _DeviceBytes:
         }
 
 
-def view_bytes(address: int, size: int, device: int, owner: object) -> torch.Tensor:
+def view_bytes(address: int, size: int, device: torch.device, owner: object) -> torch.Tensor:
     """GPU memory as a uint8 tensor that keeps `owner` alive."""
-    tensor = torch.as_tensor(
-        _DeviceBytes(address, size, owner), device=torch.device("cuda", device)
-    )
+    tensor = torch.as_tensor(_DeviceBytes(address, size, owner), device=device)
     if tensor.data_ptr() != address:
         raise MTierUnsupportedError(
-            f"PyTorch cannot view this bank from cuda:{device} without a copy. Use prefetch"
+            f"PyTorch cannot view this bank from {device} without a copy. Use prefetch"
         )
     return tensor

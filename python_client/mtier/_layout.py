@@ -67,9 +67,13 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_distributed(value: object) -> bool:
+    return any(_is_a(value, f"torch.distributed.{m}", "DTensor") for m in ("tensor", "_tensor"))
+
+
 def _local(tensor: Any) -> Any:
     """A DTensor's own shard."""
-    if any(_is_a(tensor, f"torch.distributed.{m}", "DTensor") for m in ("tensor", "_tensor")):
+    if is_distributed(tensor):
         tensor = tensor._local_tensor
     if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         tensor = tensor.trigger_wait()

@@ -11,6 +11,7 @@ import collections
 import contextlib
 import ctypes
 import math
+import numbers
 import os
 import threading
 import time
@@ -20,6 +21,7 @@ from typing import Callable
 
 from mtier import _abi, _cuda
 from mtier._client import Client
+from mtier.errors import MTierInvalidArgumentError
 
 # A wait returns to Python this often, for Ctrl-C.
 _SLICE = 0.1
@@ -29,6 +31,15 @@ _POLL = 0.002
 _POLLS_BETWEEN_SWEEPS = 25
 
 _LEAK = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+def deadline_after(timeout: float | None) -> float:
+    """By `time.monotonic`."""
+    if timeout is None:
+        return math.inf
+    if not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise MTierInvalidArgumentError(f"timeout is {timeout!r:.80}. Give seconds, or None")
+    return time.monotonic() + timeout
 
 
 class Transfer:

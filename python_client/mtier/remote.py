@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import operator
-import time
 import weakref
 from typing import Any, Literal, NoReturn, overload
 
@@ -13,7 +10,8 @@ import torch
 
 from mtier import _abi, _cuda, _layout
 from mtier._batch import Pending, Reads, Stored, Writes
-from mtier._block import Block
+from mtier._block import Block, Viewer
+from mtier._transfer import deadline_after
 from mtier.errors import MTierError, MTierInvalidArgumentError, MTierTimeoutError, PartIndexError
 
 _FREED = "has been freed, and its data is gone. Offload the tensor again"
@@ -237,9 +235,7 @@ class RemoteTensor:
         Raises:
             MTierTimeoutError: `timeout` seconds have passed. The copy goes on.
         """
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-            raise MTierInvalidArgumentError(f"timeout is {timeout!r}. Give seconds, or None")
-        if not self._finish(math.inf if timeout is None else time.monotonic() + timeout):
+        if not self._finish(deadline_after(timeout)):
             raise MTierTimeoutError(
                 f"the copy has not ended after {timeout} s, and goes on. It follows the work on "
                 "its stream; wait for it again"
@@ -298,10 +294,8 @@ class RemoteTensor:
         block, offset, shape, strides, dtype = self._stored()
         if block.last is not None:
             block.last.wait()
-        view = block.view_bytes(offset, _layout.extent(shape, strides) * _layout.item_size(dtype))
-        if 0 in shape:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=view.device)
-        return view.view(dtype).as_strided(shape, strides)
+        flat = Viewer(block).flat(offset, _layout.extent(shape, strides), dtype)
+        return flat.as_strided(shape, strides)
 
     def record_stream(self, stream: _cuda.Stream) -> None:
         """Says that kernels on `stream` use a view, so that freeing it waits for them."""

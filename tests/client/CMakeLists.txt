@@ -4,7 +4,7 @@ add_test(NAME client_inside_test COMMAND client_inside_test)
 
 # Through the public headers alone, against real daemons.
 add_executable(client_test arguments_test.cc connection_test.cc contract_test.cc process_test.cc
-                           support.cc)
+                           share_test.cc support.cc)
 target_link_libraries(client_test PRIVATE mtier mtier_common mtier_proto_lite GTest::gtest_main)
 target_compile_definitions(client_test PRIVATE MTIER_BUILD_DIR="${CMAKE_BINARY_DIR}")
 add_dependencies(client_test mtierd)

@@ -43,7 +43,7 @@ class ArenaTest : public testing::Test {
 TEST_F(ArenaTest, SegmentsGrowWithDemand) {
   model_.capacity[0] = 64 * kGiB;
   for (int i = 0; i < 4096; ++i) Allocate(kMiB);
-  const Blocks::Usage usage = arena_.Usage()[0];
+  const Blocks::Usage usage = arena_.Usage("fast");
   EXPECT_EQ(usage.active_bytes, 4 * kGiB);
   EXPECT_EQ(usage.leased_bytes, model_.leased[0]);
   EXPECT_LE(usage.leased_bytes, 6 * kGiB);
@@ -81,9 +81,13 @@ TEST_F(ArenaTest, ReturnsToTheFirstBankOnceAnotherClientLeavesIt) {
 
 TEST_F(ArenaTest, AnExactAllocationNeverOverflows) {
   model_.capacity[1] = kGiB;
-  arena_.AllocateExactly({"fast", kMiB});
+  arena_.Allocate({"fast", kMiB, kHost, true});
   EXPECT_EQ(model_.leased[0], kMiB);
-  EXPECT_TRUE(Fails([&] { arena_.AllocateExactly({"fast", 64 * kMiB}); }, Code::kOutOfMemory, {}));
+  EXPECT_TRUE(Fails(
+      [&] {
+        arena_.Allocate({"fast", 64 * kMiB, kHost, true});
+      },
+      Code::kOutOfMemory, {}));
 }
 
 TEST_F(ArenaTest, TrimGivesUpOnlyEmptySegmentsOfTheBanksNamed) {
@@ -113,7 +117,7 @@ TEST_F(ArenaTest, ARetiringBlockIsNeitherReusedNorTrimmed) {
   Submit(id, [&] { return gate_; });
   const auto fence = std::make_shared<Gate>();
   arena_.Free(id, {fence});
-  EXPECT_EQ(arena_.Usage()[0].active_bytes, 0U);
+  EXPECT_EQ(arena_.Usage("fast").active_bytes, 0U);
   EXPECT_EQ(arena_.Unfinished().size(), 2U);
   fence->Open();
   EXPECT_EQ(arena_.AllocateCached({"fast", 1}), kNoBlock);
@@ -175,7 +179,7 @@ TEST_F(ArenaTest, NothingSlipsInWhileATransferIsBeingStarted) {
     std::future<void> rival;
     Submit(id, [&] {
       rival = std::async(std::launch::async, [&] {
-        if (frees) return arena_.Free(id, {});
+        if (frees) return void(arena_.Free(id, {}));
         EXPECT_EQ(Submit(id, [] { return nullptr; }), std::vector<TransferPtr>{started});
       });
       EXPECT_EQ(rival.wait_for(50ms), std::future_status::timeout);

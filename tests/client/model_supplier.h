@@ -59,7 +59,8 @@ class ModelSupplier final : public Supplier {
   Delivery Deliver(const Order& order) override {
     ++orders;
     for (uint32_t bank = order.bank_id; bank <= order.bank_id + order.overflow_limit; ++bank) {
-      const uint64_t size = std::min(order.preferred_bytes, capacity.at(bank) - leased.at(bank));
+      const uint64_t size = std::min(std::max(order.least_bytes, order.preferred_bytes),
+                                     capacity.at(bank) - leased.at(bank));
       if (size >= order.least_bytes) return {bank, std::make_unique<Leased>(*this, bank, size)};
     }
     Fail(Code::kOutOfMemory, "the model is full");

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import signal
 import textwrap
 import traceback
 
@@ -47,6 +48,7 @@ def succeeds(pid):
 def serve(pipe, environment):
     os.environ.clear()
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     names = {**globals(), "KIB": KIB, "MIB": MIB, "until": until}
     while True:

@@ -1,6 +1,7 @@
 """Copies that could race. Each test holds a stream at a gate, and looks at the bytes afterwards."""
 
 import _thread
+import signal
 import threading
 
 import pytest
@@ -216,6 +217,7 @@ def test_ctrl_c_interrupts_a_prefetch_and_the_data_stays(gpu, bank, monkeypatch)
         threading.Thread(target=_thread.interrupt_main).start()
         return settle(transfer, deadline)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with monkeypatch.context() as patched:
         patched.setattr(_transfer.Transfer, "settle", interrupt_then_settle)
         with pytest.raises(KeyboardInterrupt):

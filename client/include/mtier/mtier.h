@@ -88,6 +88,9 @@ typedef uint64_t mtier_block;
 
 /* Give MTIER_WOULD_BLOCK instead of asking the daemon. */
 #define MTIER_NO_WAIT 0x1U
+/* The block is to become a share, and gets a segment of its own. It is not counted in mtier_usage.
+ */
+#define MTIER_FOR_SHARE 0x2U
 
 typedef struct mtier_allocate_options {
   uint32_t size;
@@ -106,9 +109,9 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
                             const mtier_allocate_options* options, mtier_block* block,
                             uint32_t* bank_id);
 
-/* Does not wait. The memory is used again only after the block's transfers, and after the work now
- * on each of `streams`: name those whose kernels use a view of the block. On failure the block
- * stays. */
+/* Waits for no transfer. The memory is used again only after the block's transfers, and after the
+ * work now on each of `streams`: name those whose kernels use a view of the block. On failure the
+ * block stays. */
 mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
                         size_t stream_count);
 
@@ -138,8 +141,11 @@ mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t d
 mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
                            const mtier_allocate_options* options);
 
-/* Gives the daemon every cached segment of `bank`. Here and in mtier_get_usage, NULL is all. */
-mtier_status mtier_trim(mtier_client* client, const char* bank);
+/* ---- This client's memory ----
+ *
+ * Each of these is for one bank, or with NULL for all together. A forked child starts afresh. */
+
+#define MTIER_NO_LIMIT ((uint64_t)1 << 50)
 
 typedef struct mtier_usage {
   uint32_t size;
@@ -147,11 +153,61 @@ typedef struct mtier_usage {
   uint64_t active_bytes; /* Of live blocks, as they were asked for. */
   uint64_t leased_bytes; /* Of the segments that hold them, and of cached ones. */
   uint64_t leases_taken; /* Ever. */
+  uint64_t peak_bytes;   /* The most that were active. */
+  uint64_t cached_bytes; /* Of segments that hold nothing. */
+  uint64_t wired_bytes;  /* Of host segments that are page-locked for a GPU. */
+  uint64_t memory_limit;
+  uint64_t cache_limit;
+  uint64_t wired_limit;
 } mtier_usage;
 #define MTIER_USAGE_INIT \
-  { sizeof(mtier_usage), 0, 0, 0, 0 }
+  { sizeof(mtier_usage), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }
 
 mtier_status mtier_get_usage(mtier_client* client, const char* bank, mtier_usage* usage);
+
+/* Lowers peak_bytes to active_bytes. With NULL, for each bank too. */
+mtier_status mtier_reset_peak(mtier_client* client, const char* bank);
+
+/* Gives the daemon every cached segment. */
+mtier_status mtier_trim(mtier_client* client, const char* bank);
+
+/* No limit takes away what is in use. */
+typedef enum mtier_limit {
+  /* Of active_bytes. Past it, mtier_allocate gives MTIER_OUT_OF_MEMORY. */
+  MTIER_MEMORY_LIMIT = 1,
+  /* Of cached_bytes; 0 turns the cache off. Past it, mtier_free gives segments back to the daemon.
+   */
+  MTIER_CACHE_LIMIT = 2,
+  /* Of wired_bytes. Past it, a GPU's transfer goes through the driver's own staging, which is
+   * slower and waits for its streams in the call, and a GPU's view gives MTIER_OUT_OF_MEMORY. It
+   * starts at the recommended working set, and a higher one is refused. */
+  MTIER_WIRED_LIMIT = 3
+} mtier_limit;
+
+/* `before` may be NULL. */
+mtier_status mtier_set_limit(mtier_client* client, const char* bank, mtier_limit limit,
+                             uint64_t bytes, uint64_t* before);
+
+/* The machine's. */
+uint64_t mtier_physical_memory(void);
+
+/* The most host memory that one process should page-lock: nine tenths of the machine's. */
+uint64_t mtier_recommended_working_set(void);
+
+typedef struct mtier_device_info {
+  uint32_t size;
+  uint32_t reserved;
+  uint64_t memory_bytes;
+  char name[256];
+  char uuid[64]; /* As nvidia-smi -L prints it. */
+} mtier_device_info;
+#define MTIER_DEVICE_INFO_INIT                  \
+  {                                             \
+    sizeof(mtier_device_info), 0, 0, {0}, { 0 } \
+  }
+
+/* MTIER_UNSUPPORTED where there is no GPU. */
+mtier_status mtier_describe_device(int32_t device, mtier_device_info* info);
 
 /* ---- Transfers ---- */
 
@@ -207,6 +263,109 @@ mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream
 
 /* Frees the handle. The transfer goes on. */
 void mtier_transfer_release(mtier_transfer* transfer);
+
+/* ---- Shares ----
+ *
+ * A share is a sealed block under a name, with a manifest of the tensors in it. To publish one,
+ * allocate with MTIER_FOR_SHARE, write the block, and call mtier_publish.
+ *
+ * A name is 1 to 255 bytes of UTF-8, with no control character and no slash. Each user has its own;
+ * another's share is "USER/NAME", with a user's name or uid. */
+
+/* Elements with no gaps. Tied tensors have the same offset. */
+typedef struct mtier_tensor {
+  uint32_t size;
+  uint32_t rank;     /* At most 64. */
+  const char* name;  /* UTF-8, and unique. */
+  const char* dtype; /* As PyTorch names it: "float32", "bfloat16", "bool". */
+  const uint64_t* shape;
+  const uint64_t* strides; /* In elements. To mtier_publish, NULL means row-major. */
+  uint64_t offset;         /* In the block; a multiple of item_bytes. */
+  uint64_t item_bytes;
+} mtier_tensor;
+#define MTIER_TENSOR_INIT \
+  { sizeof(mtier_tensor), 0, NULL, NULL, NULL, NULL, 0, 0 }
+
+/* UTF-8, which may hold NULs. Keys are unique, and those that start with "mtier." are mtier's. */
+typedef struct mtier_metadata {
+  const char* key;
+  size_t key_length;
+  const char* value;
+  size_t value_length;
+} mtier_metadata;
+
+/* At most 32 MiB when encoded, which is about 300,000 tensors. */
+typedef struct mtier_manifest {
+  uint32_t size;
+  uint32_t tensor_count;
+  const mtier_tensor* const* tensors;
+  const mtier_metadata* metadata;
+  size_t metadata_count;
+} mtier_manifest;
+#define MTIER_MANIFEST_INIT \
+  { sizeof(mtier_manifest), 0, NULL, NULL, 0 }
+
+/* Take the name from an earlier version, whose readers keep it. */
+#define MTIER_REPLACE 0x1U
+/* Other users may attach it. */
+#define MTIER_PUBLIC 0x2U
+/* It ends once this client has gone and no reader holds it. */
+#define MTIER_TRANSIENT 0x4U
+
+/* Waits for the block's transfers, and names it in one step. Views of it must no longer be in use.
+ * The block is gone afterwards. After a failure it may be, and freeing it is safe either way. */
+mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block block,
+                           const mtier_manifest* manifest, uint32_t flags);
+
+/* Readers keep what they hold. */
+mtier_status mtier_unpublish(mtier_client* client, const char* name);
+
+typedef struct mtier_share_info {
+  uint32_t size;
+  uint32_t flags;   /* MTIER_PUBLIC, MTIER_TRANSIENT */
+  const char* name; /* As this user would attach it. */
+  const char* bank;
+  uint64_t size_bytes; /* Of its segment, which is a whole number of pages. */
+  uint32_t bank_id;
+  uint32_t uid;
+  uint32_t readers;
+} mtier_share_info;
+
+typedef struct mtier_share {
+  uint32_t size;
+  /* Holds this version until it is freed. It can be read and viewed, and not written. Writing a
+   * host view changes that view alone; a GPU's view must not be written. */
+  mtier_block block;
+  const mtier_share_info* info;
+  /* Checked: every tensor lies in the block. */
+  const mtier_manifest* manifest;
+} mtier_share;
+
+typedef struct mtier_attach_options {
+  uint32_t size;
+  uint32_t flags; /* 0 */
+  /* How long to wait for a publisher, before MTIER_TIMEOUT. With 0, MTIER_NOT_FOUND at once. */
+  uint64_t wait_ms;
+  /* The GPU that will use it, if any. */
+  int32_t device;
+  uint32_t reserved; /* 0 */
+} mtier_attach_options;
+#define MTIER_ATTACH_OPTIONS_INIT \
+  { sizeof(mtier_attach_options), 0, 0, MTIER_HOST, 0 }
+
+mtier_status mtier_attach(mtier_client* client, const char* name,
+                          const mtier_attach_options* options, const mtier_share** share);
+
+/* Frees the record, and not its block. NULL is allowed. */
+void mtier_share_release(const mtier_share* share);
+
+/* ---- Administration: for root, the daemon's own user, and its admin_group ---- */
+
+/* Asks every client for its cached segments of `bank`, or with NULL of all. `freed` may be NULL. */
+mtier_status mtier_trim_clients(mtier_client* client, const char* bank, uint64_t* freed);
+
+/* `size` is as in the configuration: "24GiB", "50%". Nothing that is leased is taken away. */
+mtier_status mtier_resize_bank(mtier_client* client, const char* bank, const char* size);
 
 /* ---- The daemon's figures ----
  *
@@ -268,6 +427,9 @@ mtier_status mtier_list_banks(mtier_client* client, void (*visit)(const mtier_ba
                               void* context);
 mtier_status mtier_list_clients(mtier_client* client,
                                 void (*visit)(const mtier_client_info*, void*), void* context);
+/* The shares that this user may see; with a `name`, that one if it exists. */
+mtier_status mtier_list_shares(mtier_client* client, const char* name,
+                               void (*visit)(const mtier_share_info*, void*), void* context);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,193 @@
+#include "client/shares/manifest.h"
+
+#include <algorithm>
+#include <span>
+#include <unordered_set>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/sizes.h"
+#include "common/text.h"
+
+namespace mtier::client {
+namespace {
+
+constexpr uint32_t kFormatVersion = 1;
+constexpr int kMaxRank = 64;
+constexpr uint64_t kMaxItemBytes = 256;
+
+bool IsText(std::string_view text) { return ValidUtf8(text) == text; }
+bool IsName(std::string_view text) { return text.find('\0') == std::string::npos && IsText(text); }
+
+// Whether the strides put the elements side by side, in some order of the dimensions.
+bool IsDense(const v1::Tensor& tensor) {
+  std::vector<std::pair<uint64_t, uint64_t>> steps;
+  for (int d = 0; d < tensor.strides_size(); ++d) {
+    if (tensor.shape(d) > 1) steps.emplace_back(tensor.strides(d), tensor.shape(d));
+  }
+  std::sort(steps.begin(), steps.end());
+  uint64_t expected = 1;
+  for (const auto& [stride, length] : steps) {
+    if (stride != expected) return false;
+    expected *= length;
+  }
+  return true;
+}
+
+// What is wrong with it, or null.
+const char* Flaw(const v1::Tensor& tensor, uint64_t bytes) {
+  if (!IsName(tensor.name()) || !IsName(tensor.dtype())) return "its name or dtype is not text";
+  if (tensor.item_bytes() == 0 || tensor.item_bytes() > kMaxItemBytes) {
+    return "its elements must have 1 to 256 bytes";
+  }
+  if (tensor.shape_size() > kMaxRank) return "it has more than 64 dimensions";
+  const auto& strides = tensor.strides();
+  if ((!strides.empty() && strides.size() != tensor.shape_size()) ||
+      std::any_of(strides.begin(), strides.end(), [](uint64_t s) { return s > kMaxBytes; })) {
+    return "its strides do not fit its shape";
+  }
+  uint64_t reach = tensor.item_bytes();  // the size that it would have with no empty dimension
+  bool empty = false;
+  for (const uint64_t length : tensor.shape()) {
+    if (length > kMaxBytes / reach) return "its shape is larger than 1 PiB";
+    reach *= std::max<uint64_t>(length, 1);
+    empty = empty || length == 0;
+  }
+  if (!empty && !IsDense(tensor)) return "its strides leave gaps or overlap";
+  if (tensor.offset() % tensor.item_bytes() != 0)
+    return "its offset is not aligned to its elements";
+  if (tensor.offset() > bytes || (empty ? 0 : reach) > bytes - tensor.offset()) {
+    return "it does not lie in the block";
+  }
+  return nullptr;
+}
+
+// The same, of the whole; or "".
+std::string Flaw(const v1::Manifest& manifest, uint64_t bytes) {
+  std::unordered_set<std::string_view> seen;
+  for (const v1::Tensor& tensor : manifest.tensors()) {
+    const char* flaw =
+        seen.insert(tensor.name()).second ? Flaw(tensor, bytes) : "it is named twice";
+    if (flaw != nullptr) return fmt::format("tensor {}: {}", Quote(tensor.name()), flaw);
+  }
+  seen.clear();
+  for (const v1::Metadata& entry : manifest.metadata()) {
+    if (!seen.insert(entry.key()).second || !IsText(entry.key()) || !IsText(entry.value())) {
+      return fmt::format("metadata {}: it is given twice, or is not UTF-8", Quote(entry.key()));
+    }
+  }
+  return "";
+}
+
+// Counts roughly what is being added, so that a huge manifest is refused before it is all copied.
+class Encoder {
+ public:
+  void Add(const mtier_tensor* given) {
+    if (given == nullptr || given->size < sizeof(mtier_tensor) || given->name == nullptr ||
+        given->dtype == nullptr || (given->rank > 0 && given->shape == nullptr)) {
+      Fail(Code::kInvalidArgument, "a tensor of the manifest lacks its size, name, dtype or shape");
+    }
+    v1::Tensor& tensor = *manifest_.add_tensors();
+    tensor.set_name(Counted(given->name));
+    tensor.set_dtype(Counted(given->dtype));
+    tensor.set_item_bytes(std::min(given->item_bytes, kMaxItemBytes + 1));
+    tensor.set_offset(given->offset);
+    const size_t rank = std::min<size_t>(given->rank, kMaxRank + 1);
+    tensor.mutable_shape()->Add(given->shape, given->shape + rank);
+    if (given->strides != nullptr)
+      tensor.mutable_strides()->Add(given->strides, given->strides + rank);
+  }
+
+  void Add(const mtier_metadata& given) {
+    if ((given.key == nullptr && given.key_length > 0) ||
+        (given.value == nullptr && given.value_length > 0)) {
+      Fail(Code::kInvalidArgument, "a key or value of the manifest's metadata is NULL");
+    }
+    v1::Metadata& entry = *manifest_.add_metadata();
+    entry.set_key(Counted({given.key, given.key_length}));
+    entry.set_value(Counted({given.value, given.value_length}));
+  }
+
+  std::string Finish(uint64_t bytes) {
+    manifest_.set_format_version(kFormatVersion);
+    if (const std::string flaw = Flaw(manifest_, bytes); !flaw.empty()) {
+      Fail(Code::kInvalidArgument, "cannot publish {}", flaw);
+    }
+    CheckSize(manifest_.ByteSizeLong());
+    return manifest_.SerializeAsString();
+  }
+
+ private:
+  static void CheckSize(uint64_t size) {
+    if (size <= kMaxManifestBytes) return;
+    Fail(Code::kInvalidArgument,
+         "the names, shapes and metadata of this share pass the limit of {}. Publish it in parts, "
+         "and large values as tensors",
+         FormatSize(kMaxManifestBytes));
+  }
+
+  std::string Counted(std::string_view text) {
+    CheckSize(text.size());
+    CheckSize(size_ += text.size() + 1);
+    return std::string(text);
+  }
+
+  v1::Manifest manifest_;
+  uint64_t size_ = 0;
+};
+
+void SpellOutStrides(v1::Tensor& tensor) {
+  if (!tensor.strides().empty()) return;
+  tensor.mutable_strides()->Resize(tensor.shape_size(), 1);
+  for (int d = tensor.shape_size() - 1; d > 0; --d) {
+    tensor.set_strides(d - 1, tensor.strides(d) * std::max<uint64_t>(tensor.shape(d), 1));
+  }
+}
+
+}  // namespace
+
+std::string EncodeManifest(const mtier_manifest& manifest, uint64_t bytes) {
+  if (manifest.size < sizeof manifest ||
+      (manifest.tensor_count > 0 && manifest.tensors == nullptr) ||
+      (manifest.metadata_count > 0 && manifest.metadata == nullptr)) {
+    Fail(Code::kInvalidArgument,
+         "the manifest lacks its size or an array. Use MTIER_MANIFEST_INIT");
+  }
+  Encoder encoder;
+  for (const mtier_tensor* tensor : std::span(manifest.tensors, manifest.tensor_count))
+    encoder.Add(tensor);
+  for (const auto& entry : std::span(manifest.metadata, manifest.metadata_count))
+    encoder.Add(entry);
+  return encoder.Finish(bytes);
+}
+
+DecodedManifest::DecodedManifest(const std::string& encoded, uint64_t bytes) {
+  const bool parsed = manifest_.ParseFromString(encoded) && manifest_.format_version() != 0;
+  if (parsed && manifest_.format_version() != kFormatVersion) {
+    Fail(Code::kUnsupported,
+         "the share is in format {}, and libmtier {} reads format {}. Upgrade it",
+         manifest_.format_version(), MTIER_VERSION, kFormatVersion);
+  }
+  if (const std::string flaw = parsed ? Flaw(manifest_, bytes) : "it cannot be read";
+      !flaw.empty()) {
+    Fail(Code::kDataLoss, "the share's manifest is damaged ({}). Publish it again", flaw);
+  }
+  tensors_.reserve(manifest_.tensors_size());
+  for (v1::Tensor& tensor : *manifest_.mutable_tensors()) {
+    SpellOutStrides(tensor);
+    tensors_.push_back({sizeof(mtier_tensor), static_cast<uint32_t>(tensor.shape_size()),
+                        tensor.name().c_str(), tensor.dtype().c_str(), tensor.shape().data(),
+                        tensor.strides().data(), tensor.offset(), tensor.item_bytes()});
+    pointers_.push_back(&tensors_.back());
+  }
+  for (const v1::Metadata& entry : manifest_.metadata()) {
+    metadata_.push_back(
+        {entry.key().data(), entry.key().size(), entry.value().data(), entry.value().size()});
+  }
+  record_.tensor_count = pointers_.size();
+  record_.tensors = pointers_.data();
+  record_.metadata = metadata_.data();
+  record_.metadata_count = metadata_.size();
+}
+
+}  // namespace mtier::client

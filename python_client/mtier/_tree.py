@@ -1,0 +1,138 @@
+"""Nested containers and plain values, as named tensors and one JSON text. Nothing is pickled.
+
+In the text, null, booleans, strings, numbers and lists stand for themselves. Anything else is an
+object with one key, which says what it is: {"tensor": "its.name"}, {"dict": [[key, value], ...]},
+{"tuple": [...]}, {"int": hex}, {"float": repr}, {"complex": [real, imag]} or {"bytes": base64}.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, Callable, NoReturn
+
+import torch
+
+from mtier import _layout
+from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
+
+_MAX_DEPTH = 64
+_MAX_VALUES = 1 << 22
+# What every JSON reader keeps exactly.
+_MAX_PLAIN_INT = 1 << 53
+
+Path = tuple[object, ...]
+
+
+def module_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Its state_dict, and the buffers that that leaves out."""
+    state = dict(module.state_dict(keep_vars=True))
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        for name in sorted(owner._non_persistent_buffers_set):
+            if (buffer := owner._buffers.get(name)) is not None:
+                state.setdefault(f"{prefix}.{name}" if prefix else name, buffer)
+    return state
+
+
+def _describe(path: Path) -> str:
+    return f"the value at {'.'.join(map(str, path))!r:.200}" if path else "the value"
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._values = 0
+
+    def encode(self, value: object, path: Path) -> Any:
+        self._values += 1
+        if len(path) > _MAX_DEPTH or self._values > _MAX_VALUES:
+            self._refuse(
+                path[:8],
+                f"passes the limit of {_MAX_DEPTH} levels or {_MAX_VALUES:,} values. "
+                "Does it contain itself? Put long lists of numbers in tensors",
+            )
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self._add(value, path)}
+        if isinstance(value, torch.nn.Module):
+            value = module_state(value)
+        if isinstance(value, Mapping):
+            pairs = [[self._key(k, path), self.encode(v, (*path, k))] for k, v in value.items()]
+            return {"dict": pairs}
+        if isinstance(value, (list, tuple)):
+            items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        return self._scalar(value, path)
+
+    def _key(self, key: object, path: Path) -> Any:
+        if isinstance(key, tuple) and len(path) <= _MAX_DEPTH:
+            return {"tuple": [self._key(part, (*path, "key")) for part in key]}
+        return self._scalar(key, (*path, "key"))
+
+    def _scalar(self, value: Any, path: Path) -> Any:
+        if value is None or isinstance(value, (bool, str)):
+            return value
+        if isinstance(value, numbers.Integral):
+            return int(value) if abs(int(value)) < _MAX_PLAIN_INT else {"int": hex(int(value))}
+        if isinstance(value, numbers.Real) and not isinstance(value, numbers.Rational):
+            return float(value) if math.isfinite(value) else {"float": repr(float(value))}
+        if isinstance(value, complex):
+            return {"complex": [self._scalar(part, path) for part in (value.real, value.imag)]}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        self._refuse(
+            path,
+            f"is a {type(value).__name__}, and nothing is pickled. Give tensors, modules, dicts, "
+            "lists, tuples, numbers, text, bytes or None; for an optimizer, its state_dict()",
+        )
+        return None
+
+    def _add(self, tensor: torch.Tensor, path: Path) -> str:
+        if _layout.is_distributed(tensor):
+            self._refuse(path, "is a DTensor. Publish each rank's to_local() under its own name")
+        name = wanted = ".".join(map(str, path))
+        # libmtier takes only clean, distinct names; the text keeps the real keys.
+        name = name.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+        while name in self.tensors:
+            name += f"#{len(self.tensors)}"
+        self.tensors[name] = _layout.plain(tensor, f"the tensor {wanted!r:.200}")
+        return name
+
+    def _refuse(self, path: Path, why: str) -> NoReturn:
+        raise MTierInvalidArgumentError(f"{_describe(path)} {why}")
+
+
+def flatten(value: object) -> tuple[dict[str, torch.Tensor], str | None]:
+    """The tensors by name, and the text, which is None if they alone say it all."""
+    flattener = _Flattener()
+    tree = flattener.encode(value, ())
+    flat = {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}
+    return flattener.tensors, None if tree == flat else json.dumps(tree, separators=(",", ":"))
+
+
+def unflatten(tensors: dict[str, torch.Tensor], text: str | None) -> Any:
+    if text is None:
+        return tensors
+    readers: dict[str, Callable[[Any], object]] = {
+        "tensor": tensors.__getitem__,
+        "dict": dict,
+        "tuple": tuple,
+        "int": lambda digits: int(digits, 16),
+        "float": float,
+        "complex": lambda parts: complex(*parts),
+        "bytes": base64.b64decode,
+    }
+
+    def read(tagged: dict[str, Any]) -> object:
+        ((tag, body),) = tagged.items()
+        return readers[tag](body)
+
+    try:
+        return json.loads(text, object_hook=read)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise MTierDataLossError(
+            f"the share's metadata 'mtier.tree' does not describe its tensors ({error!r:.200}). "
+            "Publish it again"
+        ) from None

@@ -1,0 +1,230 @@
+"""Shares: sealed tensors under a name, which outlive their publisher and have many readers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from ctypes import POINTER, byref
+from typing import Any, Callable
+
+import torch
+
+from mtier import _abi, _assign, _client, _cuda, _manifest, _tree
+from mtier._batch import Reads, Stored, Writes
+from mtier._block import ShareBlock, Viewer
+from mtier._client import BankRef, Client
+from mtier._manifest import Entry, Manifest
+from mtier._transfer import deadline_after
+from mtier.errors import MTierAlreadyExistsError, MTierInvalidArgumentError, MTierTimeoutError
+
+# After Ctrl-C, a wait for a publisher goes on in the background for at most this long.
+_WAIT_SLICE = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareInfo:
+    """One share, as `mtierctl shares --json` shows it."""
+
+    #: As this user would attach it: another's is "USER/NAME".
+    name: str
+    bank: str
+    bank_id: int
+    size_bytes: int
+    uid: int
+    #: The processes that hold this version.
+    readers: int
+    public: bool
+    keep: bool
+
+
+def _name(name: object) -> bytes:
+    if not isinstance(name, str):
+        raise MTierInvalidArgumentError(f"a share's name is text, not a {type(name).__name__}")
+    return _abi.text(name, "a share's name")
+
+
+def _list(client: Client, name: bytes | None) -> list[ShareInfo]:
+    found: list[ShareInfo] = []
+
+    def visit(pointer: Any, _: object) -> None:
+        record = pointer.contents
+        found.append(
+            ShareInfo(
+                name=record.name.decode(errors="replace"),
+                bank=record.bank.decode(errors="replace"),
+                bank_id=record.bank_id,
+                size_bytes=record.size_bytes,
+                uid=record.uid,
+                readers=record.readers,
+                public=bool(record.flags & _abi.PUBLIC),
+                keep=not record.flags & _abi.TRANSIENT,
+            )
+        )
+
+    client.call("mtier_list_shares", name, _abi.ShareVisitor(visit), None, of_bank=False)
+    return found
+
+
+def shares() -> list[ShareInfo]:
+    """This user's shares and others' public ones; for an administrator, all."""
+    return _list(_client.current(), None)
+
+
+def unpublish(name: str) -> None:
+    """Removes a share's name. Its memory is freed when its last reader has gone."""
+    _client.current().call("mtier_unpublish", _name(name), of_bank=False)
+
+
+def _stored(block: ShareBlock, entry: Entry) -> Stored:
+    return Stored(block, entry.offset, torch.Size(entry.shape), entry.strides, entry.dtype)
+
+
+def publish(
+    name: str,
+    state: object,
+    bank_id: BankRef = None,
+    replace: bool = False,
+    public: bool = False,
+    keep: bool = True,
+) -> None:
+    """Copies tensors into a bank and names them. The share appears whole or not at all.
+
+    Args:
+        name: Up to 255 bytes of text with no slash. Each user has its own names.
+        state: A module, or nested dicts, lists and tuples of modules, tensors and plain values.
+        bank_id: As for `offload`.
+        replace: Take the name from an earlier version, whose readers keep it.
+        public: Let other users attach it as "USER/NAME".
+        keep: If False, it ends once this process has gone and no reader holds it.
+
+    Raises:
+        MTierAlreadyExistsError: The name is taken, and `replace` is False.
+    """
+    text, bank = _name(name), _client.bank_text(bank_id)
+    tensors, tree = _tree.flatten(state)
+    entries, distinct, size = _manifest.lay_out(tensors)
+    client = _client.current()
+    # The daemon decides at the end. Asking now too saves copying for nothing.
+    if "/" not in name and _list(client, text) and not replace:
+        raise MTierAlreadyExistsError(
+            f"the share {name!r} exists. Pass replace=True, or choose another name"
+        )
+    gpus = (tensor.device for tensor in tensors.values() if not tensor.is_cpu)
+    flags = _abi.REPLACE * bool(replace) | _abi.PUBLIC * bool(public) | _abi.TRANSIENT * (not keep)
+    block = ShareBlock(client)
+    try:
+        block.allocate(bank, size, _cuda.ordinal(next(gpus, _cuda.CPU)))
+        writes = Writes(None, blocking=True)
+        for key in distinct:
+            writes.add(_stored(block, entries[key]), tensors[key])
+        writes.start()
+        record = _manifest.to_record(Manifest(entries, tree))
+        client.call("mtier_publish", text, _abi.u64(block.id), byref(record), flags, of_bank=False)
+    finally:
+        block.free()  # or a traceback would hold its room
+
+
+def _hold(name: bytes, device: int, wait: float) -> tuple[ShareBlock, Manifest]:
+    block = ShareBlock(_client.current())
+    lib = block.client.lib
+    share = POINTER(_abi.Share)()
+    size = _abi.ATTACH_OPTIONS.size
+    options = _abi.ATTACH_OPTIONS.pack(size, 0, math.ceil(wait * 1000), device, 0)
+
+    def call() -> Manifest:
+        _abi.check(lib.mtier_attach(block.client.handle, name, options, byref(share)))
+        try:
+            block.id = share[0].block
+            return _manifest.from_record(share[0].manifest[0])
+        finally:
+            lib.mtier_share_release(share)
+
+    return block, _client.interruptibly(call)
+
+
+def _await(name: bytes, device: int, timeout: float | None) -> tuple[ShareBlock, Manifest]:
+    if timeout is None:
+        return _hold(name, device, 0)
+    deadline = deadline_after(timeout)
+    while True:
+        left = deadline - time.monotonic()
+        try:
+            return _hold(name, device, min(max(left, 1e-3), _WAIT_SLICE))
+        except MTierTimeoutError:
+            if time.monotonic() >= deadline:
+                raise
+
+
+def _tensors(
+    entries: dict[str, Entry], make_flat: Callable[[int, int, torch.dtype], torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Tensors over the same bytes get one storage, and equal ones are one object."""
+    flats: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
+    shaped: dict[Entry, torch.Tensor] = {}
+    tensors = {}
+    for name, entry in entries.items():
+        offset, shape, strides, dtype = entry
+        run = offset, math.prod(shape), dtype
+        if entry not in shaped or run[1] == 0:
+            if run not in flats:
+                flats[run] = make_flat(*run)
+            shaped[entry] = flats[run].as_strided(shape, strides)
+        tensors[name] = shaped[entry]
+    return tensors
+
+
+def _copies(
+    block: ShareBlock, entries: dict[str, Entry], device: torch.device
+) -> dict[str, torch.Tensor]:
+    reads = Reads(None, blocking=True)
+
+    def make_flat(offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        flat = _cuda.empty((count,), (1,), dtype, device, None)
+        reads.add(_stored(block, Entry(offset, (count,), (1,), dtype)), flat)
+        return flat
+
+    tensors = _tensors(entries, make_flat)
+    reads.start()
+    return tensors
+
+
+def attach(
+    name: str,
+    timeout: float | None = None,
+    *,
+    into: object = None,
+    device: _cuda.DeviceRef | None = None,
+) -> Any:
+    """What was published, with a module as a dict. Its tensors are views, which cost no memory.
+
+    They hold this version for as long as they live. Writing a view of a host bank changes this
+    attachment alone. A view of a gpu bank is a CUDA tensor, and must not be written.
+
+    Args:
+        name: This user's share, or another's public one as "USER/NAME".
+        timeout: Seconds to wait for the publisher. With None, it must be there now.
+        into: A module, usually on meta, whose tensors these replace, keeping ties; or a dict of
+            modules. If any would be left on meta, this raises and changes nothing.
+        device: Give copies on this device instead of views. For a module that is on one GPU, that
+            is the default.
+
+    Raises:
+        MTierNotFoundError: There is no such share.
+        MTierTimeoutError: None came within `timeout`.
+    """
+    text = _name(name)
+    where = None if device is None else _cuda.resolve(device)
+    if into is not None:
+        own = _assign.sole_gpu(into)
+        where = own if where is None else where
+    user = where or _cuda.resolve("cuda" if _cuda.in_use() else "cpu")
+    block, manifest = _await(text, _cuda.ordinal(user), timeout)
+    if where is None or (device is None and block.describe().device == where.index):
+        tensors = _tensors(manifest.entries, Viewer(block).flat)
+    else:
+        tensors = _copies(block, manifest.entries, where)
+    state = _tree.unflatten(tensors, manifest.tree)
+    if into is not None:
+        _assign.assign(into, state)
+    return state
