@@ -5,7 +5,8 @@ target_link_libraries(mtier_config PUBLIC mtier_common PRIVATE tomlplusplus::tom
 add_library(mtier_ledger STATIC ledger/ledger.cc ledger/shares.cc)
 target_link_libraries(mtier_ledger PUBLIC mtier_common)
 
-add_library(mtier_policy STATIC policy/access.cc policy/refusal.cc policy/share_name.cc)
+add_library(mtier_policy STATIC policy/access.cc policy/allowance.cc policy/refusal.cc
+                                policy/share_name.cc)
 target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger)
 
 add_library(mtier_banks STATIC banks/bank.cc banks/host/host_bank.cc banks/host/memory_budget.cc
@@ -29,7 +30,7 @@ target_include_directories(mtier_health SYSTEM PUBLIC ${out})
 target_compile_options(mtier_health PRIVATE -w)
 target_link_libraries(mtier_health PUBLIC protobuf::libprotobuf PkgConfig::grpcpp)
 
-add_executable(mtierd main.cc service/allowance.cc service/broker.cc service/broker_leases.cc
+add_executable(mtierd main.cc service/broker.cc service/broker_leases.cc
                       service/broker_shares.cc service/catalog.cc service/delivery.cc
                       service/event_loop.cc service/grpc_server.cc service/listeners.cc
                       service/reaper.cc service/roster.cc service/side_server.cc)

@@ -47,6 +47,7 @@ Shares::Ended Shares::Commit(const ShareKey& key, ClientId client, LeaseId lease
   const SegmentId segment = ledger_.Share(client, lease);
   Version& made = versions_[segment];
   made.terms = std::move(claims_.extract(key).mapped());
+  made.origin = {client, lease};
   names_[key] = segment;
   if (made.terms.transient) {
     made.publisher = client;

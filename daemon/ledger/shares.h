@@ -44,8 +44,9 @@ class Shares {
 
   struct Version {
     Terms terms;
-    std::optional<ClientId> publisher;   // while it keeps a transient share
-    std::map<ClientId, size_t> readers;  // the holds of each
+    std::pair<ClientId, LeaseId> origin;  // the lease that it was
+    std::optional<ClientId> publisher;    // while it keeps a transient share
+    std::map<ClientId, size_t> readers;   // the holds of each
   };
 
   /// The segments that a step has ended in the ledger.

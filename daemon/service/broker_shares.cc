@@ -80,6 +80,11 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
   }
   const std::optional<SegmentId> id = ledger_.Find(client, lease);
   if (!id) {
+    // A retry of a call whose reply was lost.
+    const std::optional<SegmentId> named = shares_.Find(terms.key);
+    if (named && shares_.version(*named).origin == std::pair(client, lease)) {
+      return DescribeShare(*named);
+    }
     Fail(Code::kInvalidArgument, "cannot publish {}: this client has no lease {}. Lease it first",
          Quote(request.name()), lease);
   }

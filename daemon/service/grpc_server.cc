@@ -12,7 +12,7 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
-#include "daemon/service/allowance.h"
+#include "daemon/policy/allowance.h"
 #include "daemon/service/broker.h"
 #include "health.grpc.pb.h"
 #include "mtier/v1/service.grpc.pb.h"

@@ -1,6 +1,6 @@
 add_executable(daemon_test bank_contract_test.cc config_test.cc ledger_test.cc
-                           host_bank_test.cc memory_budget_test.cc)
-target_link_libraries(daemon_test PRIVATE mtier_banks mtier_ledger GTest::gtest_main)
+                           host_bank_test.cc memory_budget_test.cc policy_test.cc)
+target_link_libraries(daemon_test PRIVATE mtier_banks mtier_policy GTest::gtest_main)
 if(MTIER_HAS_CUDA)
   target_sources(daemon_test PRIVATE gpu_bank_test.cc)
   target_link_libraries(daemon_test PRIVATE fake_cuda)

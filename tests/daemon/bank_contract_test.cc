@@ -150,6 +150,22 @@ TEST_P(BankContract, DestroyingASegmentFreesAllOfIt) {
   EXPECT_EQ(test::OpenDescriptors(), descriptors);
 }
 
+TEST_P(BankContract, SealingMayBeRepeatedAndMakesAMemfdReadOnly) {
+  const auto segment = bank_->Create(SegmentSize());
+  Fill(*segment, SegmentSize(), 9);
+  segment->Seal();
+  segment->Seal();
+  if (GetParam().handle_type != v1::HANDLE_TYPE_MEMFD) {
+    EXPECT_EQ(Fill(*segment, SegmentSize(), 9), SegmentSize());
+    return;
+  }
+  EXPECT_THROW(Fill(*segment, SegmentSize(), 1), Failure);
+  std::string bytes(SegmentSize(), '\0');
+  const Fd file = segment->Export(v1::HANDLE_TYPE_MEMFD).descriptor;
+  EXPECT_EQ(read(file.get(), bytes.data(), bytes.size()), bytes.size());
+  EXPECT_EQ(bytes.find_first_not_of('\x09'), std::string::npos);
+}
+
 TEST_P(BankContract, ThreadsMayMakeSegmentsAtOnce) {
   const uint64_t size = SegmentSize();
   std::array<std::unique_ptr<Segment>, 4> segments;

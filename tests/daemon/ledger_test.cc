@@ -6,6 +6,7 @@
 #include <random>
 
 #include "common/sizes.h"
+#include "daemon/ledger/shares.h"
 
 namespace mtier::daemon {
 namespace {
@@ -21,8 +22,9 @@ Ledger OneBank(uint64_t capacity, uint64_t granularity) {
 }
 
 // How many pieces one client gets into a bank, asking for segments as libmtier does.
-uint64_t PiecesThatFit(uint64_t capacity, uint64_t granularity, uint64_t piece) {
-  Ledger ledger = OneBank(capacity, granularity);
+uint64_t PiecesThatFit(const Ledger::Limits& limits, uint64_t granularity, uint64_t piece) {
+  Ledger ledger;
+  ledger.AddBank(limits, granularity);
   const uint64_t least = RoundUp(piece, 256);
   uint64_t pieces = 0;
   for (LeaseId lease = 1;; ++lease) {
@@ -42,7 +44,7 @@ TEST(Ledger, ABankOfEqualPiecesIsNineTenthsPayload) {
         // One byte past a round size wastes the most.
         for (const uint64_t piece : {near, RoundDown(near - 1, kMiB) + 1, capacity / 16}) {
           if (piece < 64 * kKiB) continue;
-          ASSERT_GE(10 * piece * PiecesThatFit(capacity, granularity, piece), 9 * capacity)
+          ASSERT_GE(10 * piece * PiecesThatFit({capacity}, granularity, piece), 9 * capacity)
               << "pieces of " << piece << " in " << mebibytes << " MiB, by " << granularity;
         }
       }
@@ -50,9 +52,21 @@ TEST(Ledger, ABankOfEqualPiecesIsNineTenthsPayload) {
   }
 }
 
+TEST(Ledger, AQuotaIsFilledToNineTenthsAndNoFurther) {
+  constexpr uint64_t kQuota = 272 * kMiB;
+  for (const Ledger::Limits limits : {Ledger::Limits{.capacity = 64 * kGiB, .client_quota = kQuota},
+                                      Ledger::Limits{.capacity = kGiB, .user_quota = kQuota}}) {
+    for (uint64_t piece = 64 * kKiB; piece <= kQuota / 16; piece += piece / 200) {
+      const uint64_t payload = piece * PiecesThatFit(limits, kGpuPage, piece);
+      ASSERT_GE(10 * payload, 9 * kQuota) << piece;
+      ASSERT_LE(payload, kQuota) << piece;
+    }
+  }
+}
+
 TEST(Ledger, PiecesJustOverAPowerOfTwoAreNotDoubled) {
-  EXPECT_GE(PiecesThatFit(256 * kMiB, kPage, 8 * kMiB + 1), 29);
-  EXPECT_GE(PiecesThatFit(256 * kMiB, kGpuPage, 8 * kMiB + 1), 29);
+  EXPECT_GE(PiecesThatFit({256 * kMiB}, kPage, 8 * kMiB + 1), 29);
+  EXPECT_GE(PiecesThatFit({256 * kMiB}, kGpuPage, 8 * kMiB + 1), 29);
 }
 
 TEST(Ledger, ASmallPieceLeavesMostOfTheBankToOthers) {
@@ -79,22 +93,24 @@ TEST(Ledger, AnEndedSegmentCountsUntilItIsFreed) {
   EXPECT_EQ(ledger.account(0).peak, kMiB);
 }
 
-// Drives a ledger at random, keeping its own count of each bank.
+// Drives a ledger and its shares at random, keeping its own count of each bank.
 class History {
  public:
   static constexpr ClientId kClients = 5;
 
   explicit History(uint64_t seed) : random_(seed) {
     ledger_.AddBank({64 * kMiB}, kPage);
-    ledger_.AddBank({256 * kMiB}, kGpuPage);
+    ledger_.AddBank({256 * kMiB, 128 * kMiB, 192 * kMiB}, kGpuPage);
   }
 
   void Step() {
     const ClientId client = Below(kClients);
     const LeaseId lease = Below(12);
-    const uint64_t action = Below(20);
-    if (action < 9) {
-      if (!ledger_.Find(client, lease)) Lease(client, lease);
+    const uint64_t action = Below(28);
+    if (action >= 20) {
+      ShareStep(action - 20, client, lease);
+    } else if (action < 9) {
+      if (Unused(client, lease)) Lease(client, lease);
     } else if (action < 13) {
       End(client, lease);
     } else if (action == 13) {
@@ -103,15 +119,16 @@ class History {
       std::swap(ended_[Below(ended_.size())], ended_.back());
       action == 14 ? ledger_.Linger(ended_.back()) : FreeOne();
     }
-    ASSERT_TRUE(ledger_.Consistent());
+    ASSERT_TRUE(ledger_.Consistent() && shares_.Consistent());
     for (const BankId bank : {0, 1}) {
       ASSERT_EQ(ledger_.account(bank).leased, leased_[bank]);
-      ASSERT_LE(leased_[bank], ledger_.account(bank).capacity);
     }
   }
 
   const Ledger& Drain() {
     for (ClientId client = 0; client < kClients; ++client) Kill(client);
+    while (!shares_.names().empty())
+      Note(shares_.Unpublish(ShareKey(shares_.names().begin()->first)));
     while (!ended_.empty()) FreeOne();
     return ledger_;
   }
@@ -119,26 +136,64 @@ class History {
  private:
   uint64_t Below(uint64_t bound) { return random_() % bound; }
 
+  static Tenant TenantOf(ClientId client) { return {client, static_cast<UserId>(client % 2)}; }
+  bool Unused(ClientId client, LeaseId lease) const {
+    return !ledger_.Find(client, lease) && !shares_.FindHold(client, lease);
+  }
+  void Note(const Shares::Ended& ended) { ended_.insert(ended_.end(), ended.begin(), ended.end()); }
+
+  void ShareStep(uint64_t action, ClientId client, LeaseId lease) {
+    const ShareKey key{TenantOf(client).user, std::to_string(Below(3))};
+    const std::optional<SegmentId> named = shares_.Find(key);
+    if (action < 3) {
+      shares_.Claim({.key = key,
+                     .manifest = std::make_shared<std::string>(Below(9), 'm'),
+                     .transient = Below(2) == 0},
+                    true);
+      if (Below(4) == 0) Kill(client);  // while its segment is being sealed
+      const std::optional<SegmentId> leased = ledger_.Find(client, lease);
+      leased ? Note(shares_.Commit(key, client, lease)) : shares_.Abandon(key);
+      if (leased) {
+        ASSERT_EQ(shares_.Find(key), leased);
+      }
+    } else if (action < 6) {
+      if (named && Unused(client, lease)) shares_.Hold(client, lease, *named);
+    } else if (action == 6) {
+      if (named) Note(shares_.Unpublish(key));
+    } else {
+      ledger_.SetLimits(0, {(1 + Below(64)) * kMiB});
+    }
+  }
+
   void Lease(ClientId client, LeaseId lease) {
     const auto bank = static_cast<BankId>(Below(2));
     const Ledger::Account& account = ledger_.account(bank);
     const uint64_t least = 1 + Below(uint64_t{1} << (8 + Below(20)));
-    const uint64_t size = ledger_.SizeGrant({client}, bank, least, random_() >> Below(64));
-    ASSERT_EQ(size == 0, least > account.capacity - leased_[bank]);
+    const uint64_t size = ledger_.SizeGrant(TenantOf(client), bank, least, random_() >> Below(64));
+    const Ledger::Usage usage = ledger_.UsageOf(TenantOf(client), bank);
+    const auto fits = [&](uint64_t bytes) {
+      return leased_[bank] + bytes <= account.capacity &&
+             usage.client + bytes <= account.client_quota &&
+             usage.user + bytes <= account.user_quota;
+    };
+    ASSERT_EQ(size > 0, fits(least));
     if (size == 0) return;
     ASSERT_GE(size, least);
+    ASSERT_TRUE(fits(size));
     ASSERT_EQ(size % account.granularity, 0);
-    ledger_.Lease({client}, lease, bank, size);
+    ledger_.Lease(TenantOf(client), lease, bank, size);
     leased_[bank] += size;
   }
 
   void End(ClientId client, LeaseId lease) {
     if (const auto segment = ledger_.End(client, lease)) ended_.push_back(*segment);
+    Note(shares_.Release(client, lease));
   }
 
   void Kill(ClientId client) {
     for (const LeaseId lease : ledger_.LeasesOf(client)) End(client, lease);
-    ASSERT_EQ(ledger_.LeaseCount(client), 0);
+    Note(shares_.Disconnect(client));
+    ASSERT_EQ(ledger_.LeaseCount(client) + shares_.HoldCount(client), 0);
   }
 
   void FreeOne() {
@@ -150,6 +205,7 @@ class History {
 
   std::mt19937_64 random_;
   Ledger ledger_;
+  Shares shares_{ledger_, {}};
   std::map<BankId, uint64_t> leased_;
   std::vector<SegmentId> ended_;
 };

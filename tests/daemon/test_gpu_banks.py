@@ -15,7 +15,7 @@ from tests.daemon.wire import (
     refused,
     run_mtierd,
 )
-from tests.harness import FAKE_CUDA, MIB, on_fake_driver
+from tests.harness import FAKE_CUDA, MIB, on_fake_driver, until
 
 pytestmark = pytest.mark.skipif(not FAKE_CUDA.exists(), reason="built without GPU support")
 
@@ -127,3 +127,25 @@ def test_a_gpu_that_something_else_has_filled_overflows(start_daemon, connect):
     client.answer()
     assert call.result().handle_type == MEMFD
     assert client.bank(0).leased_bytes == 0
+
+
+@pytest.mark.parametrize("handle", ["fd", "fabric", "ipc"])
+def test_a_gpu_share_reaches_readers_with_peer_access(start_daemon, connect, handle):
+    daemon = start_daemon(f"kind=gpu,size=8MiB,handle={handle}", env=on_fake_driver(imex=1, peer=0))
+    reader = connect(daemon)
+    reader.bank()
+    before = open_descriptors(daemon)
+    publisher = connect(daemon)
+    leased = publisher.lease(1, 3 * MIB)
+    publisher.call("Publish", lease_id=1, name=b"w")
+    publisher.close()
+    with refused(Code.FAILED_PRECONDITION, "no peer access"):
+        reader.attach(1, "w", gpu_uuid=GPU_1)
+    assert reader.attach(1, "w", gpu_uuid=GPU_0).segment == leased
+    if handle == "fd":
+        reader.descriptor(1).close()
+    reader.unpublish("w")
+    assert reader.bank().leased_bytes == 4 * MIB
+    reader.release(1)
+    reader.await_leased(0)
+    until(lambda: open_descriptors(daemon) == before, "descriptors to close")

@@ -1,4 +1,4 @@
-#include "daemon/service/allowance.h"
+#include "daemon/policy/allowance.h"
 
 #include "common/failure.h"
 #include "common/sizes.h"
