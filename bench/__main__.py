@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench import blocks, gpu, idle, round_trips
+from bench import blocks, cache, gpu, idle, round_trips, shares
 from bench.measure import BUILD, Effort, Result
 
 _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
@@ -23,6 +23,8 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "first-offload": round_trips.first_offload,
     "allocation": blocks.allocation,
     "packing": blocks.packing,
+    "cache": cache.caching,
+    "shares": shares.sharing,
     "idle": idle.idle_daemon,
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,17 +9,11 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench.measure import KIB, MIB, Effort, Result, await_reserve
-
-
-def _field(status: Path, name: str) -> int:
-    return sum(map(int, re.findall(rf"^{name}:\s*(\d+)", status.read_text(), re.MULTILINE)))
+from bench.measure import KIB, MIB, Effort, Result, await_reserve, field
 
 
 def _wake_ups(process: Path) -> int:
-    return sum(
-        _field(task / "status", "voluntary_ctxt_switches") for task in process.glob("task/*")
-    )
+    return sum(field(task / "status", "voluntary_ctxt_switches") for task in process.glob("task/*"))
 
 
 def idle_daemon(effort: Effort) -> Iterator[Result]:
@@ -33,7 +26,7 @@ def idle_daemon(effort: Effort) -> Iterator[Result]:
         before = _wake_ups(process)
         time.sleep(seconds)
         rate = max(0, _wake_ups(process) - before) / seconds
-        resident = _field(process / "status", "VmRSS") * KIB / MIB
+        resident = field(process / "status", "VmRSS") * KIB / MIB
         held.free()
     yield Result("idle daemon, with a client", resident, "MiB resident", at_most=40)
     yield Result("idle daemon, with a client", rate, "wake-ups a second", at_most=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -96,6 +97,11 @@ def await_reserve(size: int) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError("the daemon's reserve did not fill; is memory short?")
         time.sleep(0.05)
+
+
+def field(path: Path, name: str) -> int:
+    """A number from a file such as /proc/self/status."""
+    return sum(map(int, re.findall(rf"^{name}:\s*(\d+)", path.read_text(), re.MULTILINE)))
 
 
 def duration(seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from mtier.errors import MTierInvalidArgumentError
 _MOST_NAMED = 5
 
 
+# Most of a module's attributes are of these, and `isinstance` with a tensor's class is slow.
+_NOT_TENSORS = {dict, collections.OrderedDict, set, bool, int, float, str, tuple, type(None)}
+
+
 class _Slot(NamedTuple):
     """One place where a module holds a tensor."""
 
@@ -23,35 +28,39 @@ class _Slot(NamedTuple):
     tensor: torch.Tensor
 
 
-def _slots(model: nn.Module) -> Iterator[_Slot]:
-    for prefix, owner in model.named_modules(remove_duplicate=False):
-        for held in (owner._parameters, owner._buffers, vars(owner)):
-            for attribute, value in held.items():
-                if isinstance(value, torch.Tensor):
-                    yield _Slot(owner, attribute, _join(prefix, attribute), value)
+class _Model:
+    """A module of `into`, walked once."""
+
+    def __init__(self, module: nn.Module, keys: tuple[object, ...]) -> None:
+        self._keys = keys
+        self.owners = [
+            (f"{path}." if path else "", owner)
+            for path, owner in module.named_modules(remove_duplicate=False)
+        ]
+        self.slots = [
+            _Slot(owner, attribute, prefix + attribute, value)
+            for prefix, owner in self.owners
+            for held in (owner._parameters, owner._buffers, vars(owner))
+            for attribute, value in held.items()
+            if type(value) not in _NOT_TENSORS and isinstance(value, torch.Tensor)
+        ]
+
+    def part_of(self, state: Any) -> Mapping[str, Any]:
+        for key in self._keys:
+            state = state.get(key) if isinstance(state, Mapping) else None
+        return state if isinstance(state, Mapping) else {}
 
 
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
-
-
-def _pairs(into: object, state: Any) -> Iterator[tuple[nn.Module, Any]]:
-    """Each module of `into`, with its part of `state`."""
+def _models(into: object, keys: tuple[object, ...]) -> Iterator[_Model]:
     if isinstance(into, nn.Module):
-        yield into, state
+        yield _Model(into, keys)
     elif isinstance(into, Mapping):
         for key, part in into.items():
-            yield from _pairs(part, state.get(key) if isinstance(state, Mapping) else None)
+            yield from _models(part, (*keys, key))
     else:
         raise MTierInvalidArgumentError(
             f"into holds a {type(into).__name__}. Give a module, or a dict of modules"
         )
-
-
-def sole_gpu(into: object) -> torch.device | None:
-    """The GPU that holds every parameter of `into`, if one does."""
-    devices = {p.device for module, _ in _pairs(into, None) for p in module.parameters()}
-    return devices.pop() if len(devices) == 1 and next(iter(devices)).type == "cuda" else None
 
 
 def _some(names: list[str]) -> str:
@@ -66,9 +75,12 @@ def _choose(slots: list[_Slot], state: Mapping[str, Any]) -> dict[int, torch.Ten
         offered = state.get(name)
         if not isinstance(offered, torch.Tensor):
             continue
-        if _layout.is_distributed(own):
+        if type(own) not in _layout.PLAIN_TYPES and _layout.is_distributed(own):
             raise MTierInvalidArgumentError(f"{name!r} is a DTensor. Attach before sharding")
-        if not nn.parameter.is_lazy(own) and offered.shape != own.shape:
+        if (
+            not isinstance(own, nn.parameter.UninitializedTensorMixin)
+            and offered.shape != own.shape
+        ):
             raise MTierInvalidArgumentError(
                 f"{name!r} has shape {tuple(offered.shape)} in the share and {tuple(own.shape)} in "
                 "the model. Build the model as it was when published"
@@ -82,39 +94,58 @@ def _choose(slots: list[_Slot], state: Mapping[str, Any]) -> dict[int, torch.Ten
     return chosen
 
 
-def _plan(model: nn.Module, state: Any) -> list[tuple[_Slot, torch.Tensor]]:
-    slots = list(_slots(model))
-    chosen = _choose(slots, state) if isinstance(state, Mapping) else {}
+def _plan(slots: list[_Slot], state: Mapping[str, Any]) -> list[tuple[_Slot, torch.Tensor]]:
+    chosen = _choose(slots, state)
     missing = [slot for slot in slots if id(slot.tensor) not in chosen]
     # If nothing matches, the names must be wrong, wherever the model is.
     if lacking := [slot.name for slot in missing if slot.tensor.is_meta or not chosen]:
-        held = _some([str(key) for key in state]) if isinstance(state, Mapping) else "no such dict"
+        left = "on meta" if any(slot.tensor.is_meta for slot in missing) else "unloaded"
         raise MTierInvalidArgumentError(
-            f"the share has nothing for {_some(lacking)}, which would be left "
-            f"{'on meta' if any(slot.tensor.is_meta for slot in missing) else 'unloaded'}; it has "
-            f"{held}. Publish the whole module, or give those tensors values first"
+            f"the share has nothing for {_some(lacking)}, which would be left {left}; it has "
+            f"{_some([str(key) for key in state]) or 'no dict there'}. Publish the whole module, "
+            "or give those tensors values first"
         )
     return [(slot, chosen[id(slot.tensor)]) for slot in slots if id(slot.tensor) in chosen]
 
 
-def assign(into: object, state: Any) -> None:
-    """Changes nothing unless all of it fits."""
-    pairs = list(_pairs(into, state))
-    plans = [_plan(model, part) for model, part in pairs]
-    # By the share's tensor, so that a tie on either side ends as one Parameter.
-    parameters: dict[int, nn.Parameter] = {}
-    for plan in plans:
-        for slot, tensor in plan:
-            if slot.attribute not in slot.owner._parameters:
-                setattr(slot.owner, slot.attribute, tensor)
+def _set_parameter(owner: nn.Module, attribute: str, parameter: nn.Parameter) -> None:
+    # The slow way is needed only by modules that watch their attributes, as RNNs do.
+    if type(owner).__setattr__ is nn.Module.__setattr__:
+        owner._parameters[attribute] = parameter
+    else:
+        setattr(owner, attribute, parameter)
+
+
+class Assignment:
+    """To a module, or a dict of modules."""
+
+    def __init__(self, into: object) -> None:
+        self._models = list(_models(into, ()))
+
+    def sole_gpu(self) -> torch.device | None:
+        """The GPU that holds every parameter, if one does."""
+        slots = (slot for model in self._models for slot in model.slots)
+        devices = (s.tensor.device for s in slots if s.attribute in s.owner._parameters)
+        first = next(devices, None)
+        if first is None or first.type != "cuda" or any(device != first for device in devices):
+            return None
+        return first
+
+    def apply(self, state: Any) -> None:
+        """Changes nothing unless all of it fits."""
+        steps = [step for m in self._models for step in _plan(m.slots, m.part_of(state))]
+        # By the share's tensor, so that a tie on either side ends as one Parameter.
+        parameters: dict[int, nn.Parameter] = {}
+        for (owner, attribute, _, own), tensor in steps:
+            if attribute not in owner._parameters:
+                setattr(owner, attribute, tensor)
                 continue
             if id(tensor) not in parameters:
-                learns = slot.tensor.requires_grad and (
-                    tensor.is_floating_point() or tensor.is_complex()
-                )
+                learns = own.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
                 parameters[id(tensor)] = nn.Parameter(tensor, learns)
-            setattr(slot.owner, slot.attribute, parameters[id(tensor)])
-    for model, part in pairs:
-        for prefix, owner in model.named_modules():
-            if (key := _join(prefix, "_extra_state")) in (part or ()):
-                owner.set_extra_state(part[key])
+            _set_parameter(owner, attribute, parameters[id(tensor)])
+        for model in self._models:
+            part = model.part_of(state)
+            for prefix, owner in model.owners:
+                if (key := prefix + "_extra_state") in part:
+                    owner.set_extra_state(part[key])

@@ -10,7 +10,8 @@ from typing import Any, Callable
 
 import torch
 
-from mtier import _abi, _assign, _client, _cuda, _manifest, _tree
+from mtier import _abi, _client, _cuda, _manifest, _tree
+from mtier._assign import Assignment
 from mtier._batch import Reads, Stored, Writes
 from mtier._block import ShareBlock, Viewer
 from mtier._client import BankRef, Client
@@ -166,11 +167,13 @@ def _tensors(
     for name, entry in entries.items():
         offset, shape, strides, dtype = entry
         run = offset, math.prod(shape), dtype
-        if entry not in shaped or run[1] == 0:
-            if run not in flats:
-                flats[run] = make_flat(*run)
-            shaped[entry] = flats[run].as_strided(shape, strides)
-        tensors[name] = shaped[entry]
+        tensor = shaped.get(entry) if run[1] else None
+        if tensor is None:
+            flat = flats.get(run)
+            if flat is None:
+                flat = flats[run] = make_flat(*run)
+            tensor = shaped[entry] = flat.as_strided(shape, strides)
+        tensors[name] = tensor
     return tensors
 
 
@@ -215,9 +218,9 @@ def attach(
     """
     text = _name(name)
     where = None if device is None else _cuda.resolve(device)
-    if into is not None:
-        own = _assign.sole_gpu(into)
-        where = own if where is None else where
+    assignment = None if into is None else Assignment(into)
+    if where is None and assignment is not None:
+        where = assignment.sole_gpu()
     user = where or _cuda.resolve("cuda" if _cuda.in_use() else "cpu")
     block, manifest = _await(text, _cuda.ordinal(user), timeout)
     if where is None or (device is None and block.describe().device == where.index):
@@ -225,6 +228,6 @@ def attach(
     else:
         tensors = _copies(block, manifest.entries, where)
     state = _tree.unflatten(tensors, manifest.tree)
-    if into is not None:
-        _assign.assign(into, state)
+    if assignment is not None:
+        assignment.apply(state)
     return state

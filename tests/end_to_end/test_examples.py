@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import mtier
@@ -39,10 +40,26 @@ def test_demo_verifies_three_trainers_and_shows_their_holdings():
     assert len(re.findall(r"trainer-\d +ram .* MiB", printed)) == 3
 
 
+def test_workers_serve_one_copy_of_a_pretrained_model():
+    printed = run(MTIERCTL, "run", "--", sys.executable, "examples/shared_weights.py")
+    assert printed.count("A worker") == 3
+    assert "Each text equals the publisher's own." in printed
+
+
+def test_killed_trainer_resumes_to_the_weights_of_an_unbroken_run(start_daemon, monkeypatch):
+    monkeypatch.setenv("MTIER_SOCKET", start_daemon("kind=host,size=64MiB").socket)
+    trainer = [sys.executable, "examples/resume.py"]
+    unbroken = run(*trainer).splitlines()
+    with pytest.raises(subprocess.CalledProcessError, match="SIGKILL"):
+        run(*trainer, "--die-at", "13")
+    assert run(*trainer).splitlines() == ["Resuming after step 10.", unbroken[1]]
+
+
 def test_benchmarks_run_at_a_tiny_size():
     results = json.loads(run(sys.executable, "-m", "bench", "--quick", "--json"))
     groups = {result["group"] for result in results if result["met"] is not None}
     assert groups >= {"round-trip", "first-offload", "allocation", "packing", "idle"}
+    assert groups >= {"cache", "shares"}
 
 
 def test_gpu_rate_benchmark_runs_on_cpu_tensors_too():
