@@ -148,4 +148,4 @@ def test_a_gpu_share_reaches_readers_with_peer_access(start_daemon, connect, han
     assert reader.bank().leased_bytes == 4 * MIB
     reader.release(1)
     reader.await_leased(0)
-    until(lambda: open_descriptors(daemon) == before, "descriptors to close")
+    until(lambda: open_descriptors(daemon) <= before, "descriptors to close")

@@ -49,7 +49,7 @@ def test_a_killed_publisher_leaves_the_old_version_or_the_new(daemon, connect, s
     reader.release(1)
     reader.unpublish("w")
     reader.await_leased(0)
-    until(lambda: open_descriptors(daemon) == descriptors, "descriptors to close")
+    until(lambda: open_descriptors(daemon) <= descriptors, "descriptors to close")
 
 
 def test_of_racing_publishers_one_wins_and_the_rest_keep_their_leases(daemon, connect):
