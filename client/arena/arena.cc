@@ -66,6 +66,15 @@ void Arena::CheckLimit(const Pool& pool, const Request& request) const {
   check(pool.limits.memory, pool.index);
 }
 
+void Arena::CheckCacheable(const Pool& pool, uint64_t size) const {
+  const uint64_t limit = std::min(limits_.cache, pool.limits.cache);
+  if (size <= limit) return;
+  Fail(Code::kOutOfMemory,
+       "cannot reserve {} in bank {}: this process's cache limit is {}. Reserve less, or raise the "
+       "limit",
+       FormatSize(size), Quote(pool.bank.name), FormatSize(limit));
+}
+
 BlockId Arena::Cut(const Pool& pool, const Request& request) {
   CheckLimit(pool, request);
   return blocks_.Cut(pool.index, request.reserve ? 0 : request.size, request.size);
@@ -127,6 +136,7 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Reque
   };
   const auto cached = std::find_if(chain.begin(), chain.end(), fits);
   if (cached == chain.begin()) return Cut(**cached, request);
+  if (request.reserve) CheckCacheable(*chain.front(), order.least_bytes);
   order.bank_id = chain.front()->bank.id;
   order.overflow_limit = cached - chain.begin() - 1;
   lock.unlock();
@@ -145,6 +155,13 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Reque
   }
   const auto granted = Granted(chain.begin(), cached, order, delivery, lock);
   note_refusals(granted);
+  // Kept for a block that is refused, the segment would be cached whatever the cache limit.
+  try {
+    CheckLimit(**granted, request);
+  } catch (...) {
+    lock.unlock();  // before the delivery is given back
+    throw;
+  }
   blocks_.AddSegment((*granted)->index, std::move(delivery.segment));
   return Cut(**granted, request);
 }
@@ -246,12 +263,14 @@ Arena::Chain Arena::FetchChain(std::string_view text, int device, uint64_t epoch
 
 // Segments outlive a restart of the daemon, and go on serving the bank of the same name.
 Arena::Pool& Arena::PoolOf(const Supplier::Bank& bank) {
-  auto pool = std::find_if(pools_.begin(), pools_.end(), [&](const Pool& known) {
-    return !known.abandoned && known.bank.name == bank.name && known.bank.kind == bank.kind;
+  const auto latest = std::find_if(pools_.rbegin(), pools_.rend(), [&](const Pool& known) {
+    return known.bank.name == bank.name && known.bank.kind == bank.kind;
   });
-  if (pool == pools_.end()) {
-    pools_.emplace_back(blocks_.AddPool(), limits_.wiring);
-    pool = pools_.end() - 1;
+  Pool* const earlier = latest == pools_.rend() ? nullptr : &*latest;
+  Pool* pool = earlier;
+  if (earlier == nullptr || earlier->abandoned) {
+    pool = &pools_.emplace_back(blocks_.AddPool(), limits_.wiring);
+    if (earlier != nullptr) pool->limits.CopyFrom(earlier->limits);
   }
   pool->bank = bank;
   return *pool;

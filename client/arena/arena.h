@@ -5,7 +5,6 @@
 // may answer a lease only after this client, too, has answered its request to trim.
 #pragma once
 
-#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -101,6 +100,12 @@ class Arena {
   // Of one bank, or of all.
   struct Limits {
     explicit Limits(Wiring* parent) : wiring(parent) {}
+    void CopyFrom(const Limits& other) {
+      memory = other.memory;
+      cache = other.cache;
+      wiring.SetLimit(other.wiring.limit());
+    }
+
     uint64_t memory = kMaxBytes;
     uint64_t cache = kMaxBytes;
     Wiring wiring;
@@ -130,6 +135,7 @@ class Arena {
   Pool& PoolOf(const Supplier::Bank& bank);
   Pool* PoolFor(Lock& lock, Scope scope);
   void CheckLimit(const Pool& pool, const Request& request) const;
+  void CheckCacheable(const Pool& pool, uint64_t size) const;
   BlockId Cut(const Pool& pool, const Request& request);
   BlockId CutCached(const Chain& chain, const Request& request);
   BlockId Obtain(const Request& request);
@@ -139,8 +145,10 @@ class Arena {
                                 const Supplier::Order& order, Supplier::Delivery& delivery,
                                 Lock& lock);
   std::vector<Blocks::Wait> Release(const std::function<bool(const Pool&)>& trim);
-  bool LimitsCache(const Pool& pool) const {
-    return std::min(pool.limits.cache, limits_.cache) < kMaxBytes;
+  /// Now, or once the retiring blocks are free.
+  bool PassesCacheLimit(const Pool& pool) const {
+    return blocks_.usage(pool.index).idle_bytes > pool.limits.cache ||
+           blocks_.usage(std::nullopt).idle_bytes > limits_.cache;
   }
   bool AwaitRoom(const Chain& chain, uint64_t size, Deadline deadline);
   void Collect(Lock& lock);

@@ -68,7 +68,7 @@ std::vector<Blocks::Wait> Arena::Release(const std::function<bool(const Pool&)>&
   std::vector<Blocks::Wait> waits = blocks_.Waits();
   std::erase_if(waits, [&](const Blocks::Wait& wait) {
     const Pool& pool = pools_[wait.pool];
-    return !wait.frees_segment || !(wait.solo || trim(pool) || LimitsCache(pool));
+    return !wait.frees_segment || !(wait.solo || trim(pool) || PassesCacheLimit(pool));
   });
   return waits;
 }

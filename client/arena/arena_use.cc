@@ -20,10 +20,12 @@ Arena::Leftover Arena::Free(BlockId id, std::vector<TransferPtr> fences) {
   Lock lock(mutex_);
   unclaimed_.wait(lock, [&] { return !blocks_.Find(id).claimed; });
   const Blocks::Held& held = *blocks_.Find(id).held;
-  const bool surplus = held.live_blocks == 1 && (held.solo || LimitsCache(pools_[held.pool]));
+  const Pool& pool = pools_[held.pool];
+  const bool solo = held.solo;
+  const bool last = held.live_blocks == 1;
   const bool behind_others = held.retiring_blocks > 0;
   const bool retires = blocks_.Free(id, std::move(fences));
-  if (!surplus) return Leftover::kNone;
+  if (!solo && !(last && PassesCacheLimit(pool))) return Leftover::kNone;
   return retires || behind_others ? Leftover::kLater : Leftover::kNow;
 }
 

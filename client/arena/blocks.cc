@@ -50,6 +50,7 @@ void Blocks::AddSegment(Pool pool, std::unique_ptr<Segment> segment) {
   Count(held, [size](Usage& usage) {
     usage.leased_bytes += size;
     usage.cached_bytes += size;
+    usage.idle_bytes += size;
     ++usage.leases_taken;
   });
 }
@@ -76,6 +77,7 @@ void Blocks::TakeEmpty(std::optional<Pool> pool, uint64_t keep, Segments& taken)
     Count(held->second, [size](Usage& usage) {
       usage.leased_bytes -= size;
       usage.cached_bytes -= size;
+      usage.idle_bytes -= size;
     });
     heap_.RemoveFreeRange(held->first);
     held_.erase(held);
@@ -120,10 +122,11 @@ BlockId Blocks::Occupy(Heap::Index index, Held& held, uint64_t size, uint64_t ro
   block.live = true;
   block.size = size;
   block.held = &held;
-  Count(held, [size, uncached = held.empty() ? held.segment->size() : 0](Usage& usage) {
+  Count(held, [size, &held](Usage& usage) {
     usage.active_bytes += size;
     usage.peak_bytes = std::max(usage.peak_bytes, usage.active_bytes);
-    usage.cached_bytes -= uncached;
+    if (held.empty()) usage.cached_bytes -= held.segment->size();
+    if (held.live_blocks == 0) usage.idle_bytes -= held.segment->size();
   });
   ++held.live_blocks;
   ++count_;
@@ -169,8 +172,11 @@ bool Blocks::Free(BlockId id, std::vector<TransferPtr> fences) {
   ++block.serial;
   block.last.reset();
   block.write.reset();
-  Count(*block.held, [&block](Usage& usage) { usage.active_bytes -= block.size; });
   --block.held->live_blocks;
+  Count(*block.held, [&block](Usage& usage) {
+    usage.active_bytes -= block.size;
+    if (block.held->live_blocks == 0) usage.idle_bytes += block.held->segment->size();
+  });
   retires ? void(++block.held->retiring_blocks) : Vacate(index);
   return retires;
 }

@@ -33,6 +33,7 @@ class Blocks {
     uint64_t peak_bytes = 0;
     uint64_t leased_bytes = 0;
     uint64_t cached_bytes = 0;  // of empty segments
+    uint64_t idle_bytes = 0;    // of those, and of ones with only retiring blocks
     uint64_t leases_taken = 0;
   };
 

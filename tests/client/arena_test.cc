@@ -152,6 +152,45 @@ TEST_F(ArenaTest, ABankFullOfLiveBlocksIsAskedOnce) {
   EXPECT_EQ(model_.orders, 2);
 }
 
+TEST_F(ArenaTest, FreeingWithinACacheLimitLeavesNothingToDo) {
+  arena_.SetLimit(std::nullopt, Arena::Limit::kCache, 16 * kMiB);
+  Allocate(16 * kMiB);
+  EXPECT_EQ(arena_.Free(Allocate(16 * kMiB), {}), Arena::Leftover::kNone);
+  EXPECT_EQ(arena_.Free(Allocate(16 * kMiB), {gate_}), Arena::Leftover::kNone);
+  EXPECT_FALSE(arena_.Tidy());
+  // Together with the one that is retiring, this passes the limit.
+  EXPECT_NE(arena_.Free(Allocate(16 * kMiB), {}), Arena::Leftover::kNone);
+  EXPECT_TRUE(arena_.Tidy());
+}
+
+TEST_F(ArenaTest, AnOverflowThatALimitRefusesKeepsNoSegment) {
+  model_.capacity = {0, 64 * kMiB};
+  arena_.SetLimit("slow", Arena::Limit::kMemory, kMiB);
+  arena_.SetLimit("slow", Arena::Limit::kCache, 0);
+  EXPECT_TRUE(Fails([&] { Allocate(2 * kMiB); }, Code::kOutOfMemory, {"slow", "memory limit"}));
+  EXPECT_EQ(model_.leased[1], 0U);
+}
+
+TEST_F(ArenaTest, ReservingMoreThanMayBeCachedIsRefused) {
+  arena_.SetLimit("fast", Arena::Limit::kCache, kMiB);
+  const auto reserve = [&](uint64_t size) { arena_.Allocate({"fast", size, kHost, true}); };
+  EXPECT_TRUE(Fails([&] { reserve(2 * kMiB); }, Code::kOutOfMemory, {"cache limit"}));
+  EXPECT_EQ(model_.orders, 0);
+  reserve(kMiB);
+  EXPECT_EQ(model_.leased[0], kMiB);
+}
+
+TEST_F(ArenaTest, ABanksLimitsOutliveSegmentsThatEndWithTheDaemon) {
+  model_.mortal = true;
+  arena_.SetLimit("fast", Arena::Limit::kMemory, kMiB);
+  arena_.SetLimit("fast", Arena::Limit::kCache, 32 * kMiB);
+  arena_.Free(Allocate(kMiB), {});
+  ++model_.epoch;
+  arena_.AbandonLost();
+  EXPECT_TRUE(Fails([&] { Allocate(2 * kMiB); }, Code::kOutOfMemory, {"memory limit"}));
+  EXPECT_EQ(arena_.Usage("fast").cache_limit, 32 * kMiB);
+}
+
 TEST_F(ArenaTest, RefusesStaleAndForeignIds) {
   const BlockId stale = Allocate(1);
   arena_.Free(stale, {});

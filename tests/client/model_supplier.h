@@ -49,7 +49,11 @@ class ModelSupplier final : public Supplier {
   std::atomic<int> orders = 0;
   std::function<void()> before_release = [] {};
 
-  uint64_t Epoch() override { return 1; }
+  std::atomic<uint64_t> epoch = 1;
+  /// As with handle=ipc: segments are lost when the epoch rises.
+  bool mortal = false;
+
+  uint64_t Epoch() override { return epoch; }
 
   std::vector<Bank> FindBank(std::string_view text, int) override {
     if (text == "slow") return {{1, 0, "slow"}};
@@ -67,10 +71,22 @@ class ModelSupplier final : public Supplier {
   }
 
  private:
+  class OfThisEpoch final : public Lease {
+   public:
+    explicit OfThisEpoch(const ModelSupplier& model) : model_(model) {}
+    DaemonWatch Watch() const override {
+      return [&epoch = model_.epoch, born = model_.epoch.load()] { return epoch == born; };
+    }
+
+   private:
+    const ModelSupplier& model_;
+  };
+
   class Leased final : public Segment {
    public:
     Leased(ModelSupplier& model, uint32_t bank, uint64_t size)
-        : Segment(nullptr, size), model_(model), bank_(bank) {
+        : Segment(std::make_shared<OfThisEpoch>(model), size), model_(model), bank_(bank) {
+      if (model.mortal) EndsWithDaemon();
       model_.leased.at(bank_) += size;
     }
     ~Leased() override {
