@@ -1,5 +1,8 @@
 #include "client/shares/manifest.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+
 #include <algorithm>
 #include <span>
 #include <unordered_set>
@@ -15,6 +18,9 @@ namespace {
 constexpr uint32_t kFormatVersion = 1;
 constexpr int kMaxRank = 64;
 constexpr uint64_t kMaxItemBytes = 256;
+// Of tensors and metadata together. An entry of two bytes takes a hundred once it is parsed, so the
+// limit on bytes alone would let a publisher take gigabytes of each reader's memory.
+constexpr size_t kMaxEntries = size_t{1} << 20;
 
 bool IsText(std::string_view text) { return ValidUtf8(text) == text; }
 bool IsName(std::string_view text) { return text.find('\0') == std::string::npos && IsText(text); }
@@ -136,6 +142,36 @@ class Encoder {
   uint64_t size_ = 0;
 };
 
+// What can be learnt of a stored manifest without taking memory.
+struct Outline {
+  uint32_t version = 0;
+  size_t entries = 0;
+  bool whole = false;  // if not, the entries are not all counted
+};
+
+Outline Skim(const std::string& encoded) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(encoded.data()),
+                                               static_cast<int>(encoded.size()));
+  const uint32_t version =
+      Wire::MakeTag(v1::Manifest::kFormatVersionFieldNumber, Wire::WIRETYPE_VARINT);
+  Outline outline;
+  while (const uint32_t tag = input.ReadTag()) {
+    if (!(tag == version ? input.ReadVarint32(&outline.version) : Wire::SkipField(&input, tag)))
+      return outline;
+    const int field = Wire::GetTagFieldNumber(tag);
+    if (field == v1::Manifest::kTensorsFieldNumber || field == v1::Manifest::kMetadataFieldNumber) {
+      ++outline.entries;
+    }
+  }
+  outline.whole = input.ConsumedEntireMessage();
+  return outline;
+}
+
+[[noreturn]] void FailDamaged(std::string_view flaw) {
+  Fail(Code::kDataLoss, "the share's manifest is damaged ({}). Publish it again", flaw);
+}
+
 void SpellOutStrides(v1::Tensor& tensor) {
   if (!tensor.strides().empty()) return;
   tensor.mutable_strides()->Resize(tensor.shape_size(), 1);
@@ -153,6 +189,13 @@ std::string EncodeManifest(const mtier_manifest& manifest, uint64_t bytes) {
     Fail(Code::kInvalidArgument,
          "the manifest lacks its size or an array. Use MTIER_MANIFEST_INIT");
   }
+  if (manifest.metadata_count > kMaxEntries ||
+      manifest.tensor_count > kMaxEntries - manifest.metadata_count) {
+    Fail(Code::kInvalidArgument,
+         "cannot publish {} tensors and {} keys of metadata: the limit is {} together. Publish it "
+         "in parts",
+         manifest.tensor_count, manifest.metadata_count, kMaxEntries);
+  }
   Encoder encoder;
   for (const mtier_tensor* tensor : std::span(manifest.tensors, manifest.tensor_count))
     encoder.Add(tensor);
@@ -162,16 +205,17 @@ std::string EncodeManifest(const mtier_manifest& manifest, uint64_t bytes) {
 }
 
 DecodedManifest::DecodedManifest(const std::string& encoded, uint64_t bytes) {
-  const bool parsed = manifest_.ParseFromString(encoded) && manifest_.format_version() != 0;
-  if (parsed && manifest_.format_version() != kFormatVersion) {
+  const Outline outline = Skim(encoded);
+  if (outline.version > kFormatVersion) {
     Fail(Code::kUnsupported,
-         "the share is in format {}, and libmtier {} reads format {}. Upgrade it",
-         manifest_.format_version(), MTIER_VERSION, kFormatVersion);
+         "the share is in format {}, and libmtier {} reads format {}. Upgrade it", outline.version,
+         MTIER_VERSION, kFormatVersion);
   }
-  if (const std::string flaw = parsed ? Flaw(manifest_, bytes) : "it cannot be read";
-      !flaw.empty()) {
-    Fail(Code::kDataLoss, "the share's manifest is damaged ({}). Publish it again", flaw);
-  }
+  if (outline.entries > kMaxEntries)
+    FailDamaged(fmt::format("it has more than {} entries", kMaxEntries));
+  if (outline.version == 0 || !outline.whole || !manifest_.ParseFromString(encoded))
+    FailDamaged("it cannot be read");
+  if (const std::string flaw = Flaw(manifest_, bytes); !flaw.empty()) FailDamaged(flaw);
   tensors_.reserve(manifest_.tensors_size());
   for (v1::Tensor& tensor : *manifest_.mutable_tensors()) {
     SpellOutStrides(tensor);
