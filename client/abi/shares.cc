@@ -71,6 +71,16 @@ DaemonSupplier::Attachment AwaitShare(DaemonSupplier& supplier, const std::strin
   }
 }
 
+// What a newer header has added would otherwise be left out of the share in silence.
+std::string Encode(const mtier_manifest& manifest, uint64_t bytes) {
+  std::string encoded = EncodeManifest(manifest, bytes);  // checks the pointers followed here
+  CheckOptionsSize(&manifest, manifest.size, sizeof manifest);
+  for (const mtier_tensor* tensor : std::span(manifest.tensors, manifest.tensor_count)) {
+    CheckOptionsSize(tensor, tensor->size, sizeof *tensor);
+  }
+  return encoded;
+}
+
 void AwaitWrites(Session& session, BlockId block) {
   const mtier_span nothing = {block, 0, nullptr, 0};
   const TransferPtr last = session.Start(Direction::kRead, {&nothing, 1}, kHost, {}, true);
@@ -91,7 +101,7 @@ mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block b
     }
     v1::PublishRequest request;
     request.set_name(NameOf(name));
-    request.set_manifest(EncodeManifest(*Required(manifest, "manifest"), place.size));
+    request.set_manifest(Encode(*Required(manifest, "manifest"), place.size));
     request.set_replace((flags & MTIER_REPLACE) != 0);
     request.set_is_public((flags & MTIER_PUBLIC) != 0);
     request.set_transient((flags & MTIER_TRANSIENT) != 0);

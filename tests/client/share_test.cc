@@ -120,6 +120,27 @@ TEST_F(Shares, ARestartInTheMiddlePublishesNothing) {
   EXPECT_TRUE(client_.Shares().empty());
 }
 
+TEST_F(Shares, ANewerHeadersManifestIsRefusedOnlyIfItSetsWhatIsNew) {
+  struct {
+    mtier_tensor known;
+    uint64_t added;
+  } tensor = {{sizeof tensor, 0, "t", "uint8", nullptr, nullptr, 0, 1}, 1};
+  const mtier_tensor* pointer = &tensor.known;
+  struct {
+    mtier_manifest known;
+    uint64_t added;
+  } manifest = {{sizeof manifest, 1, &pointer, nullptr, 0}, 0};
+  const auto publish = [&] {
+    const Block block = client_.AllocateForShare(1);
+    return mtier_publish(client_.get(), "s", block.id(), &manifest.known, MTIER_REPLACE);
+  };
+  EXPECT_EQ(publish(), MTIER_UNSUPPORTED);
+  std::swap(tensor.added, manifest.added);
+  EXPECT_EQ(publish(), MTIER_UNSUPPORTED);
+  manifest.added = 0;
+  EXPECT_EQ(publish(), MTIER_OK);
+}
+
 TEST_F(Shares, FiguresAndLimitsAreThereForCppToo) {
   client_.Allocate(kMiB);
   const Block block = client_.Allocate(100);

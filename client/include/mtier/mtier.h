@@ -88,8 +88,8 @@ typedef uint64_t mtier_block;
 
 /* Give MTIER_WOULD_BLOCK instead of asking the daemon. */
 #define MTIER_NO_WAIT 0x1U
-/* The block is to become a share, and gets a segment of its own. It is not counted in mtier_usage.
- */
+/* The block is to become a share, and gets a segment of its own. Like an attached share's, it
+ * counts only towards wired_bytes and the wired limit. */
 #define MTIER_FOR_SHARE 0x2U
 
 typedef struct mtier_allocate_options {
@@ -137,7 +137,7 @@ mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t d
                               void** address);
 
 /* Makes sure that the cache has room for `bytes` in `bank` itself, ready for `options->device`.
- * The daemon may still ask for it back. */
+ * The daemon may still ask for it back. More than the cache limit is MTIER_OUT_OF_MEMORY. */
 mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
                            const mtier_allocate_options* options);
 
@@ -175,8 +175,8 @@ mtier_status mtier_trim(mtier_client* client, const char* bank);
 typedef enum mtier_limit {
   /* Of active_bytes. Past it, mtier_allocate gives MTIER_OUT_OF_MEMORY. */
   MTIER_MEMORY_LIMIT = 1,
-  /* Of cached_bytes; 0 turns the cache off. Past it, mtier_free gives segments back to the daemon.
-   */
+  /* Of cached_bytes; 0 turns the cache off. Past it, mtier_free gives segments back to the daemon,
+   * and waits for its answer. */
   MTIER_CACHE_LIMIT = 2,
   /* Of wired_bytes. Past it, a GPU's transfer goes through the driver's own staging, which is
    * slower and waits for its streams in the call, and a GPU's view gives MTIER_OUT_OF_MEMORY. It
@@ -294,7 +294,7 @@ typedef struct mtier_metadata {
   size_t value_length;
 } mtier_metadata;
 
-/* At most 32 MiB when encoded, which is about 300,000 tensors. */
+/* At most 32 MiB when encoded, which is about 300,000 tensors, and at most 2^20 entries in all. */
 typedef struct mtier_manifest {
   uint32_t size;
   uint32_t tensor_count;
@@ -313,7 +313,8 @@ typedef struct mtier_manifest {
 #define MTIER_TRANSIENT 0x4U
 
 /* Waits for the block's transfers, and names it in one step. Views of it must no longer be in use.
- * The block is gone afterwards. After a failure it may be, and freeing it is safe either way. */
+ * The block is gone afterwards. After a failure it may be, and freeing it is safe either way.
+ * After MTIER_TIMEOUT or MTIER_UNAVAILABLE the share may have been published all the same. */
 mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block block,
                            const mtier_manifest* manifest, uint32_t flags);
 
@@ -337,7 +338,8 @@ typedef struct mtier_share {
    * host view changes that view alone; a GPU's view must not be written. */
   mtier_block block;
   const mtier_share_info* info;
-  /* Checked: every tensor lies in the block. */
+  /* Checked: every tensor lies in the block, going by its item_bytes. Its dtype is only the
+   * publisher's word, so compare that with item_bytes before casting. */
   const mtier_manifest* manifest;
 } mtier_share;
 
