@@ -10,6 +10,12 @@
 #include "common/threads.h"
 
 namespace mtier::client {
+namespace {
+
+// The daemon sends no notice to a client that only reads shares, so nothing else would prompt it.
+constexpr int kRetryReleasesMs = 1000;
+
+}  // namespace
 
 Connection::Current Connection::Get() {
   const std::lock_guard lock(mutex_);
@@ -61,7 +67,7 @@ void Connection::Listen() {
     if (link) Answer(*link);
     std::array<pollfd, 2> watched = {
         {{wake_.get(), POLLIN, 0}, {link ? link->side_socket() : -1, POLLIN, 0}}};
-    poll(watched.data(), watched.size(), -1);
+    poll(watched.data(), watched.size(), link && link->OwesReleases() ? kRetryReleasesMs : -1);
   }
 }
 

@@ -250,6 +250,12 @@ void Link::Release(uint64_t lease) noexcept {
   }
   // Or trimming would wait out a stopped daemon once for each segment.
   if (!stalled_) RetryReleases();
+  if (OwesReleases()) wake_();
+}
+
+bool Link::OwesReleases() {
+  const std::lock_guard lock(mutex_);
+  return !unreleased_.empty();
 }
 
 void Link::RetryReleases() noexcept {

@@ -22,7 +22,7 @@ namespace mtier::client {
 /// Thread-safe.
 class Link {
  public:
-  /// Connects. `wake` is called when TakeNotice or open() has news.
+  /// Connects. `wake` is called when TakeNotice, OwesReleases or open() has news.
   Link(const Settings& settings, std::function<void()> wake);
 
   const std::string& path() const { return path_; }
@@ -51,9 +51,10 @@ class Link {
   PrivateFd Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
                     const google::protobuf::MessageLite& request,
                     google::protobuf::MessageLite& response);
-  /// If the daemon cannot be told now, it is told with the next lease or notice.
+  /// If the daemon cannot be told now, that is left to RetryReleases.
   void Release(uint64_t lease) noexcept;
   void RetryReleases() noexcept;
+  bool OwesReleases();
 
   /// Calls fail at once from now on, those that are running too.
   void CancelCalls();

@@ -120,6 +120,21 @@ TEST_F(Shares, ARestartInTheMiddlePublishesNothing) {
   EXPECT_TRUE(client_.Shares().empty());
 }
 
+TEST_F(Shares, AnIdleReaderStillLetsGoOfWhatItFreedWhileTheDaemonWasStopped) {
+  Publish(client_, "a", 1);
+  Publish(client_, "b", 2);
+  Client reader = daemon_.Connect(500ms);
+  {
+    const Share a = reader.Attach("a");
+    const Share b = reader.Attach("b");
+    client_.Unpublish("a");
+    client_.Unpublish("b");
+    daemon_.Pause();
+  }
+  daemon_.Resume();
+  EXPECT_TRUE(Eventually([&] { return daemon_.LeasedBytes() == 0; }));
+}
+
 TEST_F(Shares, ANewerHeadersManifestIsRefusedOnlyIfItSetsWhatIsNew) {
   struct {
     mtier_tensor known;
