@@ -11,11 +11,10 @@
 namespace mtier::client {
 namespace {
 
-std::unique_ptr<Mapping> MapForThisProcess(const PrivateFd& memfd, uint64_t size, Access access) {
+std::unique_ptr<Mapping> MapForThisProcess(const PrivateFd& memfd, uint64_t size,
+                                           Mapping::Access access) {
   const NoFork no_fork;
-  auto mapping = std::make_unique<Mapping>(
-      memfd.get(), size,
-      access == Access::kReadOnly ? Mapping::Access::kReadOnly : Mapping::Access::kWritable);
+  auto mapping = std::make_unique<Mapping>(memfd.get(), size, access);
   madvise(mapping->data(), size, MADV_DONTFORK);
   return mapping;
 }
@@ -29,7 +28,9 @@ void Populate(const Mapping& mapping) {
 class HostSegment : public Segment {
  public:
   ~HostSegment() override {
-    if (pinning_) wiring().Give(size());
+    if (!pinning_) return;
+    pinning_.reset();  // the pages count until they are unlocked
+    wiring().Give(size());
   }
 
   Extent Reach(int device, uint64_t offset) final {
@@ -48,7 +49,9 @@ class HostSegment : public Segment {
 
  protected:
   HostSegment(std::shared_ptr<Lease> lease, uint64_t size, Access access, const PrivateFd& memfd)
-      : Segment(std::move(lease), size, access), mapping_(MapForThisProcess(memfd, size, access)) {
+      : Segment(std::move(lease), size, access),
+        mapping_(MapForThisProcess(
+            memfd, size, read_only() ? Mapping::Access::kReadOnly : Mapping::Access::kWritable)) {
     MappedAt(reinterpret_cast<uintptr_t>(mapping_->data()), kHost);
   }
 
@@ -96,20 +99,18 @@ class SealedSegment final : public HostSegment {
  public:
   SealedSegment(std::shared_ptr<Lease> lease, uint64_t size, const PrivateFd& memfd)
       : HostSegment(std::move(lease), size, Access::kReadOnly, memfd),
-        view_(memfd.get(), size, Mapping::Access::kCopyOnWrite) {
-    madvise(view_.data(), size, MADV_DONTFORK);
-  }
+        view_(MapForThisProcess(memfd, size, Mapping::Access::kCopyOnWrite)) {}
 
   std::byte* Expose() override {
     std::call_once(exposed_, [this] {
-      madvise(view_.data(), size(), MADV_DOFORK);
-      Populate(view_);
+      madvise(view_->data(), size(), MADV_DOFORK);
+      Populate(*view_);
     });
-    return view_.data();
+    return view_->data();
   }
 
  private:
-  Mapping view_;
+  std::unique_ptr<Mapping> view_;
   std::once_flag exposed_;
 };
 
