@@ -7,7 +7,7 @@
 No call to initialise is needed. The daemon is found through MTIER_SOCKET, else at its usual places.
 """
 
-from mtier import memory
+from mtier import _dynamo, memory
 from mtier._client import connect
 from mtier.bank_info import (
     BankInfo,
@@ -36,6 +36,8 @@ from mtier.pinned import PinnedMemoryPool
 from mtier.remote import RemoteTensor
 from mtier.sharing import ShareInfo, attach, publish, shares, unpublish
 from mtier.tensors import allocate, offload, offload_many, prefetch_many
+
+_dynamo.exempt(__name__)
 
 __version__ = "0.1.0"
 

@@ -2,7 +2,10 @@
 
 import mtier
 from mtier import *  # noqa: F403
+from mtier import _dynamo
 from xmem import mtier_sdk
+
+_dynamo.exempt(__name__)
 
 #: The class of remote tensors. It has no `data_ptr`, which is how callers tell it from a tensor.
 XMemTensorMTier = mtier.RemoteTensor

@@ -1,0 +1,48 @@
+"""Keeps torch.compile out of this package, so that a call to it is an ordinary graph break.
+
+Traced code makes copies of objects that own handles, and drops tensors whose addresses are in use.
+`torch.compiler.disable` would import Dynamo, which takes seconds, and slow every
+call. The marks made here cost nothing until something is compiled.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+
+
+def _skip(code: CodeType) -> None:
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    elif hasattr(frames, "skip_code"):  # before PyTorch 2.7
+        frames.skip_code(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _skip(constant)
+
+
+def _functions(owner: object, module: str) -> Iterator[FunctionType]:
+    for member in vars(owner).values():
+        value: Any = member.fget if isinstance(member, property) else member
+        if getattr(value, "__module__", None) != module:
+            continue
+        if isinstance(value, type):
+            yield from _functions(value, module)
+        elif isinstance(function := inspect.unwrap(value), FunctionType):
+            yield function
+
+
+def exempt(package: str) -> None:
+    """Marks every function in the modules of `package` that have been imported."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{package}."):
+            for function in _functions(module, name):
+                function._torchdynamo_disable = True  # type: ignore[attr-defined]
+                _skip(function.__code__)
