@@ -97,7 +97,7 @@ class _Batch:
         # A GPU can reach host memory only if it is pinned, and a block only through a view.
         viewers = [c.stored.block.streams for c in copies if c.stored.block.streams is not None]
         if _cuda.in_use() and (viewers or any(copy.own.is_pinned() for copy in copies)):
-            return _cuda.current_streams({s.device for streams in viewers for s in streams})
+            return _cuda.current_streams({s.device for streams in viewers for s in streams.copy()})
         return []
 
     def start(self) -> None:

@@ -73,8 +73,10 @@ class Block:
 
     def note_streams(self) -> set[_cuda.Stream]:
         """Marks it as viewed, perhaps by kernels on the streams that are current."""
-        streams = self.streams = self.streams or set()
-        streams.update(_cuda.current_streams({stream.device for stream in streams}))
+        if self.streams is None:
+            self.streams = set()
+        streams = self.streams
+        streams.update(_cuda.current_streams({stream.device for stream in streams.copy()}))
         self.client.owned.discard(self.id)
         return streams
 

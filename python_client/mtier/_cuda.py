@@ -32,7 +32,7 @@ def resolve(device: DeviceRef) -> torch.device:
     """The CPU, or one GPU that exists."""
     try:
         parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise MTierInvalidArgumentError(f"{device!r} is not a device: {error}") from None
     if parsed.type == "cpu":
         return CPU
@@ -44,6 +44,25 @@ def resolve(device: DeviceRef) -> torch.device:
         )
     index: int | None = parsed.index
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+def _has_context(index: int) -> bool:
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
+
+
+def likeliest_gpu() -> torch.device:
+    """The current GPU, unless this process uses only others.
+
+    Each new thread starts on GPU 0, where a context would take memory from another rank.
+    """
+    current = torch.cuda.current_device()
+    used = filter(_has_context, (current, *range(torch.cuda.device_count())))
+    return torch.device("cuda", next(used, current))
+
+
+def device_in_use() -> torch.device:
+    """That GPU, or the CPU if CUDA is not in use."""
+    return likeliest_gpu() if in_use() else CPU
 
 
 def names(given: DeviceRef, device: torch.device) -> bool:
@@ -75,10 +94,10 @@ def stream_for(tensor_device: torch.device, stream: Stream | None) -> Stream:
 
 
 def current_streams(devices: Iterable[torch.device]) -> list[Stream]:
-    """Of these GPUs and of the current one; none if CUDA is not in use."""
+    """Of these GPUs and of the likeliest; none if CUDA is not in use."""
     if not in_use():
         return []
-    return [torch.cuda.current_stream(device) for device in (None, *devices)]
+    return [torch.cuda.current_stream(device) for device in (likeliest_gpu(), *devices)]
 
 
 def pack(streams: Iterable[Stream]) -> bytes:

@@ -174,6 +174,7 @@ class FakeGpu:
             "stream": _on,
         }.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda _: True, raising=False)
         monkeypatch.setattr(torch, "empty_strided", self._empty_strided)
         monkeypatch.setattr(torch, "as_tensor", self._as_tensor)
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda t: t.data_ptr() in self._pinned)

@@ -11,6 +11,9 @@ import torch
 
 from tests.harness import FAKE_CUDA
 
+# Streams share the driver's queues, eight by default, and a held one stalls the rest of its queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 _ASKED = os.environ.get("MTIER_TEST_FAKE_CUDA")
 FAKE = _ASKED == "1" if _ASKED else not torch.cuda.is_available()
 

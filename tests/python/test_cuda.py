@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mtier
+from mtier import _cuda
 from tests.harness import MIB
 from tests.python.samples import DTYPES, LAYOUTS, random, same
 
@@ -96,3 +97,12 @@ def test_allocate_restores_to_the_device_named(gpu):
     assert remote.copy_from(torch.ones(2, 3)).prefetch().device == gpu.device
     with pytest.raises(mtier.MTierInvalidArgumentError, match="one or the other"):
         mtier.allocate(1).prefetch(torch.empty(1), device="cuda")
+
+
+def test_new_thread_of_another_rank_does_not_touch_gpu_0(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: device)
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda i: i == 2, raising=False)
+    assert _cuda.current_streams([]) == [_cuda.device_in_use()] == [torch.device("cuda", 2)]
