@@ -32,6 +32,7 @@ class _Model:
     """A module of `into`, walked once."""
 
     def __init__(self, module: nn.Module, keys: tuple[object, ...]) -> None:
+        self._module = module
         self._keys = keys
         self.owners = [
             (f"{path}." if path else "", owner)
@@ -43,6 +44,17 @@ class _Model:
             for held in (owner._parameters, owner._buffers, vars(owner))
             for attribute, value in held.items()
             if type(value) not in _NOT_TENSORS and isinstance(value, torch.Tensor)
+        ]
+
+    def renamed(self) -> list[_Slot]:
+        """Slots under the names that hooks, such as a checkpoint wrapper's, publish them by."""
+        if not any(owner._state_dict_hooks for _, owner in self.owners):
+            return []
+        by_tensor = {id(slot.tensor): slot for slot in self.slots}
+        return [
+            by_tensor[id(value)]._replace(name=name)
+            for name, value in self._module.state_dict(keep_vars=True).items()
+            if id(value) in by_tensor
         ]
 
     def part_of(self, state: Any) -> Mapping[str, Any]:
@@ -78,7 +90,7 @@ def _choose(slots: list[_Slot], state: Mapping[str, Any]) -> dict[int, torch.Ten
         if type(own) not in _layout.PLAIN_TYPES and _layout.is_distributed(own):
             raise MTierInvalidArgumentError(f"{name!r} is a DTensor. Attach before sharding")
         if (
-            not isinstance(own, nn.parameter.UninitializedTensorMixin)
+            not isinstance(own, nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
             and offered.shape != own.shape
         ):
             raise MTierInvalidArgumentError(
@@ -94,9 +106,13 @@ def _choose(slots: list[_Slot], state: Mapping[str, Any]) -> dict[int, torch.Ten
     return chosen
 
 
-def _plan(slots: list[_Slot], state: Mapping[str, Any]) -> list[tuple[_Slot, torch.Tensor]]:
+def _plan(model: _Model, state: Mapping[str, Any]) -> list[tuple[_Slot, torch.Tensor]]:
+    slots = model.slots
     chosen = _choose(slots, state)
     missing = [slot for slot in slots if id(slot.tensor) not in chosen]
+    if missing:
+        chosen.update(_choose([s for s in model.renamed() if id(s.tensor) not in chosen], state))
+        missing = [slot for slot in missing if id(slot.tensor) not in chosen]
     # If nothing matches, the names must be wrong, wherever the model is.
     if lacking := [slot.name for slot in missing if slot.tensor.is_meta or not chosen]:
         left = "on meta" if any(slot.tensor.is_meta for slot in missing) else "unloaded"
@@ -133,7 +149,7 @@ class Assignment:
 
     def apply(self, state: Any) -> None:
         """Changes nothing unless all of it fits."""
-        steps = [step for m in self._models for step in _plan(m.slots, m.part_of(state))]
+        steps = [step for m in self._models for step in _plan(m, m.part_of(state))]
         # By the share's tensor, so that a tie on either side ends as one Parameter.
         parameters: dict[int, nn.Parameter] = {}
         for (owner, attribute, _, own), tensor in steps:

@@ -10,11 +10,23 @@ import threading
 from ctypes import byref, c_void_p
 from typing import Any, Callable, TypeVar, Union
 
+import torch
+
 from mtier import _abi
 from mtier.errors import MTierInvalidArgumentError
 
 BankRef = Union[int, str, None]
 T = TypeVar("T")
+
+
+def whole_number(value: Any) -> int | None:
+    """None if it is not one. A truth value is not."""
+    if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
+        return None
+    try:
+        return operator.index(value)
+    except (TypeError, RuntimeError):
+        return None
 
 
 def bank_text(bank: BankRef) -> bytes | None:
@@ -23,11 +35,12 @@ def bank_text(bank: BankRef) -> bytes | None:
         return None
     if isinstance(bank, str):
         return _abi.text(bank, "a bank's name")
-    if isinstance(bank, bool) or not hasattr(bank, "__index__"):
+    number = bank if type(bank) is int else whole_number(bank)
+    if number is None:
         raise MTierInvalidArgumentError(
             f"bank_id is a {type(bank).__name__}. Give a bank's number or name, or None"
         )
-    return b"%d" % operator.index(bank)
+    return b"%d" % number
 
 
 def interruptibly(call: Callable[[], T]) -> T:
@@ -38,13 +51,14 @@ def interruptibly(call: Callable[[], T]) -> T:
     """
     if threading.current_thread() is not threading.main_thread():
         return call()
+    calls = [call]
     results: list[T] = []
     failures: list[BaseException] = []
     done = threading.Event()
 
     def run() -> None:
         try:
-            results.append(call())
+            results.append(calls.pop()())
         except BaseException as error:
             failures.append(error)
         done.set()
@@ -54,7 +68,7 @@ def interruptibly(call: Callable[[], T]) -> T:
     except RuntimeError:  # the interpreter is exiting, or has no thread to spare
         return call()
     done.wait()
-    # Popped, so that neither the thread nor a traceback keeps a block alive.
+    # All are popped, so that neither the thread nor a traceback keeps a block alive.
     if failures:
         raise failures.pop()
     return results.pop()
@@ -63,7 +77,7 @@ def interruptibly(call: Callable[[], T]) -> T:
 class Client:
     """A connection to one daemon. Its blocks keep it alive."""
 
-    __slots__ = ("handle", "lib", "owned", "unfreed")
+    __slots__ = ("earlier", "handle", "holds_shares", "lib", "owned", "unfreed")
 
     def __init__(self, socket: bytes | None) -> None:
         self.handle: object = None
@@ -72,6 +86,10 @@ class Client:
         self.owned: set[int] = set()
         #: Frees that were refused, to try again.
         self.unfreed: list[Callable[[], None]] = []
+        #: Whether it has published a share that would end with it.
+        self.holds_shares = False
+        #: The last such client that `connect` replaced, which this keeps alive.
+        self.earlier: Client | None = None
         path = ctypes.c_char_p(socket)
         options = _abi.CONNECT_OPTIONS.pack(
             _abi.CONNECT_OPTIONS.size, 0, ctypes.cast(path, c_void_p).value or 0, 0, 0
@@ -121,7 +139,9 @@ def connect(path: str | os.PathLike[str] | None = None) -> None:
     if path is not None and not isinstance(path, (str, bytes, os.PathLike)):
         raise MTierInvalidArgumentError(f"path is a {type(path).__name__}. Give a socket's path")
     socket = None if path is None else _abi.text(os.fsdecode(path), "a socket's path")
-    replace(interruptibly(lambda: Client(socket)))
+    client = interruptibly(lambda: Client(socket))
+    if before := replace(client):
+        client.earlier = before if before.holds_shares else before.earlier
 
 
 def _after_fork() -> None:

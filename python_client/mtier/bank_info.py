@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import operator
 from ctypes import byref, c_uint64
 from typing import Any
 
@@ -115,9 +114,10 @@ def memory_available(bank_id: BankRef = None) -> int:
 
 def parse_size(size: int | str) -> int:
     """Bytes, from a whole number or from text such as "512MiB"."""
-    if isinstance(size, bool) or not (isinstance(size, str) or hasattr(size, "__index__")):
+    given = size if isinstance(size, str) else _client.whole_number(size)
+    if given is None:
         raise MTierInvalidArgumentError(f'{size!r:.80} is not a size. Give bytes, or "512MiB"')
-    text = _abi.text(size if isinstance(size, str) else str(operator.index(size)), "a size")
+    text = _abi.text(str(given), "a size")
     parsed = c_uint64()
     _abi.check(_abi.library().mtier_parse_size(text, byref(parsed)))
     return parsed.value
@@ -131,8 +131,7 @@ def reserve(
     The room is also made ready for `device`: by default the current GPU, if CUDA is in use. Like
     all of the cache, it goes back if it is empty when another process runs short.
     """
-    if device is None:
-        device = "cuda" if _cuda.in_use() else "cpu"
-    options = allocate_options(_cuda.ordinal(_cuda.resolve(device)))
+    where = _cuda.device_in_use() if device is None else _cuda.resolve(device)
+    options = allocate_options(_cuda.ordinal(where))
     size = c_uint64(parse_size(nbytes))
     _client.current().call("mtier_reserve", _client.bank_text(bank_id), size, options)

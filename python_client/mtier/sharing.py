@@ -121,6 +121,7 @@ def publish(
             writes.add(_stored(block, entries[key]), tensors[key])
         writes.start()
         record = _manifest.to_record(Manifest(entries, tree))
+        client.holds_shares |= not keep
         client.call("mtier_publish", text, _abi.u64(block.id), byref(record), flags, of_bank=False)
     finally:
         block.free()  # or a traceback would hold its room
@@ -221,7 +222,7 @@ def attach(
     assignment = None if into is None else Assignment(into)
     if where is None and assignment is not None:
         where = assignment.sole_gpu()
-    user = where or _cuda.resolve("cuda" if _cuda.in_use() else "cpu")
+    user = where or _cuda.device_in_use()
     block, manifest = _await(text, _cuda.ordinal(user), timeout)
     if where is None or (device is None and block.describe().device == where.index):
         tensors = _tensors(manifest.entries, Viewer(block).flat)

@@ -311,3 +311,25 @@ def test_ten_thousand_tensors():
     state = collections.OrderedDict((f"layer.{i}", torch.full((3,), i)) for i in range(10_000))
     mtier.publish("many", state)
     assert torch.equal(torch.stack(list(mtier.attach("many").values()))[:, 2], torch.arange(10_000))
+
+
+def test_share_that_is_not_kept_outlives_a_new_connection(daemon):
+    mtier.publish("s", {"w": torch.ones(3)}, keep=False)
+    mtier.connect(daemon.socket)
+    mtier.connect(daemon.socket)
+    assert mtier.attach("s")["w"].sum() == 3
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_layers_in_checkpoint_wrappers_are_attached(device):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def make():
+        return nn.Sequential(checkpoint_wrapper(nn.Linear(2, 2)), nn.Linear(2, 2))
+
+    published = make()
+    mtier.publish("s", published)
+    with torch.device(device):
+        model = make()
+    mtier.attach("s", into=model)
+    assert all(map(same, model.parameters(), published.parameters()))
