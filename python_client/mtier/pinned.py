@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
-import operator
+import os
 import threading
 import weakref
 from typing import Any, Protocol
@@ -31,9 +32,10 @@ class Event(Protocol):
 
 
 def _positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) <= 0:
+    number = _client.whole_number(value)
+    if number is None or number <= 0:
         raise MTierInvalidArgumentError(f"{name} is {value!r:.80}. Give a positive whole number")
-    return operator.index(value)
+    return number
 
 
 def _size(value: int | str, name: str) -> int:
@@ -55,14 +57,21 @@ class PinnedMemoryPool:
         self._max_host_bytes = _size(max_host_bytes, "max_host_bytes")
         self._align_limit = _size(align_limit, "align_limit")
         self._bank = _client.bank_text(bank_id)
-        self._total = 0
+        # By storage. Each loan has its own, so a stale tensor cannot release the next borrower's.
+        self._lent: dict[int, tuple[_Buffer, torch.UntypedStorage]] = {}
+        self._start_afresh()
+        _pools.add(self)
+
+    def _start_afresh(self) -> None:
+        """Also in a forked child, where the locks may be held and the events cannot be used."""
+        self._total = sum(len(buffer) for buffer, _ in self._lent.values())
         self._free: dict[int, list[_Buffer]] = {}
         self._capacities: list[int] = []  # the keys of that, in order
         self._pending: list[tuple[_Buffer, Event]] = []
-        # By storage. Each loan has its own, so a stale tensor cannot release the next borrower's.
-        self._lent: dict[int, tuple[_Buffer, torch.UntypedStorage]] = {}
+        # Releases wait here and take no lock, since a finalizer may make one inside `acquire`.
+        self._released: collections.deque[tuple[_Buffer, Event | None]] = collections.deque()
         self._lock = threading.Lock()
-        # Held while waiting or allocating, when the other is not, so that releases go on.
+        # Held while waiting or allocating, when the other is not, so that other loans go on.
         self._growing = threading.Lock()
 
     @property
@@ -97,6 +106,7 @@ class PinnedMemoryPool:
         """
         size = _positive(size, "size")
         with self._lock:
+            self._collect()
             self._scan()
             buffer = self._take_free(size)
         if buffer is None:
@@ -104,8 +114,7 @@ class PinnedMemoryPool:
                 buffer = self._find(size)
         tensor = torch.frombuffer(buffer, dtype=torch.uint8, count=size)
         storage = tensor.untyped_storage()
-        with self._lock:
-            self._lent[storage._cdata] = buffer, storage
+        self._lent[storage._cdata] = buffer, storage
         return tensor
 
     def release(self, tensor: torch.Tensor, event: Event | None = None) -> None:
@@ -116,23 +125,26 @@ class PinnedMemoryPool:
             raise MTierInvalidArgumentError(
                 f"event is a {type(event).__name__}. Give one with query() and synchronize()"
             )
-        key = None
+        key = 0
         if isinstance(tensor, torch.Tensor):
             with contextlib.suppress(RuntimeError):  # it has no storage
                 key = tensor.untyped_storage()._cdata
-        with self._lock:
-            if key not in self._lent:
-                raise MTierInvalidArgumentError(
-                    "this tensor is not from this pool, or has been released already. Release each "
-                    "acquired tensor, or a view of it, once"
-                )
-            buffer, _ = self._lent.pop(key)
+        if (loan := self._lent.pop(key, None)) is None:
+            raise MTierInvalidArgumentError(
+                "this tensor is not from this pool, or has been released already. Release each "
+                "acquired tensor, or a view of it, once"
+            )
+        self._released.append((loan[0], event))
+
+    # These need the lock.
+
+    def _collect(self) -> None:
+        while self._released:
+            buffer, event = self._released.popleft()
             if event is None:
                 self._add_free(buffer)
             else:
                 self._pending.append((buffer, event))
-
-    # These three need the lock.
 
     def _add_free(self, buffer: _Buffer) -> None:
         if len(buffer) not in self._free:
@@ -148,16 +160,23 @@ class PinnedMemoryPool:
             del self._free[self._capacities.pop(at)]
         return buffers.pop()
 
-    def _scan(self, finished: Event | None = None) -> None:
-        """Frees the pending blocks whose events are done, or just those of `finished`."""
+    def _scan(self) -> None:
+        """Frees the pending blocks whose events are done."""
+        if not self._pending:
+            return
         done: dict[int, bool] = {}
         for _, event in self._pending:
             if id(event) not in done:
-                done[id(event)] = event.query() if finished is None else event is finished
-        for buffer, event in self._pending:
-            if done[id(event)]:
-                self._add_free(buffer)
-        self._pending = [entry for entry in self._pending if not done[id(entry[1])]]
+                done[id(event)] = event.query()
+        self._settle([entry for entry in self._pending if done[id(entry[1])]])
+
+    def _settle(self, finished: list[tuple[_Buffer, Event]]) -> None:
+        """Frees those of these that are still pending."""
+        ids = set(map(id, finished))
+        before, self._pending = self._pending, [e for e in self._pending if id(e) not in ids]
+        for entry in before:
+            if id(entry) in ids:
+                self._add_free(entry[0])
 
     # The rest run while growing, so nothing else changes the total.
 
@@ -167,10 +186,11 @@ class PinnedMemoryPool:
         refusal = None
         while True:
             with self._lock:
+                self._collect()
                 if (buffer := self._take_free(size)) is not None:
                     return buffer
-                fitting = [entry for entry in self._pending if len(entry[0]) >= size]
-                awaited = min(fitting, key=lambda entry: len(entry[0]))[1] if fitting else None
+                fitting = [(len(own), event) for own, event in self._pending if len(own) >= size]
+                awaited = min(fitting, key=lambda entry: entry[0])[1] if fitting else None
             excess = self._total + capacity - self._max_host_bytes
             if excess <= 0 and refusal is None:
                 try:
@@ -187,9 +207,15 @@ class PinnedMemoryPool:
                 with self._lock:
                     awaited = self._pending[0][1] if self._pending else None
             if awaited is not None:
-                awaited.synchronize()
-                with self._lock:
-                    self._scan(awaited)
+                self._wait_for(awaited)
+
+    def _wait_for(self, event: Event) -> None:
+        # It may be recorded again meanwhile, so the wait says nothing of later releases.
+        with self._lock:
+            covered = [entry for entry in self._pending if entry[1] is event]
+        event.synchronize()
+        with self._lock:
+            self._settle(covered)
 
     def _idle_bytes(self) -> int:
         with self._lock:
@@ -230,7 +256,7 @@ class PinnedMemoryPool:
                     self._add_free(buffer)
 
     def _allocate(self, capacity: int) -> _Buffer:
-        device = _cuda.ordinal(_cuda.resolve("cuda" if _cuda.usable() else "cpu"))
+        device = _cuda.likeliest_gpu().index if _cuda.usable() else _abi.HOST
         block = Block(_client.current(), self._bank, capacity, device)
         try:
             if block.describe().device != _abi.HOST:
@@ -252,3 +278,14 @@ class PinnedMemoryPool:
             f"{self._total}, maximum {self._max_host_bytes}. "
             + (refusal or "Release tensors, or raise max_host_bytes")
         )
+
+
+_pools: weakref.WeakSet[PinnedMemoryPool] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._start_afresh()
+
+
+os.register_at_fork(after_in_child=_after_fork)

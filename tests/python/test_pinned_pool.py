@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,3 +203,42 @@ def test_blocks_are_pinned_where_there_is_a_gpu_and_within_the_wired_limit(gpu):
     with pytest.raises(mtier.MTierOutOfMemoryError, match="host bank"):
         PinnedMemoryPool(MIB, bank_id="hbm").acquire(1)
     assert pool.total_allocated == MIB
+
+
+def test_finalizer_may_release_in_the_middle_of_an_acquire(daemon):
+    pool = PinnedMemoryPool(2 * KIB)
+    held, event, got = [pool.acquire(KIB)], Event(), []
+    lend(pool, KIB, event=event)
+    event.query = lambda: bool(held and pool.release(held.pop()))
+    thread = threading.Thread(target=lambda: got.append(pool.acquire(KIB)), daemon=True)
+    thread.start()
+    thread.join(PATIENCE)
+    assert (len(got), event.waits) == (1, 0)
+
+
+def test_event_recorded_again_during_a_wait_still_guards_its_new_block(daemon):
+    pool = PinnedMemoryPool(2 * KIB)
+    held = [pool.acquire(KIB)]
+    event = Event(on_wait=lambda: held and pool.release(held.pop(), event))
+    event.query = lambda: False
+    [first] = lend(pool, KIB, event=event)
+    assert pool.acquire(KIB).data_ptr() == first
+    pool.acquire(KIB)
+    assert event.waits == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_child_waits_for_none_of_its_parents_locks_or_events(daemon):
+    pool = PinnedMemoryPool(KIB)
+
+    def borrow():
+        assert pool.acquire(KIB).fill_(1).all()
+        assert (pool.total_allocated, event.waits) == (KIB, 1)
+
+    child = multiprocessing.get_context("fork").Process(target=borrow)
+    event = Event(on_wait=child.start)
+    lend(pool, KIB, event=event)
+    pool.acquire(KIB)
+    child.join(PATIENCE)
+    child.kill()
+    assert child.exitcode == 0
