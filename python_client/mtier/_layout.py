@@ -117,13 +117,19 @@ def item_size(dtype: torch.dtype) -> int:
     return torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
 
 
+def is_quantized(dtype: torch.dtype) -> bool:
+    """A plain tensor of such a type crashes PyTorch."""
+    return str(dtype).startswith("torch.q")
+
+
 def narrowed(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     """The type in which to store a tensor, given `offload`'s dtype."""
     if wanted is None:
         return own
-    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point:
+    # PyTorch cannot convert to a packed type, and on a GPU the attempt may end the context.
+    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point or "_x2" in str(wanted):
         raise MTierInvalidArgumentError(
-            f"dtype is {wanted!r}. Give a floating type, such as torch.bfloat16"
+            f"dtype is {wanted!r}. Give a floating type that is not packed, such as torch.bfloat16"
         )
     return wanted if own.is_floating_point and item_size(wanted) < item_size(own) else own
 

@@ -86,8 +86,11 @@ def to_record(manifest: Manifest) -> _abi.Manifest:
 def _dtype(name: bytes, item_bytes: int) -> torch.dtype:
     text = name.decode()
     dtype = vars(torch).get(text)
-    quantized = text.startswith("q")
-    if not isinstance(dtype, torch.dtype) or quantized or _layout.item_size(dtype) != item_bytes:
+    if (
+        not isinstance(dtype, torch.dtype)
+        or _layout.is_quantized(dtype)
+        or _layout.item_size(dtype) != item_bytes
+    ):
         raise MTierUnsupportedError(
             f"the share holds the dtype {text!r:.80} of {item_bytes} bytes, which PyTorch "
             f"{torch.__version__} cannot view. Upgrade PyTorch"

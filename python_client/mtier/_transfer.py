@@ -25,6 +25,8 @@ from mtier.errors import MTierInvalidArgumentError
 
 # A wait returns to Python this often, for Ctrl-C.
 _SLICE = 0.1
+# In seconds; a longer time-out may not fit a float.
+_LONGEST = 1e18
 # The keeper polls, since a wait would spin on the driver's lock beside the training thread.
 _POLL = 0.002
 # It looks at the oldest transfers, and this seldom at those behind one that is held up.
@@ -39,7 +41,7 @@ def deadline_after(timeout: float | None) -> float:
         return math.inf
     if not (isinstance(timeout, numbers.Real) and timeout >= 0):
         raise MTierInvalidArgumentError(f"timeout is {timeout!r:.80}. Give seconds, or None")
-    return time.monotonic() + timeout
+    return time.monotonic() + float(min(timeout, _LONGEST))
 
 
 class Transfer:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import operator
 import weakref
 from typing import Any, Literal, NoReturn, overload
@@ -27,7 +29,10 @@ class RemoteTensor:
 
     # Most remote tensors never change these, and are quicker to make without setting them.
     _offset = 0
+    _is_part = False
     _pending: tuple[Pending, ...] = ()
+    #: Conversions into callers' tensors that parts have started. The whole and its parts share it.
+    _left_by_parts: collections.deque[Pending] | None = None
     #: What `wait` returns. It is held weakly once returned, so that dropping it frees its memory.
     _result: torch.Tensor | weakref.ref[torch.Tensor] | None = None
     #: Why it can no longer be used.
@@ -137,7 +142,7 @@ class RemoteTensor:
             pending = self._add_read(reads, target)
             reads.start()
             if non_blocking:
-                self._expect(pending, target, reuse=reuse)
+                self._expect_read(pending, target, given=dst_tensor is not None, reuse=reuse)
                 return self
         if not reuse:
             self._consume()
@@ -216,6 +221,16 @@ class RemoteTensor:
         if not reuse:
             self._unusable = _PREFETCHING
 
+    def _expect_read(
+        self, pending: Pending, target: torch.Tensor, *, given: bool, reuse: bool
+    ) -> None:
+        left = self._left_by_parts
+        # The part may be a temporary, and the caller wait for the whole.
+        if given and pending.converts and self._is_part and left is not None:
+            left.append(pending)
+            _drop_finished(left)
+        self._expect(pending, target, reuse=reuse)
+
     def copy_from(
         self, tensor: torch.Tensor, non_blocking: bool = False, stream: _cuda.Stream | None = None
     ) -> RemoteTensor:
@@ -230,7 +245,9 @@ class RemoteTensor:
         return self
 
     def wait(self, timeout: float | None = None) -> torch.Tensor | None:
-        """Waits for its copies. Returns the tensor after a non-blocking prefetch, else None.
+        """Returns the tensor after a non-blocking prefetch, else None, once its copies have ended.
+
+        For a whole tensor, those include its parts' copies.
 
         Raises:
             MTierTimeoutError: `timeout` seconds have passed. The copy goes on.
@@ -254,14 +271,10 @@ class RemoteTensor:
         return self._finish(0)
 
     def _finish(self, deadline: float) -> bool:
-        block = self._block
         if not self._pending:
             if self._unusable is _FREED and self._result is None:
                 self._refuse()
-            # Another part of the block may have started this one.
-            return (
-                block is None or block.last is None or block.last.settle(deadline) != _abi.TIMEOUT
-            )
+            return self._finish_others(deadline)
         try:
             if not all(pending.wait(deadline) for pending in self._pending):
                 return False
@@ -270,9 +283,28 @@ class RemoteTensor:
             if self._unusable is _PREFETCHING:
                 self._unusable = None
             raise
+        if not (self._is_part or self._finish_others(deadline)):
+            return False
         self._pending = ()
         if self._unusable is _PREFETCHING:
             self._consume()
+        return True
+
+    def _finish_others(self, deadline: float) -> bool:
+        """The copies that other parts of the block have started."""
+        block, left = self._block, self._left_by_parts
+        last = None if block is None else block.last
+        if last is not None and last.settle(deadline) == _abi.TIMEOUT:
+            return False
+        for pending in left.copy() if left else ():
+            try:
+                if not pending.wait(deadline):
+                    return False
+            except MTierError:
+                pending.conversion = None
+                raise
+            finally:
+                _drop_finished(left)
         return True
 
     def free(self) -> None:
@@ -311,6 +343,8 @@ class RemoteTensor:
         else:
             shape, own_strides = torch.Size((rows, *shape[1:])), (strides[0] * step, *strides[1:])
         part = RemoteTensor(block, shape, own_strides, self._dtype, dtype, self._device)
+        part._is_part = True
+        part._left_by_parts = vars(self).setdefault("_left_by_parts", collections.deque())
         if 0 not in shape:
             part._offset = offset + first * strides[0] * _layout.item_size(dtype)
         return part
@@ -346,6 +380,13 @@ class RemoteTensor:
 
     def _refuse(self) -> NoReturn:
         raise MTierInvalidArgumentError(f"this remote tensor {self._unusable}")
+
+
+def _drop_finished(pendings: collections.deque[Pending] | None) -> None:
+    with contextlib.suppress(IndexError):  # another thread has emptied it
+        while pendings and (oldest := pendings[0]).is_over():
+            with contextlib.suppress(ValueError):
+                pendings.remove(oldest)
 
 
 def _select(index: Any, shape: torch.Size) -> tuple[int, int | None, int]:

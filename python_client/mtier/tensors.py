@@ -107,7 +107,7 @@ def allocate(
     `dtype` and `device`, where `prefetch` will put it, are PyTorch's defaults unless given.
     """
     dtype = torch.get_default_dtype() if dtype is None else dtype
-    if not isinstance(dtype, torch.dtype):
+    if not isinstance(dtype, torch.dtype) or _layout.is_quantized(dtype):
         raise MTierInvalidArgumentError(f"dtype is {dtype!r}. Give one such as torch.float32")
     shape = _shape(dims, _layout.item_size(dtype))
     where = _cuda.resolve(torch.empty(0).device if device is None else device)
@@ -237,9 +237,9 @@ def prefetch_many(
     targets = [remote._target(dst, device, stream) for remote, dst in zip(items, given)]
     pendings = [remote._add_read(reads, target) for remote, target in zip(items, targets)]
     reads.start()
-    for remote, pending, target in zip(items, pendings, targets):
+    for remote, pending, target, dst in zip(items, pendings, targets, given):
         if non_blocking:
-            remote._expect(pending, target, reuse=reuse)
+            remote._expect_read(pending, target, given=dst is not None, reuse=reuse)
         elif not reuse:
             remote._consume()
     return _like(remotes, items if non_blocking else targets)

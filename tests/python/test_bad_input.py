@@ -160,3 +160,25 @@ def test_errors_share_one_base():
     assert len(errors) >= 10
     assert all(issubclass(error, mtier.MTierError) for error in errors)
     assert issubclass(mtier.MTierError, RuntimeError)
+
+
+@pytest.mark.parametrize("number", [torch.tensor(1.5), torch.tensor(True), torch.arange(2)])
+def test_tensor_that_is_no_whole_number_is_not_a_bank_or_a_size(daemon, number):
+    for call in (mtier.memory_allocated, mtier.reserve, mtier.PinnedMemoryPool):
+        with pytest.raises(mtier.MTierInvalidArgumentError, match="Give"):
+            call(number)
+
+
+def test_quantized_and_packed_types_are_refused(daemon):
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="qint8"):
+        mtier.allocate(4, torch.qint8)
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        with pytest.raises(mtier.MTierInvalidArgumentError, match="not packed"):
+            mtier.offload(torch.ones(4), dtype=torch.float4_e2m1fn_x2)
+
+
+def test_enormous_device_is_refused_and_an_enormous_time_out_is_none(daemon):
+    remote = mtier.offload(torch.ones(4))
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="not a device"):
+        remote.prefetch(device=10**30)
+    assert remote.prefetch(non_blocking=True).wait(10**400).sum() == 4

@@ -255,3 +255,12 @@ def test_thousands_of_transfers_are_taken_while_the_engine_is_held(gpu):
     gate.open()
     backs = mtier.prefetch_many(remotes)
     assert torch.equal(torch.stack(backs)[:, 7], torch.arange(count))
+
+
+def test_whole_is_not_ready_while_a_part_is_being_written(gpu, bank):
+    remote, new = mtier.offload(filled(gpu, 1), bank), filled(gpu, 2, 8)
+    gate = gpu.hold()
+    remote[:8].copy_from(new, non_blocking=True)
+    assert not remote.is_ready()
+    gate.open()
+    assert values(remote.prefetch()) == {1, 2}

@@ -4,6 +4,8 @@ import copy
 import ctypes
 import gc
 import io
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 import mtier
-from tests.harness import MIB, until
+from tests.harness import MIB, PATIENCE, until
 from tests.python.samples import LAYOUTS, random, same
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -195,3 +197,36 @@ def test_threads_share_one_connection():
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(churn, range(6)))
     assert mtier.memory_allocated() == 0
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_waiting_for_the_whole_finishes_the_prefetches_of_its_parts(many):
+    tensor, target = torch.randn(6, 8), torch.zeros(6, 8)
+    remote = mtier.offload(tensor, dtype=torch.bfloat16)
+    if many:
+        mtier.prefetch_many([remote[i] for i in range(6)], list(target), non_blocking=True)
+    else:
+        for row in range(6):
+            remote[row].prefetch(target[row], non_blocking=True)
+    remote.wait()
+    assert same(target, tensor.bfloat16().float())
+    target.zero_()
+    remote.wait()
+    assert not target.any()
+
+
+def test_first_block_is_freed_at_once_though_the_thread_that_leased_it_lingers(monkeypatch):
+    gate = threading.Event()
+
+    class Lingering(threading.Event):
+        def set(self):
+            super().set()
+            if sys._getframe(1).f_code.co_name == "run":
+                gate.wait(PATIENCE)
+
+    monkeypatch.setattr(threading, "Event", Lingering)
+    try:
+        mtier.offload(torch.ones(4)).free()
+        assert mtier.memory_allocated() == 0
+    finally:
+        gate.set()
