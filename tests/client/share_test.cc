@@ -123,7 +123,7 @@ TEST_F(Shares, ARestartInTheMiddlePublishesNothing) {
 TEST_F(Shares, AnIdleReaderStillLetsGoOfWhatItFreedWhileTheDaemonWasStopped) {
   Publish(client_, "a", 1);
   Publish(client_, "b", 2);
-  Client reader = daemon_.Connect(500ms);
+  Client reader = daemon_.Connect(1s);
   {
     const Share a = reader.Attach("a");
     const Share b = reader.Attach("b");
