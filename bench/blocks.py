@@ -52,7 +52,7 @@ def allocation(effort: Effort) -> Iterator[Result]:
 
 def _payload(capacity: int, size: int) -> float:
     held = []
-    mtier.connect()  # a new client, with no segments cut for another size
+    mtier.memory.clear_cache()  # of segments cut for another size
     with contextlib.suppress(mtier.MTierOutOfMemoryError):
         while True:
             held.append(mtier.allocate(size, torch.uint8))

@@ -98,6 +98,21 @@ class DeviceInfo(ctypes.Structure):
     )
 
 
+class DaemonInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("protocol_version", c_uint32),
+        ("version", c_char_p),
+        ("socket", c_char_p),
+        ("boot_id", c_char_p),
+        ("uptime_seconds", c_uint64),
+        ("pid", c_uint32),
+        ("client_count", c_uint32),
+        ("bank_count", c_uint32),
+        ("reserved", c_uint32),
+    )
+
+
 class BankInfo(ctypes.Structure):
     _fields_ = (
         ("size", c_uint32),
@@ -159,6 +174,7 @@ class ShareInfo(ctypes.Structure):
         ("bank_id", c_uint32),
         ("uid", c_uint32),
         ("readers", c_uint32),
+        ("reserved", c_uint32),
     )
 
 
@@ -171,6 +187,7 @@ class Share(ctypes.Structure):
     )
 
 
+DaemonVisitor = ctypes.CFUNCTYPE(None, POINTER(DaemonInfo), c_void_p)
 BankVisitor = ctypes.CFUNCTYPE(None, POINTER(BankInfo), c_void_p)
 ShareVisitor = ctypes.CFUNCTYPE(None, POINTER(ShareInfo), c_void_p)
 

@@ -77,7 +77,7 @@ def interruptibly(call: Callable[[], T]) -> T:
 class Client:
     """A connection to one daemon. Its blocks keep it alive."""
 
-    __slots__ = ("earlier", "handle", "holds_shares", "lib", "owned", "unfreed")
+    __slots__ = ("boot_id", "earlier", "handle", "holds_shares", "lib", "owned", "unfreed")
 
     def __init__(self, socket: bytes | None) -> None:
         self.handle: object = None
@@ -97,6 +97,11 @@ class Client:
         handle = c_void_p()
         _abi.check(self.lib.mtier_connect(options, byref(handle)))
         self.handle = c_void_p.from_param(handle.value)
+        seen: list[bytes] = []
+        visit = _abi.DaemonVisitor(lambda record, _: seen.append(record.contents.boot_id))
+        _abi.check(self.lib.mtier_describe_daemon(self.handle, visit, None))
+        #: Of the run of the daemon that it first met.
+        self.boot_id = seen[0]
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit the kernel does it sooner.
@@ -134,12 +139,14 @@ def connect(path: str | os.PathLike[str] | None = None) -> None:
     """Uses the daemon at `path` from now on; by default, the one that the environment names.
 
     This is optional: the first call that needs a daemon connects. Remote tensors made earlier stay
-    with their own daemon. If this fails, nothing changes.
+    with their own daemon. If this fails, or the daemon is the one in use, nothing changes.
     """
     if path is not None and not isinstance(path, (str, bytes, os.PathLike)):
         raise MTierInvalidArgumentError(f"path is a {type(path).__name__}. Give a socket's path")
     socket = None if path is None else _abi.text(os.fsdecode(path), "a socket's path")
     client = interruptibly(lambda: Client(socket))
+    if _current is not None and _current.boot_id == client.boot_id:
+        return
     if before := replace(client):
         client.earlier = before if before.holds_shares else before.earlier
 

@@ -100,6 +100,13 @@ def test_warm_process_needs_no_daemon(daemon):
         mtier.offload(random(16 * MIB))
 
 
+def test_connecting_again_to_the_same_daemon_keeps_figures_and_limits(daemon):
+    remote = mtier.offload(torch.ones(9))
+    mtier.memory.set_memory_limit(100)
+    mtier.connect(daemon.socket)
+    assert (mtier.memory_allocated(), mtier.memory.stats().memory_limit) == (remote.size, 100)
+
+
 def test_remote_tensor_stays_with_its_own_daemon(connect):
     connect("kind=host,size=32MiB")
     old = mtier.offload(torch.zeros(9))

@@ -313,9 +313,9 @@ def test_ten_thousand_tensors():
     assert torch.equal(torch.stack(list(mtier.attach("many").values()))[:, 2], torch.arange(10_000))
 
 
-def test_share_that_is_not_kept_outlives_a_new_connection(daemon):
+def test_share_that_is_not_kept_outlives_a_visit_to_another_daemon(daemon, connect):
     mtier.publish("s", {"w": torch.ones(3)}, keep=False)
-    mtier.connect(daemon.socket)
+    connect("kind=host,size=16MiB")
     mtier.connect(daemon.socket)
     assert mtier.attach("s")["w"].sum() == 3
 

@@ -330,6 +330,7 @@ typedef struct mtier_share_info {
   uint32_t bank_id;
   uint32_t uid;
   uint32_t readers;
+  uint32_t reserved;
 } mtier_share_info;
 
 typedef struct mtier_share {
@@ -384,6 +385,7 @@ typedef struct mtier_daemon_info {
   uint32_t pid;
   uint32_t client_count;
   uint32_t bank_count;
+  uint32_t reserved;
 } mtier_daemon_info;
 
 typedef struct mtier_bank_info {

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cerrno>
+#include <thread>
 
 #include "common/failure.h"
 #include "common/mapping.h"
@@ -17,6 +18,8 @@ namespace {
 constexpr uint64_t kDefaultReserveBytes = 256 * kMiB;
 constexpr uint64_t kDefaultReservePart = 4;
 constexpr unsigned kMaxFaultingThreads = 16;
+constexpr std::chrono::milliseconds kSealWait{200};
+constexpr std::chrono::milliseconds kSealPause{5};
 
 // One for all host banks: they draw on the same machine.
 MemoryBudget& Budget() {
@@ -54,7 +57,16 @@ class HostSegment final : public Segment {
 
   void Seal() override {
     constexpr int kSeals = F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-    const int error = fcntl(pages_.memfd.get(), F_ADD_SEALS, kSeals) == 0 ? 0 : errno;
+    const auto seal = [this] {
+      return fcntl(pages_.memfd.get(), F_ADD_SEALS, kSeals) == 0 ? 0 : errno;
+    };
+    int error = seal();
+    // A child that the publisher has just forked maps it for a moment more.
+    for (const Deadline give_up = Clock::now() + kSealWait;
+         error == EBUSY && Clock::now() < give_up;) {
+      std::this_thread::sleep_for(kSealPause);
+      error = seal();
+    }
     if (error == EBUSY) {
       Fail(Code::kUnsupported,
            "cannot seal the segment: it is still mapped, or pinned for a device. Unregister and "
