@@ -35,7 +35,7 @@ def _row(result: Result) -> str:
         bound = f"<= {result.at_most}" if result.at_least is None else f">= {result.at_least}"
         target = f"{bound:<7} {'met' if result.met else 'MISSED'}"
     figure = f"{result.value:7.2f} {result.unit}"
-    return f"{result.name:<42}{figure:<32}{target:<16}{result.detail}".rstrip()
+    return f"{result.name:<42}{figure:<42}{target:<16}{result.detail}".rstrip()
 
 
 def _arguments() -> argparse.Namespace:

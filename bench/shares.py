@@ -118,7 +118,10 @@ def _load_gpt2(directory: Path, effort: Effort) -> Iterator[Result]:
     def attach(empty: torch.nn.Module) -> None:
         mtier.attach("gpt2", into=empty)
 
-    def torch_load(empty: torch.nn.Module) -> None:
+    def torch_load(built: torch.nn.Module) -> None:
+        built.load_state_dict(torch.load(directory / "gpt2.pt"))
+
+    def torch_assign(empty: torch.nn.Module) -> None:
         empty.load_state_dict(torch.load(directory / "gpt2.pt"), assign=True)
 
     def from_safetensors(empty: torch.nn.Module) -> None:
@@ -128,12 +131,18 @@ def _load_gpt2(directory: Path, effort: Effort) -> Iterator[Result]:
         for name in ("transformer.wte", "lm_head"):
             empty.get_submodule(name).weight = empty.get_submodule(kept).weight
 
-    loaders = {"attach": attach, "torch.load": torch_load, "safetensors": from_safetensors}
+    loaders = {
+        "attach": attach,
+        "torch.load": torch_load,
+        "it with assign=True": torch_assign,
+        "safetensors": from_safetensors,
+    }
+    built = transformers.GPT2LMHeadModel(config)
     rounds: dict[str, list[float]] = {name: [] for name in loaders}
     for _ in range(effort.count(11)):
         for name, load in loaders.items():
             with torch.device("meta"):
-                empty = transformers.GPT2LMHeadModel(config)
+                empty = built if load is torch_load else transformers.GPT2LMHeadModel(config)
             start = time.perf_counter()
             load(empty)
             _touch(empty)
@@ -142,7 +151,7 @@ def _load_gpt2(directory: Path, effort: Effort) -> Iterator[Result]:
                 raise AssertionError(f"{name} changed the weights")
     mtier.unpublish("gpt2")
     timings = Timings(rounds)
-    for other, bound in (("torch.load", 10), ("safetensors", 1)):
+    for other, bound in (("torch.load", 10), ("it with assign=True", 10), ("safetensors", 1)):
         ratio, detail = timings.ratio(other, "attach"), timings.compare("attach", other)
         label = "attach GPT-2, touching every page"
         yield Result(label, ratio, f"x as fast as {other}", detail, at_least=bound)
