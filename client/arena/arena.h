@@ -141,9 +141,9 @@ class Arena {
   BlockId Obtain(const Request& request);
   uint64_t PreferredSize(const Chain& chain);
   BlockId CutOrLease(const Chain& chain, Supplier::Order order, const Request& request);
-  Chain::const_iterator Granted(Chain::const_iterator begin, Chain::const_iterator end,
-                                const Supplier::Order& order, Supplier::Delivery& delivery,
-                                Lock& lock);
+  static Chain::const_iterator Granted(Chain::const_iterator begin, Chain::const_iterator end,
+                                       const Supplier::Order& order, Supplier::Delivery& delivery,
+                                       Lock& lock);
   std::vector<Blocks::Wait> Release(const std::function<bool(const Pool&)>& trim);
   /// Now, or once the retiring blocks are free.
   bool PassesCacheLimit(const Pool& pool) const {

@@ -122,7 +122,7 @@ def test_bundle_passes_on_the_fake_and_says_that_it_is_no_gpu(bundle, tmp_path):
 
 def test_run_without_a_gpu_fails_rather_than_skips(rigged, tmp_path):
     copy = rigged(
-        test="assert 'MTIER_TEST_FAKE_CUDA' not in os.environ; pytest.skip('no GPU')",
+        test="assert os.environ['MTIER_TEST_FAKE_CUDA'] == '0'; pytest.skip('no GPU')",
         bench="print(json.dumps(sys.argv[1:]))",
     )
     out = tmp_path / "out"
