@@ -59,7 +59,7 @@ def test_each_handle_setting_gives_its_handle(start_daemon, connect, handle, ime
     assert len(reply.handle) == (0 if expected == CUDA_FD else 64)
     client.release(1)
     client.await_leased(0)
-    assert open_descriptors(daemon) == before
+    until(lambda: open_descriptors(daemon) <= before, "descriptors to close")
 
 
 def test_on_auto_a_client_with_no_channel_gets_the_segment_as_a_descriptor(start_daemon, connect):

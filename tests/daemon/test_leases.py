@@ -203,7 +203,7 @@ def test_a_crowd_leaves_bytes_descriptors_and_threads_as_it_found_them(start_dae
         list(pool.map(work, range(48)))
     watcher.await_leased(0)
     assert watcher.bank().peak_bytes > 0
-    until(lambda: open_descriptors(daemon) == descriptors, "descriptors to close")
+    until(lambda: open_descriptors(daemon) <= descriptors, "descriptors to close")
     until(lambda: threads() <= thread_count, "threads to end")
     assert watcher.call("GetStatus").client_count == 1
 

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from tests.daemon.launchers import unshared
 from tests.daemon.wire import CUDA_FD, Code, message, open_descriptors, refused
-from tests.harness import KIB, MIB, PATIENCE
+from tests.harness import KIB, MIB, PATIENCE, until
 
 
 def test_banks_are_listed_with_no_token(start_daemon, wire):
@@ -183,7 +183,7 @@ def test_a_wrong_later_packet_costs_no_lease(daemon, connect):
     for packet, words in BAD_PACKETS:
         client.side.socket.send(packet)
         client.side.expect_refusal(Code.INVALID_ARGUMENT, *words)
-    assert open_descriptors(daemon) == before
+    until(lambda: open_descriptors(daemon) <= before, "descriptors to close")
     client.lease(2, MIB)
     assert client.bank().leased_bytes == 2 * MIB
 

@@ -263,4 +263,4 @@ def test_a_removed_share_counts_while_a_process_still_maps_it(daemon, connect):
             owner.lease(1, MIB)
         assert view[:4] == b"data"
     owner.await_leased(0)
-    assert open_descriptors(daemon) <= descriptors
+    until(lambda: open_descriptors(daemon) <= descriptors, "descriptors to close")
