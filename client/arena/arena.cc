@@ -33,6 +33,14 @@ void CheckSize(uint64_t size) {
        FormatSize(kMaxBytes));
 }
 
+// All but the banks and the preferred size.
+Supplier::Order OrderFor(const Arena::Request& request, Supplier& supplier) {
+  CheckSize(request.size);
+  return {.epoch = supplier.Epoch(),
+          .least_bytes = Blocks::Footprint(request.size),
+          .device = request.device};
+}
+
 }  // namespace
 
 BlockId Arena::AllocateCached(const Request& request) {
@@ -89,10 +97,7 @@ BlockId Arena::CutCached(const Chain& chain, const Request& request) {
 }
 
 BlockId Arena::Obtain(const Request& request) {
-  CheckSize(request.size);
-  Supplier::Order order{.epoch = supplier_.Epoch(),
-                        .least_bytes = Blocks::Footprint(request.size),
-                        .device = request.device};
+  Supplier::Order order = OrderFor(request, supplier_);
   Chain chain = FetchChain(request.bank, request.device, order.epoch);
   if (request.reserve) chain.resize(1);
   const Deadline deadline = Clock::now() + patience_;
@@ -182,10 +187,7 @@ Arena::Chain::const_iterator Arena::Granted(Chain::const_iterator begin, Chain::
 }
 
 BlockId Arena::AllocateSolo(const Request& request) {
-  CheckSize(request.size);
-  Supplier::Order order{.epoch = supplier_.Epoch(),
-                        .least_bytes = Blocks::Footprint(request.size),
-                        .device = request.device};
+  Supplier::Order order = OrderFor(request, supplier_);
   const Chain chain = FetchChain(request.bank, request.device, order.epoch);
   Lock lock(mutex_);
   order.bank_id = chain.front()->bank.id;

@@ -22,6 +22,9 @@ NOT_FOUND = 5
 UNSUPPORTED = 9
 WOULD_BLOCK = 100
 
+#: The largest size of anything, and so also MTIER_NO_LIMIT.
+MAX_BYTES = 1 << 50
+
 HOST = -1
 NO_WAIT = 0x1
 FOR_SHARE = 0x2

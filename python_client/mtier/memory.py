@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 #: What the memory and cache limits are until they are set: 1 PiB.
-NO_LIMIT = 1 << 50
+NO_LIMIT = _abi.MAX_BYTES
 
 _NO_DAEMON = (MTierServiceUnavailableError, MTierNotInitializedError)
 

@@ -18,8 +18,6 @@ from mtier.remote import RemoteTensor
 
 K = TypeVar("K")
 
-_MAX_BYTES = 1 << 50
-
 
 def offload(
     tensor: torch.Tensor,
@@ -120,8 +118,8 @@ def _shape(dims: Any, itemsize: int) -> torch.Size:
         sizes = [operator.index(n) for n in (dims if isinstance(dims, Iterable) else [dims])]
         reach = itemsize
         for size in sizes:
-            reach = min(reach * max(size, 1), _MAX_BYTES + 1)
-        if reach <= _MAX_BYTES and all(size >= 0 for size in sizes):
+            reach = min(reach * max(size, 1), _abi.MAX_BYTES + 1)
+        if reach <= _abi.MAX_BYTES and all(size >= 0 for size in sizes):
             return torch.Size(sizes)
     raise MTierInvalidArgumentError(
         f"dims is {dims!r:.200}. Give whole numbers from 0 up, for at most 1 PiB in all"
