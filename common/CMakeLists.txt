@@ -1,7 +1,16 @@
-add_library(mtier_common STATIC failure.cc gpu_uuid.cc mapping.cc sizes.cc text.cc threads.cc
-                                unix_socket.cc)
+add_library(mtier_common STATIC checksums.cc failure.cc file_io.cc gpu_uuid.cc mapping.cc sizes.cc
+                                text.cc threads.cc unix_socket.cc)
 target_compile_definitions(mtier_common PUBLIC MTIER_VERSION="${PROJECT_VERSION}")
-target_link_libraries(mtier_common PUBLIC fmt::fmt Threads::Threads)
+target_link_libraries(mtier_common PUBLIC fmt::fmt Threads::Threads PRIVATE PkgConfig::xxhash)
+
+# Debian's xxHash can choose the widest vectors at run time, which doubles its speed.
+include(CheckLibraryExists)
+check_library_exists("${xxhash_LINK_LIBRARIES}" XXH3_64bits_dispatch "" MTIER_XXHASH_DISPATCHES)
+if(MTIER_XXHASH_DISPATCHES)
+  set_source_files_properties(checksums.cc PROPERTIES COMPILE_DEFINITIONS MTIER_XXHASH_DISPATCHES)
+endif()
+
+add_subdirectory(wire)
 
 if(MTIER_HAS_CUDA)
   target_sources(mtier_common PRIVATE cuda/driver.cc)

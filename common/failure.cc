@@ -14,7 +14,7 @@ Code CodeFromWire(unsigned status) {
   if (status == kCancelled) return Code::kUnavailable;
   if (status == kUnimplemented) return Code::kUnsupported;
   if (status == kUnauthenticated) return Code::kPermission;
-  const bool same_value = (status >= 3 && status <= 9) || (status >= 13 && status <= 15);
+  const bool same_value = (status >= 3 && status <= 10) || (status >= 13 && status <= 15);
   return same_value ? static_cast<Code>(status) : Code::kInternal;
 }
 
@@ -30,7 +30,9 @@ void FailErrno(int error, std::string_view action) {
          action, program_invocation_short_name, limit.rlim_cur);
   }
   Code code = Code::kInternal;
-  if (error == ENOMEM || error == ENOSPC || error == ENFILE) code = Code::kOutOfMemory;
+  if (error == ENOMEM || error == ENOSPC || error == EDQUOT || error == ENFILE) {
+    code = Code::kOutOfMemory;
+  }
   if (error == EACCES || error == EPERM || error == EROFS) code = Code::kPermission;
   Fail(code, "cannot {}: {}", action, ErrnoText(error));
 }

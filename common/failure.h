@@ -20,6 +20,8 @@ enum class Code {
   kPermission = 7,
   kOutOfMemory = 8,
   kUnsupported = 9,
+  /// Ask again: an agent is out of reach, and may yet come back. Callers of the C ABI never see it.
+  kNotYet = 10,
   kInternal = 13,
   kUnavailable = 14,
   kDataLoss = 15,

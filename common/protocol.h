@@ -19,6 +19,13 @@ inline constexpr size_t kMaxCommandBytes = 1024;
 inline constexpr size_t kMaxBankNameBytes = 64;
 inline constexpr size_t kMaxShareNameBytes = 255;
 inline constexpr size_t kMaxManifestBytes = size_t{32} << 20;
+
+inline constexpr uint16_t kAgentPort = 18517;
+inline constexpr size_t kHolderIdBytes = 16;
+/// Of one read or write at an agent.
+inline constexpr size_t kMaxRanges = 1024;
+inline constexpr uint32_t kMaxGraceMs = 3'600'000;
+
 /// Of a bank, a segment or a block. Sums of a few such sizes cannot overflow.
 inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50;
 

@@ -37,4 +37,7 @@ add_executable(mtierd main.cc service/broker.cc service/broker_leases.cc
 target_link_libraries(mtierd PRIVATE mtier_banks mtier_policy mtier_grpc mtier_health spdlog::spdlog
                                      CLI11::CLI11 PkgConfig::numa PkgConfig::systemd
                                      ${GRPC_REFLECTION})
+add_subdirectory(agent)
+add_subdirectory(banks/disk)
+add_subdirectory(banks/dpu)
 install(TARGETS mtierd COMPONENT daemon)

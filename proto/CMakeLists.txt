@@ -1,6 +1,6 @@
 # The same files are compiled twice: in full for the daemon, which serves reflection, and lite for
 # libmtier. The two define the same classes, so no program links both.
-set(names types service side manifest)
+set(names types service side manifest agent share_file)
 list(TRANSFORM names REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/mtier/v1/\\1.proto"
      OUTPUT_VARIABLE protos)
 

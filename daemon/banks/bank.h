@@ -20,6 +20,15 @@ struct Handle {
   Fd descriptor;
 };
 
+/// The client that a segment is made for.
+struct Lessee {
+  uint64_t client = 0;
+  uint32_t uid = 0;
+  uint32_t pid = 0;
+  std::string job;
+  std::string command;
+};
+
 /// Fresh memory that nobody else has held. Destroying it frees the memory, which may be slow.
 class Segment {
  public:
@@ -45,6 +54,8 @@ struct BankFacts {
   std::vector<v1::HandleType> handle_types;  // best first
   std::string gpu_uuid;
   std::optional<uint32_t> numa_node;
+  /// Whether a client can map its segments. Otherwise it reads and writes them in pages.
+  bool addressable = true;
 };
 
 /// Thread-safe. Outlives its segments.
@@ -62,7 +73,7 @@ class Bank {
 
   /// `size` is a multiple of the granularity, and all of it is backed on return. May be slow.
   /// Throws Failure, with kOutOfMemory if the machine is short.
-  virtual std::unique_ptr<Segment> Create(uint64_t size) = 0;
+  virtual std::unique_ptr<Segment> Create(uint64_t size, const Lessee& lessee) = 0;
 
   /// The capacity that `size` means on this machine. Throws Failure if the bank cannot have it.
   virtual uint64_t Measure(const Setting& size) const = 0;
@@ -73,7 +84,7 @@ class Bank {
   /// The machine is short: frees any memory that is held ahead of need. May be slow.
   virtual void Shed() {}
 
-  /// Fills in `detail`, `fallbacks` and `reserve_bytes`.
+  /// Fills in `detail`, `fallbacks` and `reserve_bytes`, and may correct the rest.
   virtual void Describe(v1::Bank& bank) const = 0;
 };
 

@@ -13,7 +13,7 @@ namespace mtier::daemon {
 
 inline constexpr char kDefaultConfigPath[] = "/etc/mtier/mtierd.toml";
 
-enum class BankKind { kGpu, kHost };
+enum class BankKind { kGpu, kHost, kDisk, kDpu };
 
 struct Group {
   uint32_t gid = 0;
@@ -33,6 +33,7 @@ struct Config {
   unsigned socket_mode = 0;
   std::optional<Group> admin_group;
   std::vector<BankConfig> banks;  // never empty
+  std::optional<Table> agent;     // checked by the agent itself
 };
 
 /// What the command line said. Each replaces the file's setting; banks replace all of its banks.
@@ -42,6 +43,7 @@ struct Flags {
   std::string socket_mode;
   std::string admin_group;
   std::vector<std::string> banks;
+  std::optional<std::string> agent;
 };
 
 /// Throws Failure, naming the file and line or the flag.

@@ -45,6 +45,12 @@ class Broker {
 
   v1::LeaseResponse Lease(ClientId client, const v1::LeaseRequest& request,
                           const Cancelled& cancelled);
+  struct Leased {
+    BankId bank = 0;
+    std::shared_ptr<Segment> segment;  // null if there is no such lease
+  };
+  Leased Inspect(ClientId client, LeaseId lease) const;
+  Identity IdentityOf(ClientId client) const;
   /// Ends a lease or a hold.
   void Release(ClientId client, LeaseId lease);
 
@@ -107,6 +113,7 @@ class Broker {
 
   // The rest are entered with the lock held. Those that are handed it may release it for a while.
   void RequireParticipant(ClientId client, std::string_view action) const;
+  Lessee LesseeOf(ClientId client) const;
   void RequireLeaseRoom(ClientId client) const;
   std::vector<ClientId> Holders(const std::vector<BankId>& banks) const;
   void Reclaim(Lock& lock, const Patience& patience, const std::vector<ClientId>& clients,

@@ -52,6 +52,24 @@ v1::LeaseResponse Broker::Lease(ClientId client, const v1::LeaseRequest& request
   }
 }
 
+Broker::Leased Broker::Inspect(ClientId client, LeaseId lease) const {
+  const Lock lock(mutex_);
+  const std::optional<SegmentId> id = ledger_.Find(client, lease);
+  const auto made = id ? segments_.find(*id) : segments_.end();
+  if (made == segments_.end()) return {};
+  return {ledger_.entry(*id).bank, made->second};
+}
+
+Identity Broker::IdentityOf(ClientId client) const {
+  const Lock lock(mutex_);
+  return roster_.Get(client).identity;
+}
+
+Lessee Broker::LesseeOf(ClientId client) const {
+  const Identity& who = roster_.Get(client).identity;
+  return {client, who.credentials.uid, who.pid, who.job, who.command};
+}
+
 SegmentId Broker::Grant(Lock& lock, const Call& call) {
   const v1::LeaseRequest& request = call.request;
   const BankId first = catalog_.Find(std::to_string(request.bank_id()));
@@ -123,13 +141,13 @@ uint64_t Broker::FindRoom(Lock& lock, const Call& call, BankId bank, uint64_t pr
 SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size) {
   const ClientId client = call.tenant.client;
   const LeaseId lease = call.request.lease_id();
-  roster_.Get(client);  // it may have gone while the lock was released
+  const Lessee lessee = LesseeOf(client);  // it may have gone while the lock was released
   RequireLeaseRoom(client);
   const SegmentId id = ledger_.Lease(call.tenant, lease, bank, size);
   lock.unlock();
   std::shared_ptr<Segment> segment;
   try {
-    segment = catalog_.bank(bank).Create(size);
+    segment = catalog_.bank(bank).Create(size, lessee);
   } catch (...) {
     lock.lock();
     ledger_.End(client, lease);

@@ -4,13 +4,15 @@
 # shellcheck disable=SC2034
 build_packages=(
   ccache cmake g++ ninja-build pkgconf python3-venv
-  libcli11-dev libgrpc++-dev libnghttp2-dev libnuma-dev libprotobuf-dev libspdlog-dev
-  libsystemd-dev libtomlplusplus-dev nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
+  libcli11-dev libgrpc++-dev libnghttp2-dev libnuma-dev libprotobuf-dev libsodium-dev libspdlog-dev
+  libsystemd-dev libtomlplusplus-dev libucx-dev libxxhash-dev nlohmann-json3-dev
+  protobuf-compiler protobuf-compiler-grpc
 )
 # shellcheck disable=SC2034
 test_packages=(
   libbenchmark-dev libgmock-dev libgtest-dev
-  clang-format clang-tidy git patchelf shellcheck strace systemd util-linux
+  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 patchelf shellcheck strace systemd
+  ucx-utils util-linux
 )
 
 install_packages() {

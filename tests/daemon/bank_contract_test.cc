@@ -118,21 +118,21 @@ TEST_P(BankContract, ASizeItCannotHaveIsRefusedWhenItOpens) {
 TEST_P(BankContract, ASegmentIsBackedBeforeAnyoneTouchesIt) {
   for (const uint64_t size : {bank_->facts().granularity, SegmentSize(), 64 * kMiB}) {
     const uint64_t before = GetParam().held();
-    const auto segment = bank_->Create(size);
+    const auto segment = bank_->Create(size, {});
     EXPECT_GE(GetParam().held(), before + size);
   }
 }
 
 TEST_P(BankContract, ASegmentHasNoByteOfAnEarlierOne) {
   for (int round = 0; round < 3; ++round) {
-    EXPECT_EQ(Fill(*bank_->Create(SegmentSize()), SegmentSize(), 0x5A), 0);
+    EXPECT_EQ(Fill(*bank_->Create(SegmentSize(), {}), SegmentSize(), 0x5A), 0);
   }
 }
 
 TEST_P(BankContract, EachExportReachesTheSameBytesAndNoOthers) {
   const uint64_t size = SegmentSize();
-  const auto first = bank_->Create(size);
-  const auto second = bank_->Create(size);
+  const auto first = bank_->Create(size, {});
+  const auto second = bank_->Create(size, {});
   EXPECT_EQ(Fill(*first, size, 1), 0);
   EXPECT_EQ(Fill(*second, size, 2), 0);
   EXPECT_EQ(Fill(*first, size, 1), size);
@@ -142,7 +142,7 @@ TEST_P(BankContract, EachExportReachesTheSameBytesAndNoOthers) {
 TEST_P(BankContract, DestroyingASegmentFreesAllOfIt) {
   const uint64_t bytes = GetParam().held();
   const auto descriptors = test::OpenDescriptors();
-  auto segment = bank_->Create(SegmentSize());
+  auto segment = bank_->Create(SegmentSize(), {});
   Fill(*segment, SegmentSize(), 1);
   EXPECT_FALSE(segment->InUse());
   segment.reset();
@@ -151,7 +151,7 @@ TEST_P(BankContract, DestroyingASegmentFreesAllOfIt) {
 }
 
 TEST_P(BankContract, SealingMayBeRepeatedAndMakesAMemfdReadOnly) {
-  const auto segment = bank_->Create(SegmentSize());
+  const auto segment = bank_->Create(SegmentSize(), {});
   Fill(*segment, SegmentSize(), 9);
   segment->Seal();
   segment->Seal();
@@ -172,7 +172,7 @@ TEST_P(BankContract, ThreadsMayMakeSegmentsAtOnce) {
   {
     std::vector<std::jthread> makers;
     makers.reserve(segments.size());
-    for (auto& segment : segments) makers.emplace_back([&] { segment = bank_->Create(size); });
+    for (auto& segment : segments) makers.emplace_back([&] { segment = bank_->Create(size, {}); });
   }
   for (const auto& segment : segments) EXPECT_EQ(Fill(*segment, size, 7), 0);
 }

@@ -71,7 +71,7 @@ TEST(FakeGpuBank, OnlyLegacyIpcMakesAContext) {
   for (const std::string handle : {"auto", "fabric", "fd"}) {
     const auto bank = StartBank("kind=gpu,device=1,size=8MiB,handle=" + handle);
     EXPECT_TRUE(bank->ReachableFrom(cuda::DeviceUuid(0)));
-    const auto segment = bank->Create(2 * kMiB);
+    const auto segment = bank->Create(2 * kMiB, {});
     for (const v1::HandleType type : bank->facts().handle_types) segment->Export(type);
     EXPECT_EQ(fake_cuda_live("contexts"), before) << handle;
   }
@@ -82,16 +82,16 @@ TEST(FakeGpuBank, OnlyLegacyIpcMakesAContext) {
 TEST(FakeGpuBank, WaitsForTheDriverOnlyJustAfterASegmentEnded) {
   const auto bank = StartBank("kind=gpu,size=8MiB");
   fake_cuda_fail("cuMemCreate", CUDA_ERROR_OUT_OF_MEMORY, 0, 1);
-  EXPECT_TRUE(test::Fails([&] { bank->Create(2 * kMiB); }, Code::kOutOfMemory, {"nvidia-smi"}));
-  bank->Create(2 * kMiB);
+  EXPECT_TRUE(test::Fails([&] { bank->Create(2 * kMiB, {}); }, Code::kOutOfMemory, {"nvidia-smi"}));
+  bank->Create(2 * kMiB, {});
   fake_cuda_fail("cuMemCreate", CUDA_ERROR_OUT_OF_MEMORY, 0, 2);
-  EXPECT_NO_THROW(bank->Create(2 * kMiB));
+  EXPECT_NO_THROW(bank->Create(2 * kMiB, {}));
 }
 
 TEST(FakeGpuBank, IpcMemoryThatCannotBeClearedIsFreedAndNotGranted) {
   const auto bank = StartBank("kind=gpu,size=8MiB,handle=ipc");
   fake_cuda_fail("cuMemsetD8Async", CUDA_ERROR_UNKNOWN, 0, 1);
-  EXPECT_TRUE(test::Fails([&] { bank->Create(2 * kMiB); }, Code::kInternal, {"clear"}));
+  EXPECT_TRUE(test::Fails([&] { bank->Create(2 * kMiB, {}); }, Code::kInternal, {"clear"}));
   EXPECT_EQ(BytesOnDevice(), 0);
 }
 

@@ -40,7 +40,7 @@ INSTANTIATE_TEST_SUITE_P(Host, BankContract,
 class HostSegment : public testing::Test {
  protected:
   std::unique_ptr<Bank> bank_ = StartBank("kind=host,size=8MiB,reserve=0");
-  std::unique_ptr<Segment> segment_ = bank_->Create(kMiB);
+  std::unique_ptr<Segment> segment_ = bank_->Create(kMiB, {});
   Fd memfd_ = segment_->Export(v1::HANDLE_TYPE_MEMFD).descriptor;
 };
 

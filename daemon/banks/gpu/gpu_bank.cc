@@ -91,7 +91,7 @@ class GpuBank final : public Bank {
     return reachable != 0;
   }
 
-  std::unique_ptr<Segment> Create(uint64_t size) override {
+  std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
     // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): it does not follow exceptions
     const Deadline give_up = ended_at_.load() + kDriverLag;
     while (true) {

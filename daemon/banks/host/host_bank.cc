@@ -103,7 +103,7 @@ class HostBank final : public Bank {
   void Start() override { reserve_.Start(); }
   bool ReachableFrom(const std::string&) const override { return true; }
 
-  std::unique_ptr<Segment> Create(uint64_t size) override {
+  std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
     try {
       return std::make_unique<HostSegment>(Back(size), reserve_);
     } catch (const Failure& failure) {

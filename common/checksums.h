@@ -1,0 +1,31 @@
+// The checksums of segments that are read and written rather than mapped: one for each page. A page
+// is also the unit of O_DIRECT and of a block there, so damage never reaches past one tensor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace mtier {
+
+/// Part of the stored format, whatever the machine's own page size.
+inline constexpr uint64_t kPageBytes = 4096;
+
+using Checksum = uint32_t;
+
+/// XXH3-64.
+uint64_t Hash(std::span<const std::byte> bytes);
+
+/// `pages` holds as many whole pages as there are `checksums`.
+void ChecksumPages(const std::byte* pages, std::span<Checksum> checksums);
+
+/// Stands for many pages in a request.
+inline uint64_t Digest(std::span<const Checksum> checksums) {
+  return Hash(std::as_bytes(checksums));
+}
+
+/// A share's segment ends with its checksums. Each of these undoes the other.
+uint64_t WithChecksums(uint64_t data_bytes);
+uint64_t WithoutChecksums(uint64_t segment_bytes);
+
+}  // namespace mtier

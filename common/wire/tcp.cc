@@ -1,0 +1,160 @@
+#include "common/wire/tcp.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <memory>
+
+#include "common/protocol.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace mtier::wire {
+namespace {
+
+constexpr size_t kMaxHostBytes = 253;
+
+void SetOption(int socket, int level, int name, int value) {
+  setsockopt(socket, level, name, &value, sizeof value);
+}
+
+[[noreturn]] void FailSilent(Patience patience) {
+  throw Broken(fmt::format("no answer for {:.1f} s", static_cast<double>(patience.count()) / 1e3));
+}
+
+bool IsHostCharacter(unsigned char c) {
+  return (c < 0x80 && std::isalnum(c) != 0) ||
+         std::string_view("-._:%").find(c) != std::string::npos;
+}
+
+}  // namespace
+
+HostPort HostPort::Parse(std::string_view text, uint16_t default_port) {
+  const auto refuse = [text] {
+    Fail(Code::kInvalidArgument,
+         "{} is not an address. Write HOST or HOST:PORT, such as dpu0:{} or [2001:db8::1]:{}",
+         Quote(text), kAgentPort, kAgentPort);
+  };
+  std::string_view host = Trim(text);
+  HostPort parsed{.port = default_port};
+  const size_t colon = host.rfind(':');
+  if (colon != std::string_view::npos && colon > 0 &&
+      (host.find(':') == colon || host[colon - 1] == ']')) {
+    const std::string_view digits = Trim(host.substr(colon + 1));
+    const char* end = digits.data() + digits.size();
+    const auto [stop, error] = std::from_chars(digits.data(), end, parsed.port);
+    if (error != std::errc() || stop != end) refuse();
+    host = Trim(host.substr(0, colon));
+  }
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (host.empty() || host.size() > kMaxHostBytes || host.ends_with(':') != host.ends_with("::") ||
+      (host.starts_with(':') && !host.starts_with("::")) ||
+      !std::ranges::all_of(host, IsHostCharacter)) {
+    refuse();
+  }
+  parsed.host = host;
+  return parsed;
+}
+
+std::string HostPort::Text() const {
+  const bool bracket = host.find(':') != std::string::npos;
+  return fmt::format("{}:{}", bracket ? "[" + host + "]" : host, port);
+}
+
+std::string Address::Text() const {
+  std::array<char, NI_MAXHOST> host{};
+  getnameinfo(get(), length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  // The port lies at the same place in both families.
+  return HostPort{host.data(), ntohs(reinterpret_cast<const sockaddr_in&>(storage).sin_port)}
+      .Text();
+}
+
+std::vector<Address> Resolve(const HostPort& where) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  if (const int error =
+          getaddrinfo(where.host.c_str(), std::to_string(where.port).c_str(), &hints, &first)) {
+    throw Broken(fmt::format("cannot look up {}: {}", Quote(where.host), gai_strerror(error)));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
+  std::vector<Address> addresses;
+  for (const addrinfo* found = first; found != nullptr; found = found->ai_next) {
+    Address& address = addresses.emplace_back();
+    std::memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
+    address.length = found->ai_addrlen;
+  }
+  return addresses;
+}
+
+Fd NewSocket(const Address& address) {
+  Fd made(socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!made) FailErrno(errno, "open a TCP socket");
+  return made;
+}
+
+void Connect(int socket, const Address& address, Patience patience) {
+  int error = connect(socket, address.get(), address.length) == 0 ? 0 : errno;
+  if (error == EINPROGRESS || error == EINTR) {
+    if (!AwaitFd(socket, POLLOUT, Clock::now() + patience)) FailSilent(patience);
+    socklen_t size = sizeof error;
+    getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size);
+  }
+  if (error != 0) throw Broken(ErrnoText(error));
+}
+
+void KeepAlive(int socket, Patience patience) {
+  const auto seconds = static_cast<int>(std::chrono::ceil<std::chrono::seconds>(patience).count());
+  SetOption(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  SetOption(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
+  SetOption(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  SetOption(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(2 * patience.count()));
+}
+
+TcpWire::TcpWire(int socket, Patience patience) : socket_(socket), patience_(patience) {
+  SetOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+void TcpWire::Send(std::initializer_list<std::span<const std::byte>> parts) {
+  std::vector<iovec> vectors;
+  for (const auto part : parts) {
+    if (!part.empty()) vectors.push_back({const_cast<std::byte*>(part.data()), part.size()});
+  }
+  for (std::span<iovec> left = vectors; !left.empty();) {
+    const msghdr message{.msg_iov = left.data(), .msg_iovlen = left.size()};
+    const ssize_t result = sendmsg(socket_, &message, MSG_NOSIGNAL);
+    if (result < 0) Pause(errno, POLLOUT);
+    for (size_t sent = std::max<ssize_t>(result, 0); sent > 0;) {
+      iovec& first = left.front();
+      const size_t step = std::min(sent, first.iov_len);
+      first = {static_cast<std::byte*>(first.iov_base) + step, first.iov_len - step};
+      sent -= step;
+      if (first.iov_len == 0) left = left.subspan(1);
+    }
+  }
+}
+
+void TcpWire::Receive(std::span<std::byte> part) {
+  while (!part.empty()) {
+    const ssize_t got = recv(socket_, part.data(), part.size(), 0);
+    if (got == 0) throw Broken("the connection was closed");
+    if (got < 0) Pause(errno, POLLIN);
+    if (got > 0) part = part.subspan(got);
+  }
+}
+
+bool TcpWire::Await(Deadline deadline) { return AwaitFd(socket_, POLLIN, deadline); }
+
+void TcpWire::Pause(int error, short events) const {
+  if (error == EINTR) return;
+  if (error != EAGAIN) throw Broken(ErrnoText(error));
+  if (!AwaitFd(socket_, events, Clock::now() + patience_)) FailSilent(patience_);
+}
+
+}  // namespace mtier::wire

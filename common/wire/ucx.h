@@ -1,0 +1,31 @@
+// A wire over UCX, which uses RDMA where the hardware has it. The code is in a plug-in that is
+// loaded on first use, so that nothing else needs libucx.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "common/wire/wire.h"
+
+namespace mtier::wire {
+
+class UcxWire : public Wire {
+ public:
+  /// For the peer's Connect. It travels over the TCP socket.
+  virtual std::string address() const = 0;
+  /// Once, before any use. Both sides give the same `tag`. Throws Broken.
+  virtual void Connect(const std::string& peer_address, uint64_t tag) = 0;
+};
+
+/// `socket` is a TCP connection to the peer, and outlives the wire. Once Connect has been called
+/// nothing more travels on it, and its end, from either side, breaks the wire.
+/// Throws Failure with kUnsupported, saying why, where UCX cannot be used.
+std::unique_ptr<UcxWire> OpenUcxWire(int socket, Patience patience);
+
+/// Whether the plug-in is installed. Does not load it.
+bool HasUcx();
+
+/// Whether this machine has an RDMA device. Without one, a plain socket is faster than UCX.
+bool HasRdma();
+
+}  // namespace mtier::wire
