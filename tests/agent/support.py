@@ -1,0 +1,47 @@
+"""A real agent for the tests, on a loopback port that nothing else has."""
+
+import re
+from pathlib import Path
+
+from tests.harness import Daemon
+
+TOKEN = "a token for the tests"
+RAM = "name=ram,kind=host,size=64MiB,reserve=0"
+
+
+class Agent(Daemon):
+    """An mtierd with --agent. After stop(), start() brings it back on the same port.
+
+    `path` is its Unix socket, and `keys` go into the SPEC: Agent(path, grace="1s").
+    """
+
+    def __init__(
+        self, path, banks=(RAM,), *, token=TOKEN, host="127.0.0.1", port=0, flags=(), **keys
+    ):
+        self.token = token
+        self.token_file = Path(f"{path}.token")
+        self.token_file.write_text(f"{token}\n")
+        self.host = host
+        self.port = port
+        options = {name: keys.pop(name) for name in ("env", "prefix") if name in keys}
+        self._keys = {"token_file": self.token_file, **keys}
+        super().__init__(path, banks, flags=[*flags, "--agent", "SPEC"], **options)
+
+    @property
+    def address(self):
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def bank_spec(self, name="dpu", **keys):
+        """The SPEC of a node's bank at this agent."""
+        own = {"name": name, "kind": "dpu", "address": self.address, "token_file": self.token_file}
+        return _spec({**own, **keys})
+
+    def start(self):
+        spec = _spec({"listen": self.address, **self._keys})
+        self._command[self._command.index("--agent") + 1] = spec
+        super().start()
+        self.port = int(re.findall(r"agent listening on \S+:(\d+)", self.log())[-1])
+
+
+def _spec(keys):
+    return ",".join(f"{key}={value}" for key, value in keys.items())
