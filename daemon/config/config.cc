@@ -87,27 +87,30 @@ std::vector<Group> ReadGroups(const Setting& setting) {
   return groups;
 }
 
-void AllowBankKeys(const Table& table, std::initializer_list<std::string_view> of_kind,
-                   std::string_view what) {
+// The keys of one kind, or of every kind.
+std::vector<std::string_view> BankKeys(std::optional<BankKind> kind) {
   std::vector<std::string_view> keys = {"name",         "kind",       "size",  "overflow",
                                         "client_quota", "user_quota", kListKey};
-  for (const std::string_view key : of_kind) keys.push_back(key);
-  table.AllowOnly(keys, what);
+  const auto add = [&](BankKind owner, std::initializer_list<std::string_view> own) {
+    if (!kind || kind == owner) keys.insert(keys.end(), own);
+  };
+  add(BankKind::kGpu, {"device", "handle"});
+  add(BankKind::kHost, {"numa_node", "huge_pages", "reserve"});
+  add(BankKind::kDisk, {"path"});
+  add(BankKind::kDpu, {"address", "remote_bank", "token_file", "transport"});
+  return keys;
 }
 
 BankConfig ReadBank(const Table& table, const std::vector<BankConfig>& earlier) {
   const Setting kind = table.Get("kind", "");
   if (kind.value.empty()) {
     // A mistyped "kind" is better reported as that than as a missing one.
-    AllowBankKeys(table, {"device", "handle", "numa_node", "huge_pages", "reserve"}, "a bank");
-    kind.Reject("is missing. Use one of: gpu, host");
+    table.AllowOnly(BankKeys(std::nullopt), "a bank");
+    kind.Reject("is missing. Use one of: gpu, host, disk, dpu");
   }
-  BankConfig bank{.kind = static_cast<BankKind>(kind.Choice({"gpu", "host"})), .settings = table};
-  if (bank.kind == BankKind::kGpu) {
-    AllowBankKeys(table, {"device", "handle"}, "a gpu bank");
-  } else {
-    AllowBankKeys(table, {"numa_node", "huge_pages", "reserve"}, "a host bank");
-  }
+  BankConfig bank{.kind = static_cast<BankKind>(kind.Choice({"gpu", "host", "disk", "dpu"})),
+                  .settings = table};
+  table.AllowOnly(BankKeys(bank.kind), fmt::format("a {} bank", Lower(kind.value)));
   if (earlier.size() == kMaxBanks) kind.Reject(fmt::format("more than {} banks", kMaxBanks));
   bank.name = ReadName(table.Get("name", Lower(kind.value)), earlier);
   if (const auto groups = table.Find(kListKey)) bank.allow_groups = ReadGroups(*groups);
@@ -141,7 +144,7 @@ Config LoadConfig(const Flags& flags) {
   } else if (access(kDefaultConfigPath, F_OK) == 0 || errno != ENOENT) {
     file = ReadConfigFile(kDefaultConfigPath);
   }
-  file.top.AllowOnly({"socket", "socket_mode", "admin_group", "bank"}, "the top level");
+  file.top.AllowOnly({"socket", "socket_mode", "admin_group", "bank", "agent"}, "the top level");
 
   Config config;
   config.socket = ReadSocket(flags.socket.empty() ? file.top.Get("socket", DefaultSocket())
@@ -158,6 +161,12 @@ Config LoadConfig(const Flags& flags) {
   if (file.banks.empty()) file.banks.push_back(ParseSpec("kind=host", "the default bank"));
   for (const Table& table : file.banks) config.banks.push_back(ReadBank(table, config.banks));
   LinkOverflows(config.banks);
+  config.agent = flags.agent ? ParseSpec(*flags.agent, "--agent") : file.agent;
+  if (config.agent) {
+    config.agent->AllowOnly(
+        {"listen", "token_file", "staging", "queue_depth", "workers", "chunk", "grace"},
+        "the agent");
+  }
   return config;
 }
 

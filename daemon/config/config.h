@@ -33,10 +33,11 @@ struct Config {
   unsigned socket_mode = 0;
   std::optional<Group> admin_group;
   std::vector<BankConfig> banks;  // never empty
-  std::optional<Table> agent;     // checked by the agent itself
+  std::optional<Table> agent;     // holds only its keys; the agent checks their values
 };
 
-/// What the command line said. Each replaces the file's setting; banks replace all of its banks.
+/// What the command line said. Each replaces the file's setting; banks replace all of its banks,
+/// and an agent its whole [agent] table.
 struct Flags {
   std::string config;
   std::string socket;

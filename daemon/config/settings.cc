@@ -122,9 +122,10 @@ Table ParseSpec(std::string_view spec, std::string_view flag) {
     if (Trim(item).empty()) continue;
     const size_t equals = item.find('=');
     if (equals == std::string_view::npos) {
-      Fail(Code::kInvalidArgument,
-           "{}: {} is not key=value. Write, for example, name=ram,kind=host,size=4GiB", origin,
-           Quote(item));
+      Fail(Code::kInvalidArgument, "{}: {} is not key=value. Write, for example, {}", origin,
+           Quote(item),
+           flag == "--agent" ? "listen=192.0.2.1,token_file=/etc/mtier/token"
+                             : "name=ram,kind=host,size=4GiB");
     }
     const std::string_view key = item.substr(0, equals);
     std::string value(item.substr(equals + 1));

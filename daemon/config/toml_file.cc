@@ -109,8 +109,8 @@ std::string Scalar(std::string_view key, const toml::node& node, const std::stri
     return octal ? fmt::format("{:o}", number->get()) : std::to_string(number->get());
   }
   Fail(Code::kInvalidArgument,
-       "{}: {} is a list, table or date. Values are text or numbers, and the only table is "
-       "[[bank]]",
+       "{}: {} is a list, table or date. Values are text or numbers, and the only tables are "
+       "[[bank]] and [agent]",
        Origin(name, node), Quote(key));
 }
 
@@ -122,17 +122,17 @@ std::string Value(std::string_view key, const toml::node& node, const std::strin
   return joined;
 }
 
-Table ReadBank(const toml::node& node, const std::string& name) {
+// `remedy` is for a node that is no table.
+Table ReadTable(const toml::node& node, const std::string& name, std::string_view remedy) {
   const toml::table* keys = node.as_table();
   if (keys == nullptr) {
-    Fail(Code::kInvalidArgument, "{}: a bank is a table. Write [[bank]] and then its keys",
-         Origin(name, node));
+    Fail(Code::kInvalidArgument, "{}: {} and then its keys", Origin(name, node), remedy);
   }
-  Table bank(Origin(name, node));
+  Table table(Origin(name, node));
   for (const auto& [key, value] : *keys) {
-    bank.Add(key.str(), Value(key.str(), value, name), Origin(name, value));
+    table.Add(key.str(), Value(key.str(), value, name), Origin(name, value));
   }
-  return bank;
+  return table;
 }
 
 }  // namespace
@@ -140,10 +140,15 @@ Table ReadBank(const toml::node& node, const std::string& name) {
 ConfigFile ReadConfigFile(const std::string& path) {
   const std::string name = Printable(path);
   const toml::table document = Parse(MendLineEnds(ToUtf8(ReadBytes(path), name)), name);
-  ConfigFile file{Table(name), {}};
+  ConfigFile file{.top = Table(name)};
   std::vector<const toml::node*> banks;
   for (const auto& [key, node] : document) {
-    if (CanonicalKey(key.str()) != "bank") {
+    if (CanonicalKey(key.str()) == "agent") {
+      if (file.agent) {
+        Fail(Code::kInvalidArgument, "{}: [agent] is given twice. Keep one", Origin(name, node));
+      }
+      file.agent = ReadTable(node, name, "the agent is one table. Write [agent]");
+    } else if (CanonicalKey(key.str()) != "bank") {
       file.top.Add(key.str(), Value(key.str(), node, name), Origin(name, node));
     } else if (const toml::array* list = node.as_array()) {
       for (const toml::node& bank : *list) banks.push_back(&bank);
@@ -155,7 +160,9 @@ ConfigFile ReadConfigFile(const std::string& path) {
   std::sort(banks.begin(), banks.end(), [](const toml::node* a, const toml::node* b) {
     return a->source().begin < b->source().begin;
   });
-  for (const toml::node* bank : banks) file.banks.push_back(ReadBank(*bank, name));
+  for (const toml::node* bank : banks) {
+    file.banks.push_back(ReadTable(*bank, name, "a bank is a table. Write [[bank]]"));
+  }
   return file;
 }
 

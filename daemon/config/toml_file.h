@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,7 @@ namespace mtier::daemon {
 struct ConfigFile {
   Table top;
   std::vector<Table> banks;
+  std::optional<Table> agent;
 };
 
 /// Reads TOML in UTF-8, or in UTF-16 with a byte order mark. Throws Failure with file and line.
