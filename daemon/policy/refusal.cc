@@ -41,7 +41,7 @@ std::string SuggestSize(const Refusal::Shortage& shortage, uint64_t least) {
 void Refusal::Add(const Shortage& shortage) {
   // A larger bank would not help while a quota is in the way.
   const Ledger::Room room = shortage.account.RoomFor(shortage.usage);
-  const bool quota = least_ > room.client || least_ > room.user;
+  const bool quota = Least(shortage) > std::min(room.client, room.user);
   Add(shortage.name, quota ? OverQuota(shortage, room.user < room.client) : Full(shortage));
 }
 
@@ -54,10 +54,11 @@ void Refusal::Add(const std::string& bank, const std::string& reason) {
 
 std::string Refusal::Full(const Shortage& shortage) {
   const Ledger::Account& account = shortage.account;
-  if (const std::string size = SuggestSize(shortage, least_); remedy_.empty() && !size.empty()) {
+  const uint64_t least = Least(shortage);
+  if (const std::string size = SuggestSize(shortage, least); remedy_.empty() && !size.empty()) {
     remedy_ = fmt::format("run: mtierctl resize {} {}", Argument(shortage), size);
   }
-  if (least_ > account.capacity) return "its whole size is " + FormatSize(account.capacity);
+  if (least > account.capacity) return "its whole size is " + FormatSize(account.capacity);
   std::string text =
       fmt::format("{} of {} are leased", FormatSize(account.leased), FormatSize(account.capacity));
   if (!shortage.largest.empty()) text += fmt::format(" (largest: {})", shortage.largest);

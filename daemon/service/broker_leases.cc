@@ -1,6 +1,7 @@
 // The broker's leases: finding a bank with room, and making the segment.
 #include <algorithm>
 
+#include "common/checksums.h"
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/sizes.h"
@@ -12,6 +13,19 @@
 namespace mtier::daemon {
 
 struct Broker::Call {
+  uint64_t LeastIn(const Bank& bank) const {
+    const bool with_checksums = request.for_share() && !bank.facts().addressable;
+    return with_checksums ? WithChecksums(request.least_bytes()) : request.least_bytes();
+  }
+
+  /// Why `bank` could not serve this call however much room it had, or "".
+  std::string Mismatch(const Bank& bank) const {
+    if (request.addressable() && !bank.facts().addressable) {
+      return "memory with an address was asked for, and only gpu and host banks have that";
+    }
+    return delivery.Mismatch(bank);
+  }
+
   Tenant tenant;
   const v1::LeaseRequest& request;
   const Delivery& delivery;
@@ -82,7 +96,7 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
   Refusal refusal(request.least_bytes());
   for (const BankId bank : chain) {
     lock.unlock();
-    const std::string mismatch = call.delivery.Mismatch(catalog_.bank(bank));
+    const std::string mismatch = call.Mismatch(catalog_.bank(bank));
     lock.lock();
     if (!mismatch.empty() && bank == first) {
       Fail(Code::kUnsupported, "bank {} cannot be used: {}. Choose another bank",
@@ -117,13 +131,13 @@ std::optional<SegmentId> Broker::GrantFrom(Lock& lock, const Call& call, BankId 
   for (const BankId rival : rivals) catalog_.bank(rival).Shed();
   lock.lock();
   Reclaim(lock, call.patience, Holders(rivals), rivals, [] { return false; });
-  const uint64_t least = call.request.least_bytes();
+  const uint64_t least = call.LeastIn(catalog_.bank(bank));
   size = FindRoom(lock, call, bank, std::min(least, call.request.preferred_bytes()));
   return size == 0 ? std::nullopt : std::optional(Make(lock, call, bank, size));
 }
 
 uint64_t Broker::FindRoom(Lock& lock, const Call& call, BankId bank, uint64_t preferred) {
-  const uint64_t least = call.request.least_bytes();
+  const uint64_t least = call.LeastIn(catalog_.bank(bank));
   const auto size = [&] { return ledger_.SizeGrant(call.tenant, bank, least, preferred); };
   if (size() > 0 || least > ledger_.account(bank).ceiling()) return size();
 
@@ -169,6 +183,7 @@ SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size)
 Refusal::Shortage Broker::DescribeShortage(Lock& lock, const Call& call, BankId bank) const {
   Refusal::Shortage shortage{.id = bank,
                              .name = catalog_.name(bank),
+                             .least = call.LeastIn(catalog_.bank(bank)),
                              .most_capacity = catalog_.bank(bank).facts().most_capacity,
                              .account = ledger_.account(bank),
                              .usage = ledger_.UsageOf(call.tenant, bank),
@@ -180,7 +195,7 @@ Refusal::Shortage Broker::DescribeShortage(Lock& lock, const Call& call, BankId 
     shortage.largest = fmt::format("{}, {}", Label(roster_.Get(largest->first).identity),
                                    FormatSize(largest->second));
   }
-  if (call.request.least_bytes() > shortage.account.RoomFor(shortage.usage).user) {
+  if (call.LeastIn(catalog_.bank(bank)) > shortage.account.RoomFor(shortage.usage).user) {
     lock.unlock();
     shortage.user = "user " + UserName(call.tenant.user);
     lock.lock();
