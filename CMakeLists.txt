@@ -3,6 +3,7 @@ project(mtier VERSION 0.1.0 DESCRIPTION "A memory tier for GPU training" LANGUAG
 
 option(MTIER_TESTS "Build the tests, examples and benchmarks" OFF)
 option(MTIER_CUDA "Build GPU support if cuda.h is found" ON)
+option(MTIER_UCX "Build the UCX plug-in if UCX is found" ON)
 option(MTIER_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -14,6 +14,18 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
+if(MTIER_UCX)
+  pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx>=1.12)
+endif()
+if(MTIER_UCX AND ucx_FOUND)
+  set(MTIER_HAS_UCX ON)
+  message(STATUS "UCX plug-in: on, with UCX ${ucx_VERSION}")
+else()
+  set(MTIER_HAS_UCX OFF)
+  message(STATUS "UCX plug-in: left out, so agents are reached by TCP only. It needs MTIER_UCX=ON "
+                 "and UCX 1.12 or later (libucx-dev).")
+endif()
+
 # Only the headers are needed: the driver is loaded at run time.
 set(MTIER_HAS_CUDA OFF)
 if(MTIER_CUDA)

@@ -1,0 +1,6 @@
+add_library(mtier_ucx MODULE context.cc entry.cc link.cc log.cc)
+target_link_libraries(mtier_ucx PRIVATE mtier_common PkgConfig::ucx)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(mtier_ucx PRIVATE "LINKER:--version-script=${exports}" "LINKER:--no-undefined")
+set_target_properties(mtier_ucx PROPERTIES LINK_DEPENDS ${exports})
+install(TARGETS mtier_ucx LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT daemon)

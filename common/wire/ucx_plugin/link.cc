@@ -1,0 +1,208 @@
+#include "common/wire/ucx_plugin/link.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "common/checksums.h"
+#include "common/wire/ucx_plugin/log.h"
+
+namespace mtier::wire::ucx {
+namespace {
+
+constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
+constexpr std::chrono::milliseconds kDrainTime(20);
+constexpr const char* kClosed = "the connection was closed";
+
+// Goes before a worker's address, which UCX reads with no checks and no length.
+struct AddressPrefix {
+  uint64_t hash;
+  uint64_t segment_bytes;
+};
+
+uint64_t HashOf(std::string_view bytes) { return Hash(std::as_bytes(std::span(bytes))); }
+
+bool InProgress(void* request) { return ucp_request_check_status(request) == UCS_INPROGRESS; }
+
+}  // namespace
+
+Link::Link(const Context& context, int socket, Patience patience)
+    : context_(context), socket_(socket), patience_(patience) {
+  const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+  ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+  ucs_status_t status = ucp_worker_create(context.handle, &params, &worker_);
+  if (status == UCS_OK) status = ucp_worker_get_efd(worker_, &events_);
+  if (status == UCS_OK) status = ucp_worker_query(worker_, &attributes);
+  if (status != UCS_OK) Break("it cannot make a worker: " + Explain(status));
+
+  const std::string_view own(reinterpret_cast<char*>(attributes.address),
+                             attributes.address_length);
+  const AddressPrefix prefix = {HashOf(own), context.segment_bytes};
+  address_.append(reinterpret_cast<const char*>(&prefix), sizeof prefix).append(own);
+  ucp_worker_release_address(worker_, attributes.address);
+}
+
+void Link::Connect(std::string_view peer_address, uint64_t tag) {
+  const std::lock_guard lock(mutex_);
+  if (worker_ == nullptr) throw Broken(cause_);
+  AddressPrefix prefix{};
+  peer_address.remove_prefix(peer_address.copy(reinterpret_cast<char*>(&prefix), sizeof prefix));
+  if (peer_address.empty() || HashOf(peer_address) != prefix.hash) {
+    Break("what the peer sent is not a UCX address");
+  }
+  if (prefix.segment_bytes != context_.segment_bytes) {
+    Break(fmt::format("UCX_TCP_RX_SEG_SIZE is {} here and {} at the peer. Set both alike",
+                      context_.segment_bytes, prefix.segment_bytes));
+  }
+  const auto on_error = [](void* link, ucp_ep_h, ucs_status_t status) {
+    static_cast<Link*>(link)->peer_status_ = status;
+  };
+  const ucp_ep_params_t params{
+      .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                    UCP_EP_PARAM_FIELD_ERR_HANDLER,
+      .address = reinterpret_cast<const ucp_address_t*>(peer_address.data()),
+      .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+      .err_handler = {on_error, this}};
+  ucp_ep_h endpoint = nullptr;
+  if (const ucs_status_t status = ucp_ep_create(worker_, &params, &endpoint); status != UCS_OK) {
+    Break("UCX cannot reach the peer: " + Explain(status));
+  }
+  endpoint_ = endpoint;
+  tag_ = tag;
+}
+
+void Link::Send(std::span<const Bytes> parts) {
+  const std::lock_guard lock(mutex_);
+  CheckConnected();
+  // A send that finishes at once would never look.
+  if (peer_status_ != UCS_OK || SocketEnded()) Break(kClosed);
+  requests_.reserve(parts.size());
+  const ucp_request_param_t params{};
+  for (const Bytes& part : parts) {
+    if (part.size > 0) Track(ucp_tag_send_nbx(endpoint_, part.data, part.size, tag_, &params));
+  }
+  Finish();
+}
+
+void Link::Receive(void* data, size_t size) {
+  const std::lock_guard lock(mutex_);
+  CheckConnected();
+  if (size == 0) return;
+  requests_.reserve(1);
+  received_ = 0;
+  // Some versions leave the length out of a receive that finishes at once.
+  ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                             UCP_OP_ATTR_FIELD_USER_DATA |
+                                             UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                             .user_data = this};
+  params.cb.recv = [](void*, ucs_status_t status, const ucp_tag_recv_info_t* info, void* link) {
+    if (status == UCS_OK) static_cast<Link*>(link)->received_ = info->length;
+  };
+  Track(ucp_tag_recv_nbx(worker_, data, size, tag_, kWholeTag, &params));
+  Finish();
+  if (received_ != size) Break(fmt::format("{} bytes came where {} were due", received_, size));
+}
+
+bool Link::Await(Deadline deadline) {
+  const std::lock_guard lock(mutex_);
+  CheckConnected();
+  ucp_tag_recv_info_t info;
+  while (ucp_tag_probe_nb(worker_, tag_, kWholeTag, /*remove=*/0, &info) == nullptr) {
+    const Step step = Advance(deadline);
+    if (step == Step::kEnded) break;  // as on a socket, it is the Receive that says so
+    if (step == Step::kWoke && Clock::now() >= deadline) return false;
+  }
+  return true;
+}
+
+void Link::Stop() {
+  stopping_ = true;
+  const std::lock_guard lock(mutex_);
+  TearDown();
+}
+
+void Link::Track(ucs_status_ptr_t request) {
+  if (UCS_PTR_IS_ERR(request)) Break("UCX failed: " + Explain(UCS_PTR_STATUS(request)));
+  if (request != nullptr) requests_.push_back(request);
+}
+
+// Waits for all of requests_.
+void Link::Finish() {
+  Deadline deadline = Clock::now() + patience_;
+  while (!requests_.empty()) {
+    const ucs_status_t status = ucp_request_check_status(requests_.back());
+    if (status == UCS_OK) {
+      ucp_request_free(requests_.back());
+      requests_.pop_back();
+      continue;
+    }
+    if (status == UCS_ERR_MESSAGE_TRUNCATED) Break("more bytes came than were due");
+    if (status != UCS_INPROGRESS) Break(fmt::format("{}: {}", kClosed, ucs_status_string(status)));
+
+    const bool late = Clock::now() >= deadline;
+    const Step step = Advance(deadline);
+    if (step == Step::kEnded) Break(kClosed);
+    if (step == Step::kMoved) deadline = Clock::now() + patience_;
+    if (step == Step::kWoke && late) {
+      Break(fmt::format("no answer for {:.1f} s", static_cast<double>(patience_.count()) / 1e3));
+    }
+  }
+}
+
+// Does what work there is, or else sleeps. What came before the end is still delivered.
+Link::Step Link::Advance(Deadline deadline) {
+  if (!stopping_) {
+    if (ucp_worker_progress(worker_) > 0) return Step::kMoved;
+    if (socket_ended_ || peer_status_ != UCS_OK) return Step::kEnded;
+    const ucs_status_t status = ucp_worker_arm(worker_);
+    if (status == UCS_ERR_BUSY) return Step::kWoke;
+    if (status != UCS_OK) Break("UCX failed: " + Explain(status));
+
+    std::array<pollfd, 2> watched = {{{events_, POLLIN, 0}, {socket_, POLLRDHUP, 0}}};
+    mutex_.unlock();
+    poll(watched.data(), watched.size(), MillisecondsUntil(deadline));
+    mutex_.lock();
+    socket_ended_ = watched[1].revents != 0;
+  }
+  if (stopping_) Break("the process is exiting");
+  return Step::kWoke;
+}
+
+bool Link::SocketEnded() const {
+  pollfd watched{socket_, POLLRDHUP, 0};
+  return poll(&watched, 1, 0) > 0;
+}
+
+void Link::CheckConnected() const {
+  if (endpoint_ == nullptr) throw Broken(cause_);
+}
+
+void Link::Break(const std::string& cause) {
+  TearDown();
+  cause_ = cause;
+  throw Broken(cause);
+}
+
+void Link::TearDown() {
+  if (worker_ == nullptr) return;
+  for (void* request : requests_) ucp_request_cancel(worker_, request);
+  if (endpoint_ != nullptr) {
+    const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                     .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void* closing = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params);
+    if (UCS_PTR_IS_PTR(closing)) requests_.push_back(closing);
+  }
+  // Bounded, since a message that has come in part never ends.
+  const Deadline deadline = Clock::now() + kDrainTime;
+  while (std::ranges::any_of(requests_, InProgress) && Clock::now() < deadline) {
+    if (ucp_worker_progress(worker_) == 0) poll(nullptr, 0, 1);
+  }
+  for (void* request : requests_) ucp_request_free(request);
+  requests_.clear();
+  ucp_worker_destroy(std::exchange(worker_, nullptr));
+}
+
+}  // namespace mtier::wire::ucx
