@@ -98,6 +98,7 @@ v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
   described.set_state("ready");
   described.set_capacity_bytes(account.capacity);
   described.set_leased_bytes(account.leased);
+  described.set_shared_bytes(account.shared);
   described.set_available_bytes(account.available());
   described.set_peak_bytes(account.peak);
   if (const auto overflow = configs_[id].overflow) described.set_overflow_bank_id(*overflow);
