@@ -11,7 +11,8 @@ target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger)
 
 add_library(mtier_banks STATIC banks/bank.cc banks/host/host_bank.cc banks/host/memory_budget.cc
                                banks/host/pager.cc banks/host/reserve.cc)
-target_link_libraries(mtier_banks PUBLIC mtier_config mtier_proto PRIVATE PkgConfig::numa)
+target_link_libraries(mtier_banks PUBLIC mtier_config mtier_proto PRIVATE PkgConfig::numa
+                                                                PkgConfig::sodium)
 if(MTIER_HAS_CUDA)
   target_sources(mtier_banks PRIVATE banks/gpu/gpu_bank.cc banks/gpu/segments.cc)
 else()
@@ -31,7 +32,8 @@ target_compile_options(mtier_health PRIVATE -w)
 target_link_libraries(mtier_health PUBLIC protobuf::libprotobuf PkgConfig::grpcpp)
 
 add_executable(mtierd main.cc service/broker.cc service/broker_leases.cc
-                      service/broker_shares.cc service/catalog.cc service/delivery.cc
+                      service/broker_shares.cc service/broker_storage.cc
+                      service/catalog.cc service/delivery.cc
                       service/event_loop.cc service/grpc_server.cc service/listeners.cc
                       service/reaper.cc service/roster.cc service/side_server.cc)
 target_link_libraries(mtierd PRIVATE mtier_banks mtier_policy mtier_grpc mtier_health spdlog::spdlog

@@ -10,6 +10,13 @@ os.environ["PATH"] = f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}"
 # No test may find a daemon that it did not start.
 os.environ["MTIER_SOCKET"] = os.path.join(os.devnull, "no-daemon")
 os.environ.pop("MTIER_JOB", None)
+os.environ.pop("CACHE_DIRECTORY", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """A daemon with the default banks must not write to the user's own cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

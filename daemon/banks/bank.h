@@ -29,6 +29,15 @@ struct Lessee {
   std::string command;
 };
 
+/// What a bank stores beside a share's bytes.
+struct ShareRecord {
+  uint32_t uid = 0;
+  std::string name;
+  std::shared_ptr<const std::string> manifest;
+  bool is_public = false;
+  uint64_t serial = 0;  // greater for a later version
+};
+
 /// Fresh memory that nobody else has held. Destroying it frees the memory, which may be slow.
 class Segment {
  public:
@@ -38,12 +47,37 @@ class Segment {
   virtual Handle Export(v1::HandleType type) const = 0;
 
   /// Makes the bytes final, and later exports read-only, where the memory allows that. May be slow.
-  /// Throws Failure, and changes nothing, while a process could still write through a mapping.
+  /// Throws Failure, and changes nothing, while a process could still write to it.
   virtual void Seal() {}
 
   /// Whether a process is known to still hold an exported handle or its mapping.
   virtual bool InUse() const = 0;
+
+  // The rest do nothing in a bank that keeps nothing across a restart. All may be slow, and throw
+  // Failure. The caller lets only one thread at a time work on a share's name.
+
+  /// Makes a sealed segment outlive the daemon and a power cut. In one step, it takes the place of
+  /// what its bank has stored under that name, which must have been pinned.
+  virtual void Store(const ShareRecord& /*record*/) {}
+
+  /// Keeps a stored segment readable, for as long as this object lives, whatever takes its place.
+  virtual void Pin() {}
+
+  /// Undoes Store for a pinned segment, as lastingly. Leaves alone one that has taken its place.
+  virtual void Unstore() {}
 };
+
+/// What a bank finds of an earlier daemon's shares.
+struct StoredShare {
+  std::shared_ptr<Segment> segment;
+  std::string label;   // the StoredLabel of its user and name
+  std::string damage;  // where it is and why it cannot be used; the rest is then unknown
+  ShareRecord record;
+  uint64_t size = 0;
+};
+
+/// Tells which share a damaged one was.
+std::string StoredLabel(uint32_t uid, std::string_view name);
 
 /// What is fixed when a bank opens.
 struct BankFacts {
@@ -65,8 +99,12 @@ class Bank {
 
   virtual const BankFacts& facts() const = 0;
 
-  /// Begins any background work. A bank that is only being checked is never started.
+  /// Takes what it must have to itself, and begins any background work. A bank that is only being
+  /// checked is never started.
   virtual void Start() = 0;
+
+  /// Called once, after Start.
+  virtual std::vector<StoredShare> Recover() { return {}; }
 
   /// Whether the GPU with this UUID is not known to be cut off from the bank's memory.
   virtual bool ReachableFrom(const std::string& gpu_uuid) const = 0;
@@ -90,6 +128,10 @@ class Bank {
 
 /// Checks the settings against the machine. Throws Failure with the file and line.
 std::unique_ptr<Bank> OpenBank(const BankConfig& config);
+
+/// Tries the disk bank that nobody asked for, if there is one, and takes it out if it cannot be
+/// used. Only with `start` does it touch the disk. Returns the fallback in words, or "".
+std::string DropUnusableDefault(std::vector<BankConfig>& banks, bool start);
 
 /// For each kind: the `size` setting in bytes, where `most` are there to be had, in `what`.
 uint64_t ReadCapacity(const Setting& size, uint64_t granularity, uint64_t most,

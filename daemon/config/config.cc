@@ -6,7 +6,10 @@
 #include <cerrno>
 #include <charconv>
 #include <climits>
+#include <filesystem>
+#include <map>
 
+#include "common/checksums.h"
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
@@ -15,6 +18,8 @@
 
 namespace mtier::daemon {
 namespace {
+
+namespace fs = std::filesystem;
 
 constexpr size_t kMaxBanks = 256;
 // What is left of sockaddr_un after "/proc/self/fd/N/" and the side socket's suffix.
@@ -135,6 +140,56 @@ void LinkOverflows(std::vector<BankConfig>& banks) {
   }
 }
 
+// The directory's lock would tell too, but not to --check.
+void RequireOwnDirectories(const std::vector<BankConfig>& banks) {
+  std::map<std::string, std::string> users;
+  for (const BankConfig& bank : banks) {
+    if (bank.kind != BankKind::kDisk) continue;
+    const Setting path = bank.settings.Get("path", "");
+    if (const auto [user, first] = users.emplace(ReadDirectory(path), bank.name); !first) {
+      path.Reject(fmt::format("bank {} is already using {}. Give each bank its own directory",
+                              Quote(user->second), Quote(user->first)));
+    }
+  }
+}
+
+// Absolute, with links followed as far as the path exists.
+fs::path Resolve(const std::string& path) {
+  std::error_code error;
+  const fs::path absolute = fs::absolute(path, error);
+  const fs::path resolved = fs::weakly_canonical(absolute, error);
+  return error ? absolute.lexically_normal() : resolved;
+}
+
+// Empty if the environment names none.
+fs::path CacheDirectory() {
+  const std::string of_unit = Environment("CACHE_DIRECTORY");
+  if (of_unit.starts_with('/')) return of_unit.substr(0, of_unit.find(':'));
+  if (const fs::path cache = Environment("XDG_CACHE_HOME"); cache.is_absolute()) {
+    return cache / "mtier";
+  }
+  const fs::path home = Environment("HOME");
+  return home.is_absolute() ? home / ".cache/mtier" : "";
+}
+
+std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) {
+  fs::path directory = CacheDirectory();
+  if (!directory.empty() && !temporary) {
+    // One user's daemons each have their own, and find it again after a restart.
+    const std::string resolved = Resolve(socket);
+    directory /= fmt::format("{:016x}", Hash(std::as_bytes(std::span(resolved))));
+  }
+  const std::string origin = "the default banks";
+  BankConfig disk{.name = "disk",
+                  .kind = BankKind::kDisk,
+                  .settings = Table(origin),
+                  .role = temporary ? BankRole::kTemporary : BankRole::kDefault};
+  disk.settings.Add("path", directory.native(),
+                    directory.empty() ? "neither XDG_CACHE_HOME nor HOME is set" : origin);
+  return {{.name = "host", .kind = BankKind::kHost, .overflow = 1, .settings = Table(origin)},
+          disk};
+}
+
 }  // namespace
 
 Config LoadConfig(const Flags& flags) {
@@ -158,9 +213,10 @@ Config LoadConfig(const Flags& flags) {
   if (admins) config.admin_group = ReadGroup(*admins, admins->value);
   if (!flags.banks.empty()) file.banks.clear();
   for (const std::string& spec : flags.banks) file.banks.push_back(ParseSpec(spec, "--bank"));
-  if (file.banks.empty()) file.banks.push_back(ParseSpec("kind=host", "the default bank"));
   for (const Table& table : file.banks) config.banks.push_back(ReadBank(table, config.banks));
   LinkOverflows(config.banks);
+  RequireOwnDirectories(config.banks);
+  if (config.banks.empty()) config.banks = DefaultBanks(config.socket, flags.temporary);
   config.agent = flags.agent ? ParseSpec(*flags.agent, "--agent") : file.agent;
   if (config.agent) {
     config.agent->AllowOnly(
@@ -168,6 +224,19 @@ Config LoadConfig(const Flags& flags) {
         "the agent");
   }
   return config;
+}
+
+std::string ReadDirectory(const Setting& path) {
+  if (path.value.empty()) path.Reject("is missing. Give a directory such as /mnt/nvme/mtier");
+  if (path.value.starts_with('~') || path.value.starts_with('$')) {
+    path.Reject(fmt::format("{} is not expanded here. Write the path in full", Quote(path.value)));
+  }
+  if (path.value.find('\0') != std::string::npos || path.value.size() >= PATH_MAX) {
+    path.Reject(
+        fmt::format("{} is not a path of at most {} bytes", Quote(path.value), PATH_MAX - 1));
+  }
+  const fs::path resolved = Resolve(path.value);
+  return resolved.has_filename() ? resolved : resolved.parent_path();
 }
 
 std::optional<uint32_t> LookUpBank(const std::vector<BankConfig>& banks, std::string_view text) {

@@ -15,6 +15,14 @@ inline constexpr char kDefaultConfigPath[] = "/etc/mtier/mtierd.toml";
 
 enum class BankKind { kGpu, kHost, kDisk, kDpu };
 
+enum class BankRole {
+  kConfigured,
+  /// The disk bank of the default pair, in a directory named after the socket.
+  kDefault,
+  /// The same for a daemon that will not be started again. It names no file, so it leaves nothing.
+  kTemporary,
+};
+
 struct Group {
   uint32_t gid = 0;
   std::string name;  // as it was written
@@ -26,6 +34,7 @@ struct BankConfig {
   std::optional<uint32_t> overflow;  // a bank's number; never part of a cycle
   std::vector<Group> allow_groups;   // empty for everyone
   Table settings;                    // holds only keys that this kind takes
+  BankRole role = BankRole::kConfigured;
 };
 
 struct Config {
@@ -45,10 +54,14 @@ struct Flags {
   std::string admin_group;
   std::vector<std::string> banks;
   std::optional<std::string> agent;
+  bool temporary = false;
 };
 
 /// Throws Failure, naming the file and line or the flag.
 Config LoadConfig(const Flags& flags);
+
+/// A disk bank's `path`, made absolute, with no link in it and no slash at its end.
+std::string ReadDirectory(const Setting& path);
 
 /// The bank that `text` means: its number, or its name in any letter case.
 std::optional<uint32_t> LookUpBank(const std::vector<BankConfig>& banks, std::string_view text);

@@ -135,6 +135,21 @@ SegmentId Ledger::Share(ClientId client, LeaseId lease) {
   return segment;
 }
 
+void Ledger::Unshare(SegmentId segment, ClientId client, LeaseId lease) {
+  Entry& entry = entries_.at(segment);
+  entry.state = State::kLeased;
+  accounts_[entry.bank].shared -= entry.size;
+  users_[entry.bank][entry.user].shared -= entry.size;
+  leases_[client][lease] = segment;
+  holders_[entry.bank][client] += entry.size;
+}
+
+SegmentId Ledger::Restore(UserId user, BankId bank, uint64_t size) {
+  // No client uses the lease id 0.
+  Lease({.user = user}, 0, bank, size);
+  return Share(0, 0);
+}
+
 void Ledger::EndShare(SegmentId segment) {
   Entry& entry = entries_.at(segment);
   entry.state = State::kEnding;

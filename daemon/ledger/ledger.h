@@ -90,6 +90,10 @@ class Ledger {
 
   /// The lease, which exists, is gone, and its segment lasts until EndShare.
   SegmentId Share(ClientId client, LeaseId lease);
+  /// Undoes Share. The client has no lease of this id.
+  void Unshare(SegmentId segment, ClientId client, LeaseId lease);
+  /// Counts a share that an earlier daemon left, over any limit.
+  SegmentId Restore(UserId user, BankId bank, uint64_t size);
   void EndShare(SegmentId segment);
 
   /// The segment that has ended, if there was such a lease.

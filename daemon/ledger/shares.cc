@@ -37,14 +37,18 @@ void Shares::Claim(const Terms& terms, bool replace) {
   manifest_bytes_ += terms.manifest->size();
 }
 
+void Shares::ClaimToRemove(const ShareKey& key) {
+  claims_[key] = {.key = key, .manifest = std::make_shared<std::string>()};
+}
+
 void Shares::Abandon(const ShareKey& key) {
   manifest_bytes_ -= claims_.at(key).manifest->size();
   claims_.erase(key);
 }
 
-Shares::Ended Shares::Commit(const ShareKey& key, ClientId client, LeaseId lease) {
+Shares::Ended Shares::Commit(const ShareKey& key, SegmentId segment, ClientId client,
+                             LeaseId lease) {
   Ended ended = Find(key) ? Unpublish(key) : Ended();
-  const SegmentId segment = ledger_.Share(client, lease);
   Version& made = versions_[segment];
   made.terms = std::move(claims_.extract(key).mapped());
   made.origin = {client, lease};
@@ -54,6 +58,14 @@ Shares::Ended Shares::Commit(const ShareKey& key, ClientId client, LeaseId lease
     publishers_.emplace(client, segment);
   }
   return ended;
+}
+
+SegmentId Shares::Restore(const Terms& terms, BankId bank, uint64_t size) {
+  const SegmentId segment = ledger_.Restore(terms.key.user, bank, size);
+  versions_[segment].terms = terms;
+  names_[terms.key] = segment;
+  manifest_bytes_ += terms.manifest->size();
+  return segment;
 }
 
 std::optional<SegmentId> Shares::Find(const ShareKey& key) const {

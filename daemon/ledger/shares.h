@@ -57,10 +57,15 @@ class Shares {
   /// Sets aside a name that is not claimed, and room under the limits, so that nothing can refuse
   /// a segment once it is sealed. Throws Failure. Commit or Abandon must follow.
   void Claim(const Terms& terms, bool replace);
+  /// Sets aside a name that is not claimed, while its share is removed. Abandon must follow.
+  void ClaimToRemove(const ShareKey& key);
   bool Claimed(const ShareKey& key) const { return claims_.contains(key); }
   void Abandon(const ShareKey& key);
-  /// The client's lease becomes the version that the claimed name means.
-  Ended Commit(const ShareKey& key, ClientId client, LeaseId lease);
+  /// A segment that the ledger has as shared, and that was this lease, becomes the version that
+  /// the claimed name means.
+  Ended Commit(const ShareKey& key, SegmentId segment, ClientId client, LeaseId lease);
+  /// Adds a share that an earlier daemon left, over any limit. Its name is free.
+  SegmentId Restore(const Terms& terms, BankId bank, uint64_t size);
 
   std::optional<SegmentId> Find(const ShareKey& key) const;
   /// The name exists.

@@ -142,6 +142,7 @@ void Broker::Pause(Lock& lock, const Patience& patience) {
 void Broker::Release(ClientId client, LeaseId lease) {
   const Lock lock(mutex_);
   End(client, lease);
+  storing_.erase({client, lease});
   Reap(shares_.Release(client, lease));
 }
 

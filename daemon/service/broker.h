@@ -1,10 +1,12 @@
 // Grants and ends leases and shares: the ledger, the shares, the roster and the banks behind one
 // lock. Making, sealing and freeing segments is slow, as is looking up users, and happens outside
-// it. The leases are in broker_leases.cc and the shares in broker_shares.cc.
+// it. The leases are in broker_leases.cc, the shares in broker_shares.cc, and their files in
+// broker_storage.cc.
 #pragma once
 
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -32,6 +34,8 @@ class Broker {
   static constexpr size_t kMaxLeasesInProgress = 1024;
 
   Broker(const Catalog& catalog, Access access);
+  /// Takes up the shares that the banks have stored: once they have started, before any client.
+  void Recover();
 
   struct Admission {
     ClientId client = 0;
@@ -102,6 +106,9 @@ class Broker {
   };
 
   struct Call;
+  /// What a name means now, and the damaged files that it meant. The last owner of one may have to
+  /// free it, so these must outlast the lock.
+  using Versions = std::vector<std::shared_ptr<Segment>>;
 
   // For caches to be given up and ended segments to be freed, over all the banks tried.
   static constexpr std::chrono::seconds kLeaseWait{20};
@@ -128,9 +135,19 @@ class Broker {
   SegmentId Make(Lock& lock, const Call& call, BankId bank, uint64_t size);
   Refusal::Shortage DescribeShortage(Lock& lock, const Call& call, BankId bank) const;
 
+  void AwaitName(Lock& lock, const ShareKey& key, const Patience& patience);
   SegmentId Hold(ClientId client, const v1::AttachRequest& request, const ShareKey& key);
   /// Its name lacks the user's.
   v1::Share DescribeShare(SegmentId segment) const;
+
+  /// Where a file of this share is and why it cannot be used, or "".
+  std::string Damage(const ShareKey& key) const;
+  Versions VersionsOf(const ShareKey& key) const;
+  /// Turns a sealed lease into a shared segment, stored if it is to be. On failure it stays a
+  /// lease.
+  void Store(Lock& lock, const Shares::Terms& terms, ClientId client, LeaseId lease);
+  /// The versions are pinned. Returns what went wrong, or "".
+  std::string Unstore(Lock& lock, const ShareKey& key, const Versions& versions);
 
   const Catalog& catalog_;
   const Access access_;
@@ -145,6 +162,11 @@ class Broker {
   std::unordered_map<SegmentId, std::shared_ptr<Segment>> segments_;
   /// The lease ids that have a Turn.
   std::set<std::pair<ClientId, LeaseId>> in_progress_;
+  /// The leases that are being stored, and that their clients have not released meanwhile.
+  std::set<std::pair<ClientId, LeaseId>> storing_;
+  /// By label. They count against nothing.
+  std::multimap<std::string, StoredShare> damaged_;
+  uint64_t last_serial_ = 0;
   Reaper reaper_;
 };
 

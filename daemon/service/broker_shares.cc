@@ -70,14 +70,12 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
                             .transient = request.transient()};
   const LeaseId lease = request.lease_id();
   const Patience patience{cancelled, Clock::now() + kLeaseWait};
+  Versions earlier;
   Lock lock(mutex_);
   RequireParticipant(client, "publish");
   const Turn turn(*this, lock, client, lease, patience);
   // The loser of a race learns of it before sealing, and so keeps a lease that it can write.
-  while (shares_.Claimed(terms.key) && Clock::now() < patience.deadline) Pause(lock, patience);
-  if (shares_.Claimed(terms.key)) {
-    Fail(Code::kUnavailable, "others are publishing {}. Try again", Quote(request.name()));
-  }
+  AwaitName(lock, terms.key, patience);
   const std::optional<SegmentId> id = ledger_.Find(client, lease);
   if (!id) {
     // A retry of a call whose reply was lost.
@@ -88,22 +86,46 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
     Fail(Code::kInvalidArgument, "cannot publish {}: this client has no lease {}. Lease it first",
          Quote(request.name()), lease);
   }
+  if (const std::string damage = Damage(terms.key); !damage.empty() && !request.replace()) {
+    Fail(Code::kAlreadyExists,
+         "share {} already exists, though it cannot be read ({}). Publish with replace, or remove "
+         "it",
+         Quote(request.name()), damage);
+  }
   const std::shared_ptr<Segment> segment = segments_.at(*id);
+  earlier = VersionsOf(terms.key);
   shares_.Claim(terms, request.replace());
   try {
     lock.unlock();
     segment->Seal();
+    for (const auto& version : earlier) version->Pin();
     lock.lock();
     if (ledger_.Find(client, lease) != id) {
       Fail(Code::kUnavailable, "the lease was given up while it was being published");
     }
+    Store(lock, terms, client, lease);
   } catch (...) {
     if (!lock) lock.lock();
     shares_.Abandon(terms.key);
     throw;
   }
-  Reap(shares_.Commit(terms.key, client, lease));
-  return DescribeShare(*id);
+  const std::string problem = Unstore(lock, terms.key, earlier);
+  Reap(shares_.Commit(terms.key, *id, client, lease));
+  v1::Share share = DescribeShare(*id);
+  if (!roster_.members().contains(client)) Reap(shares_.Disconnect(client));
+  if (!problem.empty()) {
+    Fail(Code::kDataLoss,
+         "share {} is published, but its earlier version may come back after a restart: {}",
+         Quote(request.name()), problem);
+  }
+  return share;
+}
+
+void Broker::AwaitName(Lock& lock, const ShareKey& key, const Patience& patience) {
+  while (shares_.Claimed(key) && Clock::now() < patience.deadline) Pause(lock, patience);
+  if (shares_.Claimed(key)) {
+    Fail(Code::kUnavailable, "others are publishing or removing {}. Try again", Quote(key.name));
+  }
 }
 
 Broker::Attachment Broker::Attach(ClientId client, const v1::AttachRequest& request,
@@ -151,6 +173,12 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
     Fail(Code::kInvalidArgument, "lease_id {} is a lease. Choose another", request.lease_id());
   }
   const std::optional<SegmentId> id = shares_.Find(key);
+  if (const std::string damage = id ? "" : Damage(key); !damage.empty()) {
+    Fail(Code::kDataLoss,
+         "share {} cannot be read ({}). Publish it again with replace, or remove it with mtierctl "
+         "rm",
+         Quote(request.name()), damage);
+  }
   if (!id) FailMissing(request.name());
   if (key.user != who.uid && !shares_.version(*id).terms.is_public) {
     Fail(Code::kPermission, "share {} is private to its owner. Ask them to publish it as public",
@@ -168,9 +196,28 @@ void Broker::Unpublish(ClientId client, const std::string& name) {
   if (key.user != who.uid) {
     access_.RequireAdministrator(who, fmt::format("remove another user's share, {}", Quote(name)));
   }
+  const Cancelled never = [] { return false; };
+  Versions versions;
   Lock lock(mutex_);
-  if (!shares_.Find(key)) FailMissing(name);
-  Reap(shares_.Unpublish(key));
+  AwaitName(lock, key, {never, Clock::now() + kLeaseWait});
+  versions = VersionsOf(key);
+  if (versions.empty()) FailMissing(name);
+  shares_.ClaimToRemove(key);
+  lock.unlock();
+  try {
+    for (const auto& version : versions) version->Pin();
+  } catch (...) {
+    lock.lock();
+    shares_.Abandon(key);
+    throw;
+  }
+  lock.lock();
+  const std::string problem = Unstore(lock, key, versions);
+  shares_.Abandon(key);
+  changed_.notify_all();
+  if (!problem.empty()) Fail(Code::kInternal, "share {} stays: {}", Quote(name), problem);
+  // A transient share may have ended meanwhile.
+  if (shares_.Find(key)) Reap(shares_.Unpublish(key));
   lock.unlock();
   if (key.user != who.uid) spdlog::info("uid {} removed share {}", who.uid, Quote(name));
 }

@@ -88,9 +88,12 @@ TEST_F(ConfigReader, FlagsReplaceTheFile) {
             .banks = {"kind=gpu,size=2G,overflow=1", " name = ram, kind=host, size=1M,"}}));
 }
 
-TEST_F(ConfigReader, WithNoBankThereIsOneOfHostMemory) {
+TEST_F(ConfigReader, WithNoBankHostMemoryOverflowsToDisk) {
   const Config config = Load("");
-  ASSERT_EQ(config.banks.size(), 1);
+  ASSERT_EQ(config.banks.size(), 2);
+  EXPECT_EQ(config.banks[0].overflow, 1);
+  EXPECT_EQ(config.banks[1].name, "disk");
+  EXPECT_EQ(config.banks[1].kind, BankKind::kDisk);
   EXPECT_EQ(config.banks[0].name, "host");
   EXPECT_EQ(config.banks[0].kind, BankKind::kHost);
   EXPECT_EQ(config.socket_mode, 0660);

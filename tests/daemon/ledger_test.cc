@@ -152,7 +152,8 @@ class History {
                     true);
       if (Below(4) == 0) Kill(client);  // while its segment is being sealed
       const std::optional<SegmentId> leased = ledger_.Find(client, lease);
-      leased ? Note(shares_.Commit(key, client, lease)) : shares_.Abandon(key);
+      leased ? Note(shares_.Commit(key, ledger_.Share(client, lease), client, lease))
+             : shares_.Abandon(key);
       if (leased) {
         ASSERT_EQ(shares_.Find(key), leased);
       }

@@ -57,7 +57,7 @@ TEST(Shares, AtTheirLimitsOnlyAnUnreadVersionCanBeReplaced) {
     const ShareKey key{0, name};
     shares.Claim({key, std::make_shared<std::string>(bytes, 'm')}, true);
     ledger.Lease({1, 0}, 1, 0, 1);
-    return shares.Commit(key, 1, 1).size();
+    return shares.Commit(key, ledger.Share(1, 1), 1, 1).size();
   };
   EXPECT_EQ(publish("a", 8), 0);
   EXPECT_TRUE(test::Fails([&] { publish("b", 3); }, Code::kOutOfMemory, {"3 B", "10 B", "8 B"}));

@@ -1,0 +1,84 @@
+// A disk bank's directory. It may hold other files too, so only two forms of name are ever touched:
+// those of shares, and temporary ones, which only a crash leaves behind.
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/fd.h"
+#include "daemon/banks/disk/files.h"
+#include "daemon/config/config.h"
+
+namespace mtier::daemon {
+
+/// Thread-safe once it is open. Failures are thrown.
+class Directory {
+ public:
+  struct Space {
+    uint64_t total = 0;
+    uint64_t free = 0;
+    bool in_memory = false;
+  };
+
+  /// An empty file, open for reading.
+  struct NewFile {
+    Fd file;
+    std::string name;  // temporary, and only where the file system lacks O_TMPFILE
+  };
+
+  /// Checks that `path` could be used, and changes nothing.
+  Directory(Setting path, BankRole role);
+  Directory(const Directory&) = delete;
+  Directory& operator=(const Directory&) = delete;
+  ~Directory();
+
+  /// Makes the directory if need be, locks it, and removes what a crash left.
+  void Open();
+
+  const std::string& path() const { return path_.native(); }
+  std::string PathOf(const std::string& name) const { return path_ / name; }
+  /// Whether shares get files that outlive the daemon.
+  bool durable() const { return role_ != BankRole::kTemporary; }
+  /// Of its file system, now. All zeros if that cannot be told.
+  Space space() const;
+
+  /// Tries the file system, unless that has been done. It fails on one that is too full.
+  Refusals Probe();
+  std::optional<Refusals> refusals() const;
+
+  NewFile Make();
+  /// Gives a file from Make a temporary name, which is returned.
+  std::string Link(const Fd& file) const;
+  void Rename(const std::string& from, const std::string& to) const;
+  /// Returns 0 or an errno.
+  int Unlink(const std::string& name) const;
+  /// Makes the names as they now are survive a power cut.
+  void Sync() const;
+
+  std::vector<std::string> List() const;
+  /// Keeps a file in being, and serves to reopen it. Empty if there is none of that name.
+  Fd Find(const std::string& name) const;
+  bool Names(const std::string& name, const Fd& file) const;
+  /// Whether a file is the daemon's own, or was put there by the directory's owner.
+  bool Trusts(uint32_t owner) const;
+
+ private:
+  /// The directory, or its nearest ancestor while it does not exist.
+  std::filesystem::path Nearest() const;
+  void Create() const;
+  void Lock() const;
+  NewFile Make(bool unnamed) const;
+
+  Setting setting_;
+  BankRole role_;
+  std::filesystem::path path_;
+  Fd directory_;
+  bool locked_ = false;
+  mutable std::mutex mutex_;
+  std::optional<Refusals> refusals_;
+};
+
+}  // namespace mtier::daemon

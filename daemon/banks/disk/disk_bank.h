@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "daemon/banks/bank.h"
+
+namespace mtier::daemon {
+
+/// Segments are files in one directory. Only shares have names there, and outlive the daemon.
+std::unique_ptr<Bank> OpenDiskBank(const Table& settings, BankRole role);
+
+}  // namespace mtier::daemon

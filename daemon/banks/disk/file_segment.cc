@@ -1,0 +1,149 @@
+#include "daemon/banks/disk/file_segment.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cerrno>
+#include <thread>
+
+#include "common/clock.h"
+#include "common/failure.h"
+#include "common/text.h"
+#include "daemon/banks/disk/share_file.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr std::chrono::seconds kSealWait{1};
+constexpr std::chrono::milliseconds kSealPause{5};
+
+}  // namespace
+
+std::unique_ptr<FileSegment> FileSegment::Create(Directory& directory, uint64_t size) {
+  auto segment = std::make_unique<FileSegment>(directory);
+  Directory::NewFile made = directory.Make();
+  segment->size_ = size;
+  segment->file_ = std::move(made.file);
+  segment->temporary_name_ = std::move(made.name);
+  Allocate(segment->file_, size, directory.Probe());
+  return segment;
+}
+
+std::unique_ptr<FileSegment> FileSegment::Adopt(Directory& directory, std::string name,
+                                                uint64_t checksum) {
+  auto segment = std::make_unique<FileSegment>(directory);
+  segment->stored_name_ = std::move(name);
+  segment->checksum_ = checksum;
+  segment->sealed_ = true;
+  return segment;
+}
+
+FileSegment::~FileSegment() {
+  if (!temporary_name_.empty()) directory_.Unlink(temporary_name_);
+}
+
+Fd FileSegment::Open(int flags) const {
+  const Fd found = file_ ? Fd() : directory_.Find(stored_name_);
+  if (!file_ && !found) {
+    Fail(Code::kDataLoss, "the share's file, {}, has been removed. Publish it again, with replace",
+         Printable(directory_.PathOf(stored_name_)));
+  }
+  Fd opened = Reopen(file_ ? file_ : found, flags);
+  if (!opened) FailErrno(errno, "open a segment's file");
+  return opened;
+}
+
+// Another version's bytes would pass their own checksums, and be read by this one's manifest.
+void FileSegment::RequireSameVersion() const {
+  const Fd file = Open(O_RDONLY | O_NONBLOCK);
+  try {
+    if (ReadChecksum(file) != checksum_) Fail(Code::kDataLoss, "it has been changed");
+  } catch (const Failure& failure) {
+    Fail(Code::kDataLoss, "cannot use the share's file, {}: {}. Publish it again, with replace",
+         Printable(directory_.PathOf(stored_name_)), failure.what());
+  }
+}
+
+// The client gets a description of its own, holding a shared lock. The kernel drops that lock with
+// the last descriptor made from it, in whatever process.
+Handle FileSegment::Export(v1::HandleType) const {
+  // A file system too full to be tried still serves its shares.
+  const std::optional<Refusals> refusals = directory_.refusals();
+  const int direct = refusals && refusals->direct == 0 ? O_DIRECT : 0;
+  const std::lock_guard lock(mutex_);
+  if (!stored_name_.empty()) RequireSameVersion();
+  Fd file = Open((sealed_ ? O_RDONLY : O_RDWR) | direct);
+  flock(file.get(), LOCK_SH | LOCK_NB);
+  return {.descriptor = std::move(file)};
+}
+
+bool FileSegment::HasHolder() const {
+  // Over NFS only a writer can take this lock.
+  const Fd writable = Reopen(file_, O_RDWR | O_NONBLOCK);
+  const int file = writable ? writable.get() : file_.get();
+  const bool held = flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  flock(file, LOCK_UN);
+  return held;
+}
+
+bool FileSegment::HasWriter() const {
+  if (directory_.Probe().leases != 0) return HasHolder();
+  const int error = TryReadLease(file_);
+  if (error != 0 && error != EAGAIN) FailErrno(error, "seal the segment");
+  return error == EAGAIN;
+}
+
+bool FileSegment::InUse() const {
+  const std::lock_guard lock(mutex_);
+  return file_ && HasHolder();
+}
+
+void FileSegment::Seal() {
+  const std::lock_guard lock(mutex_);
+  // A child that the publisher has just forked has it open for a moment more.
+  for (const Deadline give_up = Clock::now() + kSealWait; !sealed_ && HasWriter();) {
+    if (Clock::now() >= give_up) {
+      Fail(Code::kUnsupported,
+           "cannot seal the segment: its file is still open for writing. Close it, in forked "
+           "children too, and publish again");
+    }
+    std::this_thread::sleep_for(kSealPause);
+  }
+  sealed_ = true;
+}
+
+void FileSegment::Store(const ShareRecord& record) {
+  if (!directory_.durable()) return;
+  const std::lock_guard lock(mutex_);
+  if (!stored_name_.empty()) {
+    Fail(Code::kDataLoss, "the drive failed as this lease was published. Publish a new one");
+  }
+  std::string name = ShareFileName(record.uid, record.name);
+  checksum_ = WriteRecord(Open(O_WRONLY), size_, record);
+  // A link cannot take the place of a file, and a rename can.
+  if (temporary_name_.empty()) temporary_name_ = directory_.Link(file_);
+  directory_.Rename(temporary_name_, name);
+  temporary_name_.clear();
+  stored_name_ = std::move(name);
+  directory_.Sync();
+  file_.Reset();
+}
+
+void FileSegment::Pin() {
+  const std::lock_guard lock(mutex_);
+  if (!file_) file_ = directory_.Find(stored_name_);
+}
+
+void FileSegment::Unstore() {
+  std::unique_lock lock(mutex_);
+  if (stored_name_.empty() || !file_) return;
+  if (directory_.Names(stored_name_, file_)) {
+    if (const int error = directory_.Unlink(stored_name_)) {
+      FailErrno(error, "remove " + Printable(directory_.PathOf(stored_name_)));
+    }
+  }
+  lock.unlock();
+  directory_.Sync();
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,78 @@
+#include "daemon/banks/disk/files.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <vector>
+
+#include "common/checksums.h"
+#include "common/failure.h"
+#include "common/file_io.h"
+#include "common/sizes.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr uint64_t kZerosAtOnce = 4 * kMiB;
+
+struct alignas(kPageBytes) Page {
+  std::byte bytes[kPageBytes];
+};
+
+// A file system that is full for now has not refused anything.
+int Refusal(bool worked) { return worked || errno == ENOSPC || errno == EDQUOT ? 0 : errno; }
+
+int Fallocate(const Fd& file, uint64_t size) {
+  return TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, static_cast<off_t>(size)));
+}
+
+}  // namespace
+
+Refusals Probe(const Fd& file) {
+  Refusals refusals{.leases = TryReadLease(file)};
+  const Fd plain = Reopen(file, O_RDWR);
+  if (!plain) FailErrno(errno, "open a file through /proc/self/fd");
+  refusals.fallocate = Refusal(Fallocate(plain, kPageBytes) == 0);
+  // Some file systems take the flag, and then refuse the write.
+  const Page page{};
+  const Fd direct = Reopen(file, O_RDWR | O_DIRECT);
+  refusals.direct = Refusal(direct && pwrite(direct.get(), &page, sizeof page, 0) >= 0);
+  return refusals;
+}
+
+Fd Reopen(const Fd& file, int flags) {
+  return Fd(open(fmt::format("/proc/self/fd/{}", file.get()).c_str(), flags | O_CLOEXEC));
+}
+
+void Allocate(const Fd& file, uint64_t size, const Refusals& refusals) {
+  const Fd writable = Reopen(file, O_RDWR | (refusals.direct == 0 ? O_DIRECT : 0));
+  if (!writable) FailErrno(errno, "open a segment's file");
+  const int result = refusals.fallocate == 0 ? Fallocate(writable, size)
+                                             : ftruncate(writable.get(), static_cast<off_t>(size));
+  if (result != 0 && errno == EFBIG) {
+    Fail(Code::kOutOfMemory, "a file of {} is more than its file system, or ulimit -f, allows",
+         FormatSize(size));
+  }
+  if (result != 0) FailErrno(errno, "allocate a segment's file");
+  if (refusals.fallocate == 0) return;
+
+  const std::vector<Page> pages(std::min(size, kZerosAtOnce) / kPageBytes);
+  const std::span<const std::byte> zeros = std::as_bytes(std::span(pages));
+  const FileIo io(writable.get());
+  for (uint64_t offset = 0; offset < size; offset += zeros.size()) {
+    io.WriteAt(offset, zeros.first(std::min<uint64_t>(zeros.size(), size - offset)));
+  }
+}
+
+int TryReadLease(const Fd& file) {
+  // A writer that comes during the lease raises a signal. SIGIO would end the daemon.
+  if (fcntl(file.get(), F_SETSIG, SIGURG) != 0 || fcntl(file.get(), F_SETLEASE, F_RDLCK) != 0) {
+    return errno;
+  }
+  fcntl(file.get(), F_SETLEASE, F_UNLCK);
+  return 0;
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,31 @@
+// What a disk bank asks of a single file, and which of it a file system refuses.
+#pragma once
+
+#include <cstdint>
+
+#include "common/fd.h"
+
+namespace mtier::daemon {
+
+/// The errno with which a file system refuses each of these, or 0.
+struct Refusals {
+  int tmpfile = 0;
+  int direct = 0;
+  int fallocate = 0;
+  int leases = 0;
+};
+
+/// Tries all but O_TMPFILE on an empty file, which is open only for reading.
+Refusals Probe(const Fd& file);
+
+/// A description of its own for an open file, named or not. Empty, with errno set, on failure.
+Fd Reopen(const Fd& file, int flags);
+
+/// Gives an empty file `size` bytes of real blocks, which read as zeros. Throws Failure.
+void Allocate(const Fd& file, uint64_t size, const Refusals& refusals);
+
+/// Takes a read lease and gives it back. Returns 0 if no process has the file open for writing,
+/// EAGAIN if one has, or another errno.
+int TryReadLease(const Fd& file);
+
+}  // namespace mtier::daemon
