@@ -56,6 +56,8 @@ void Declare(CLI::App& app, Options& options) {
   app.add_option("--supervisor-fd", options.supervisor,
                  "A socket to write one byte to when ready; its closing stops the daemon")
       ->type_name("FD");
+  app.add_flag("--temporary", options.flags.temporary,
+               "It will not be started again, so the default disk bank keeps no shares for that");
   app.set_version_flag("--version", "mtierd " MTIER_VERSION);
 }
 
@@ -113,8 +115,14 @@ std::vector<std::string> Summary(const Config& config, const Catalog& catalog) {
   return lines;
 }
 
+Catalog OpenCatalog(std::vector<BankConfig> banks, bool serving) {
+  std::vector<std::string> fallbacks = SideServer::Fallbacks();
+  if (std::string why = DropUnusableDefault(banks, serving); !why.empty()) fallbacks.push_back(why);
+  return {std::move(banks), std::move(fallbacks)};
+}
+
 void Check(const Config& config) {
-  const Catalog catalog(config.banks, SideServer::Fallbacks());
+  const Catalog catalog = OpenCatalog(config.banks, false);
   for (const std::string& line : Summary(config, catalog)) fmt::print("{}\n", line);
   fmt::print("socket {}, mode {:04o}\nThe configuration is valid.\n", Quote(config.socket),
              config.socket_mode);
@@ -124,13 +132,14 @@ void Serve(const Config& config, int supervisor) {
   const Fd stop_signals = CatchStopSignals();
   RaiseFileLimit();
   const SocketLock lock(config.socket);
-  const Catalog catalog(config.banks, SideServer::Fallbacks());
+  const Catalog catalog = OpenCatalog(config.banks, true);
   const std::string boot_id = NewToken();
   Broker broker(catalog, Access(config, geteuid()));
   EventLoop loop;
   SideServer side(loop, broker, boot_id);
   GrpcServer grpc(catalog, broker, boot_id);
   for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
+  broker.Recover();
 
   const Listener side_listener(
       loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET, config.socket_mode,

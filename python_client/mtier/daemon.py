@@ -97,7 +97,7 @@ def local_daemon(banks: BankSpec | Iterable[BankSpec] | None = None) -> Iterator
 
     Args:
         banks: Each a SPEC such as "name=ram,kind=host,size=4GiB", or a dict of those keys. By
-            default, the daemon's default bank.
+            default, the daemon's default banks.
 
     The daemon ends with the block, or with this process. Remote tensors outlive it.
     """
@@ -106,7 +106,7 @@ def local_daemon(banks: BankSpec | Iterable[BankSpec] | None = None) -> Iterator
     else:
         specs = [_spec(bank) for bank in banks]
     command = [_program(), "--config", os.devnull, "--socket-mode=0600", "--log-level=warning"]
-    command += [f"--bank={spec}" for spec in specs]
+    command += ["--temporary", *(f"--bank={spec}" for spec in specs)]
     owner = os.getpid()
     with contextlib.ExitStack() as cleanup:
         directory = Path(tempfile.mkdtemp(prefix="mtier-"))
