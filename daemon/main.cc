@@ -8,11 +8,13 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <filesystem>
 
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/sizes.h"
 #include "common/text.h"
+#include "daemon/agent/server.h"
 #include "daemon/service/broker.h"
 #include "daemon/service/grpc_server.h"
 #include "daemon/service/listeners.h"
@@ -48,6 +50,10 @@ void Declare(CLI::App& app, Options& options) {
                  "A bank, such as name=ram,kind=host,size=4GiB; replaces the file's banks")
       ->type_name("SPEC")
       ->allow_extra_args(false);
+  app.add_option_function<std::string>(
+         "--agent", [&options](const std::string& spec) { options.flags.agent = spec; },
+         "Serve the host and disk banks to other nodes: listen=HOST[:PORT],token_file=FILE")
+      ->type_name("SPEC");
   app.add_flag("--check", options.check, "Check the configuration against this machine and exit");
   app.add_option("--log-level", options.log_level, "debug, info (the default), warning or error")
       ->type_name("LEVEL")
@@ -121,17 +127,42 @@ Catalog OpenCatalog(std::vector<BankConfig> banks, bool serving) {
   return {std::move(banks), std::move(fallbacks)};
 }
 
-void Check(const Config& config) {
-  const Catalog catalog = OpenCatalog(config.banks, false);
-  for (const std::string& line : Summary(config, catalog)) fmt::print("{}\n", line);
-  fmt::print("socket {}, mode {:04o}\nThe configuration is valid.\n", Quote(config.socket),
-             config.socket_mode);
+std::optional<agent::Settings> ReadAgent(const Config& config) {
+  return config.agent ? std::optional(agent::Settings::Read(config)) : std::nullopt;
 }
 
-void Serve(const Config& config, int supervisor) {
+// An agent is of use with no socket, and a user with no XDG_RUNTIME_DIR has no place for one.
+bool GoesWithoutSocket(const Config& config, const Flags& flags) {
+  if (!config.agent || !flags.socket.empty() || config.socket != kSystemSocket) return false;
+  std::filesystem::path directory = std::filesystem::path(kSystemSocket).parent_path();
+  if (access(directory.c_str(), F_OK) != 0) directory = directory.parent_path();
+  return access(directory.c_str(), W_OK) != 0;
+}
+
+std::string NoSocketText() {
+  return fmt::format("no socket, since this user cannot create {}. For mtierctl, give --socket",
+                     Quote(kSystemSocket));
+}
+
+void Check(const Config& config, const Options& options) {
+  const std::optional<agent::Settings> agent = ReadAgent(config);
+  if (agent) agent::CheckHost(*agent);
+  const Catalog catalog = OpenCatalog(config.banks, false);
+  for (const std::string& line : Summary(config, catalog)) fmt::print("{}\n", line);
+  if (agent) fmt::print("agent on {} ({})\n", agent->where.Text(), agent->Summary());
+  fmt::print("{}\nThe configuration is valid.\n",
+             GoesWithoutSocket(config, options.flags)
+                 ? NoSocketText()
+                 : fmt::format("socket {}, mode {:04o}", Quote(config.socket), config.socket_mode));
+}
+
+void Serve(const Config& config, const Options& options) {
+  const int supervisor = options.supervisor;
+  const std::optional<agent::Settings> agent = ReadAgent(config);
   const Fd stop_signals = CatchStopSignals();
   RaiseFileLimit();
-  const SocketLock lock(config.socket);
+  std::optional<SocketLock> lock;
+  if (!GoesWithoutSocket(config, options.flags)) lock.emplace(config.socket);
   const Catalog catalog = OpenCatalog(config.banks, true);
   const std::string boot_id = NewToken();
   Broker broker(catalog, Access(config, geteuid()));
@@ -141,17 +172,23 @@ void Serve(const Config& config, int supervisor) {
   for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
   broker.Recover();
 
-  const Listener side_listener(
-      loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET, config.socket_mode,
-      {kSideHeadroom, [&](Fd fd) { side.Adopt(std::move(fd)); }, SideServer::Refuse});
-  const Listener grpc_listener(loop, config.socket, SOCK_STREAM, config.socket_mode,
-                               {kGrpcHeadroom, [&](Fd fd) { grpc.Adopt(std::move(fd)); }});
+  std::optional<agent::Server> agent_server;
+  if (agent) agent_server.emplace(loop, *agent, catalog, broker, boot_id);
+  std::optional<Listener> side_listener;
+  std::optional<Listener> grpc_listener;
+  if (lock) {
+    side_listener.emplace(
+        loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET, config.socket_mode,
+        Door{kSideHeadroom, [&](Fd fd) { side.Adopt(std::move(fd)); }, SideServer::Refuse});
+    grpc_listener.emplace(loop, config.socket, SOCK_STREAM, config.socket_mode,
+                          Door{kGrpcHeadroom, [&](Fd fd) { grpc.Adopt(std::move(fd)); }});
+  }
   const EventLoop::Watch signal_watch(loop, stop_signals.get(), [&] { loop.Stop(); });
   std::optional<EventLoop::Watch> supervisor_watch;
   if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });
 
   for (const std::string& line : Summary(config, catalog)) spdlog::info("{}", line);
-  spdlog::info("ready on {}", Quote(config.socket));
+  spdlog::info("ready {}", lock ? "on " + Quote(config.socket) : "with " + NoSocketText());
   sd_notify(0, "READY=1");
   if (supervisor >= 0) send(supervisor, "\n", 1, MSG_NOSIGNAL);
   loop.Run();
@@ -171,7 +208,7 @@ int Main(int argc, char** argv) {
   }
   SetUpLog(options.log_level);
   const Config config = LoadConfig(options.flags);
-  options.check ? Check(config) : Serve(config, options.supervisor);
+  options.check ? Check(config, options) : Serve(config, options);
   return 0;
 }
 

@@ -32,6 +32,30 @@ bool IsServed(const std::string& path) {
   return error == 0 || error == EAGAIN || error == EPROTOTYPE;
 }
 
+Fd ListenAt(const std::string& path, int type, unsigned mode) {
+  Fd listening(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const std::string action = "listen on " + Quote(path);
+  if (!listening) FailErrno(errno, action);
+  if (struct stat left{}; lstat(path.c_str(), &left) == 0) {
+    if (!S_ISSOCK(left.st_mode)) {
+      Fail(Code::kAlreadyExists, "cannot {}: it exists and is not a socket. Give another --socket",
+           action);
+    }
+    // The lock does not cover another program, nor a daemon whose lock file was cleaned away.
+    if (IsServed(path)) {
+      Fail(Code::kAlreadyExists,
+           "cannot {}: another process is serving it. Stop that, or give another --socket", action);
+    }
+    unlink(path.c_str());
+  }
+  if (const int error = UnixAddress(path).Bind(listening.get())) FailErrno(error, action);
+  // Nobody can connect before listen, so the mode is right for the first who does.
+  if (chmod(path.c_str(), mode) != 0 || listen(listening.get(), SOMAXCONN) != 0) {
+    FailErrno(errno, action);
+  }
+  return listening;
+}
+
 }  // namespace
 
 SocketLock::SocketLock(const std::string& socket_path) : path_(socket_path + ".lock") {
@@ -58,35 +82,17 @@ SocketLock::~SocketLock() {
 }
 
 Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door)
-    : path_(std::move(path)),
-      door_(std::move(door)),
-      socket_(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
-      spare_(OpenSpare()) {
-  const std::string action = "listen on " + Quote(path_);
-  if (!socket_) FailErrno(errno, action);
-  if (struct stat left{}; lstat(path_.c_str(), &left) == 0) {
-    if (!S_ISSOCK(left.st_mode)) {
-      Fail(Code::kAlreadyExists, "cannot {}: it exists and is not a socket. Give another --socket",
-           action);
-    }
-    // The lock does not cover another program, nor a daemon whose lock file was cleaned away.
-    if (IsServed(path_)) {
-      Fail(Code::kAlreadyExists,
-           "cannot {}: another process is serving it. Stop that, or give another --socket", action);
-    }
-    unlink(path_.c_str());
-  }
-  if (const int error = UnixAddress(path_).Bind(socket_.get())) FailErrno(error, action);
-  // Nobody can connect before listen, so the mode is right for the first who does.
-  if (chmod(path_.c_str(), mode) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
-    FailErrno(errno, action);
-  }
-  watch_.emplace(loop, socket_.get(), [this] { Accept(); });
-}
+    : path_(std::move(path)), acceptor_(loop, ListenAt(path_, type, mode), std::move(door)) {}
 
 Listener::~Listener() { unlink(path_.c_str()); }
 
-void Listener::Accept() {
+Acceptor::Acceptor(EventLoop& loop, Fd socket, Door door)
+    : door_(std::move(door)),
+      socket_(std::move(socket)),
+      spare_(OpenSpare()),
+      watch_(loop, socket_.get(), [this] { Accept(); }) {}
+
+void Acceptor::Accept() {
   const auto accept = [this] {
     return Fd(accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   };
@@ -98,7 +104,7 @@ void Listener::Accept() {
   }
   // Even the spare may not do: another thread can take its place. A connection left in the queue
   // would wake the loop for ever.
-  watch_->SetStuck(!connection && errno != EAGAIN);
+  watch_.SetStuck(!connection && errno != EAGAIN);
 
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);

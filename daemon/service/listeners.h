@@ -3,7 +3,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 
 #include "common/failure.h"
@@ -24,30 +23,40 @@ class SocketLock {
   Fd file_;
 };
 
-/// Listens at a path that a SocketLock covers, and removes the file when it goes.
-class Listener {
- public:
-  struct Door {
-    /// Newcomers are turned away this far short of the descriptor limit, so that the clients
-    /// already here can go on leasing.
-    unsigned headroom = 0;
-    /// Gets each connection, non-blocking, and may throw to drop it.
-    std::function<void(Fd)> accepted;
-    /// If set, tells a connection why it is about to be closed.
-    std::function<void(const Fd&, const Failure&)> turned_away;
-  };
+/// What becomes of the connections to a listening socket.
+struct Door {
+  /// Newcomers are turned away this far short of the descriptor limit, so that the clients
+  /// already here can go on leasing.
+  unsigned headroom = 0;
+  /// Gets each connection, non-blocking, and may throw to drop it.
+  std::function<void(Fd)> accepted;
+  /// If set, tells a connection why it is about to be closed.
+  std::function<void(const Fd&, const Failure&)> turned_away;
+};
 
-  Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door);
-  ~Listener();
+/// Accepts on a listening socket that does not block, even when descriptors have run out.
+class Acceptor {
+ public:
+  Acceptor(EventLoop& loop, Fd socket, Door door);
 
  private:
   void Accept();
 
-  std::string path_;
   Door door_;
   Fd socket_;
   Fd spare_;
-  std::optional<EventLoop::Watch> watch_;
+  EventLoop::Watch watch_;
+};
+
+/// Listens at a path that a SocketLock covers, and removes the file when it goes.
+class Listener {
+ public:
+  Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door);
+  ~Listener();
+
+ private:
+  std::string path_;
+  Acceptor acceptor_;
 };
 
 }  // namespace mtier::daemon

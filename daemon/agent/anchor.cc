@@ -1,0 +1,59 @@
+// An anchor keeps its holder's leases alive by being there, and carries notices and their answers.
+#include <sys/eventfd.h>
+
+#include <array>
+
+#include "daemon/agent/roles.h"
+
+namespace mtier::daemon::agent {
+namespace {
+
+void Obey(Holders& holders, const Holders::Link& link, const v1::AgentRequest& request) {
+  switch (request.body_case()) {
+    case v1::AgentRequest::kRelease:
+      return holders.Release(link.holder_id(), request.release());
+    case v1::AgentRequest::kFarewell:
+      return holders.Dismiss(link.holder_id());
+    case v1::AgentRequest::kReport:
+      if (const auto tenancy = link.tenancy()) tenancy->Report(request.report());
+      return;
+    case v1::AgentRequest::BODY_NOT_SET:  // of a later version, and no reason to risk the leases
+      return;
+    default:
+      FailMisplaced(request, "an anchor");
+  }
+}
+
+}  // namespace
+
+void ServeAnchor(Commons& commons, wire::Wire& wire, Holders::Link& link) {
+  std::shared_ptr<Tenancy> tenancy;
+  uint64_t sent = 0;
+  while (true) {
+    if (std::shared_ptr<Tenancy> present = link.tenancy(); present != tenancy) {
+      tenancy = std::move(present);
+      sent = 0;
+    }
+    if (tenancy) {
+      tenancy->mailbox().Collect();
+      if (std::optional<v1::Notice> notice = tenancy->mailbox().NoticeAfter(sent)) {
+        sent = notice->sequence();
+        v1::AgentReply reply;
+        *reply.mutable_notice() = std::move(*notice);
+        wire::Send(wire, reply);
+      }
+    }
+    std::array<pollfd, 3> watched = {{{link.socket(), POLLIN},
+                                      {link.bell(), POLLIN},
+                                      {tenancy ? tenancy->mailbox().fd() : -1, POLLIN}}};
+    poll(watched.data(), watched.size(), -1);
+    eventfd_t rings = 0;
+    eventfd_read(link.bell(), &rings);
+    if (watched[0].revents != 0) {
+      Obey(commons.holders, link, wire::Receive<v1::AgentRequest>(wire));
+      link.HeardFrom();
+    }
+  }
+}
+
+}  // namespace mtier::daemon::agent

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <poll.h>
+
+#include <string>
+
+#include "common/fd.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+#include "common/wire/frames.h"
+#include "mtier/v1/agent.pb.h"
+
+namespace mtier::daemon::agent {
+
+/// A connection that has proved its key, and has yet to be welcomed.
+struct Caller {
+  Fd socket;
+  std::string address;
+  v1::AgentHello hello;
+  /// The agent's, for the welcome.
+  std::string proof;
+};
+
+/// A socket's end wakes no condition variable, so a thread that waits on one looks this often.
+inline constexpr std::chrono::milliseconds kWaitSlice{50};
+
+/// Whether either side has ended the connection.
+inline bool HasEnded(int socket) { return AwaitFd(socket, POLLRDHUP, Clock::now()); }
+
+/// Ends a connection that another thread is serving, which then lets go of it.
+inline void Cut(int socket) { shutdown(socket, SHUT_RDWR); }
+
+inline v1::AgentReply Refusing(const Failure& failure) {
+  v1::AgentReply reply;
+  reply.mutable_refusal()->set_code(static_cast<uint32_t>(failure.code()));
+  reply.mutable_refusal()->set_message(ValidUtf8(failure.what()));
+  return reply;
+}
+
+/// Waits for as long as it takes for a request to begin. Throws Broken.
+inline v1::AgentRequest NextRequest(wire::Wire& wire, size_t limit = wire::kMaxFrameBytes) {
+  while (!wire.Await(Deadline::max())) {
+  }
+  return wire::Receive<v1::AgentRequest>(wire, limit);
+}
+
+}  // namespace mtier::daemon::agent

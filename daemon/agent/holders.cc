@@ -1,0 +1,218 @@
+#include "daemon/agent/holders.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "common/threads.h"
+
+namespace mtier::daemon::agent {
+namespace {
+
+// Beyond the grace period, for a holder to see that a cut is over and to connect again.
+constexpr std::chrono::seconds kTimeToReturn{2};
+
+[[noreturn]] void FailSuperseded() {
+  Fail(Code::kUnavailable, "a later connection of this client has taken this one's place");
+}
+
+}  // namespace
+
+bool Holders::Holder::Anchored() const {
+  return std::ranges::any_of(links,
+                             [](const Link* link) { return link->role_ == v1::ROLE_ANCHOR; });
+}
+
+void Holders::Holder::RingAnchors() const {
+  for (const Link* link : links) {
+    if (link->bell_) eventfd_write(link->bell(), 1);
+  }
+}
+
+Holders::Link::Link(Holders& holders, const Caller& caller)
+    : holders_(holders),
+      holder_id_(caller.hello.holder_id()),
+      socket_(caller.socket.get()),
+      role_(caller.hello.role()),
+      epoch_(caller.hello.epoch()) {
+  if (role_ == v1::ROLE_ANCHOR) {
+    bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!bell_) Fail(Code::kUnavailable, "the agent cannot take an anchor: {}", ErrnoText(errno));
+  }
+  Lock lock(holders.mutex_);
+  holder_ = &holders.FindOrMake(holder_id_);
+  if (epoch_ < holder_->epoch) FailSuperseded();
+  holder_->epoch = epoch_;
+  Supersede();
+  holder_->links.push_back(this);
+  while (std::ranges::any_of(holder_->links, &Link::cut_)) {
+    if (cut_ || HasEnded(socket_)) {
+      Leave();
+      FailSuperseded();
+    }
+    holders.link_left_.wait_for(lock, kWaitSlice);
+  }
+}
+
+Holders::Link::~Link() {
+  const Lock lock(holders_.mutex_);
+  Leave();
+}
+
+void Holders::Link::Supersede() {
+  const auto cut = [](Link* link) {
+    link->cut_ = true;
+    Cut(link->socket_);
+  };
+  std::vector<Link*> rivals;
+  for (Link* link : holder_->links) {
+    if (link->epoch_ < epoch_) cut(link);
+    if (!link->cut_ && link->role_ == role_) rivals.push_back(link);
+  }
+  if (rivals.size() < (role_ == v1::ROLE_LANE ? holders_.settings_.queue_depth : kMaxAnchors)) {
+    return;
+  }
+  // The holder has closed one, though word of that may never come. Refusing would lock it out.
+  cut(std::ranges::min(rivals, {}, [](const Link* link) {
+    return HasEnded(link->socket_) ? Deadline::min() : link->heard_.load();
+  }));
+}
+
+void Holders::Link::Leave() {
+  holder_->links.remove(this);
+  // With no tenancy, what is kept for a while is the epoch.
+  if (role_ == v1::ROLE_ANCHOR || !holder_->tenancy) holders_.StartGrace(*holder_);
+  holders_.link_left_.notify_all();
+}
+
+std::shared_ptr<Tenancy> Holders::Link::tenancy() const {
+  const Lock lock(holders_.mutex_);
+  return holder_->tenancy;
+}
+
+std::atomic<uint64_t>& Holders::Link::stalls() const { return holder_->stalls; }
+
+Holders::Visit::Visit(Holders& holders, const std::string& id, const Identity& identity)
+    : holders_(holders) {
+  const Lock lock(holders.mutex_);
+  holder_ = &holders.FindOrMake(id);
+  if (!holder_->tenancy) {
+    holder_->tenancy = std::make_shared<Tenancy>(holders.broker_, identity,
+                                                 [&holders, id] { holders.RingAnchors(id); });
+    holder_->RingAnchors();
+  }
+  tenancy_ = holder_->tenancy;
+  first_ = tenancy_->Leases().empty();
+  ++holder_->visits;
+}
+
+Holders::Visit::~Visit() {
+  const Lock lock(holders_.mutex_);
+  --holder_->visits;
+  // A holder that had nothing had no need of an anchor, and can only now learn where to make one.
+  if (first_) holders_.StartGrace(*holder_);
+  if (!holder_->Anchored()) holders_.expiry_changed_.notify_one();
+}
+
+Holders::Holders(Broker& broker, const Settings& settings)
+    : broker_(broker),
+      settings_(settings),
+      expirer_(StartThread("agent-expiry", [this] { Expire(); })) {}
+
+Holders::~Holders() {
+  Stop();
+  expirer_.join();
+}
+
+std::shared_ptr<Tenancy> Holders::Find(const std::string& id) const {
+  const Lock lock(mutex_);
+  const auto found = holders_.find(id);
+  return found == holders_.end() ? nullptr : found->second.tenancy;
+}
+
+void Holders::Release(const std::string& id, const v1::ReleaseRequest& request) const {
+  if (const std::shared_ptr<Tenancy> tenancy = Find(id)) {
+    for (const LeaseId lease : request.lease_ids()) tenancy->Release(lease);
+  }
+}
+
+void Holders::Dismiss(const std::string& id) {
+  Lock lock(mutex_);
+  const auto found = holders_.find(id);
+  if (found == holders_.end()) return;
+  const std::shared_ptr<Tenancy> tenancy = std::move(found->second.tenancy);
+  found->second.RingAnchors();
+  lock.unlock();
+  if (tenancy) tenancy->End();
+}
+
+void Holders::Stop() {
+  Lock lock(mutex_);
+  stopping_ = true;
+  expiry_changed_.notify_one();
+  std::vector<std::string> ids;
+  for (const auto& [id, holder] : holders_) ids.push_back(id);
+  lock.unlock();
+  for (const std::string& id : ids) Dismiss(id);
+}
+
+Holders::Holder& Holders::FindOrMake(const std::string& id) {
+  if (stopping_) Fail(Code::kUnavailable, "the agent is stopping");
+  if (const auto found = holders_.find(id); found != holders_.end()) return found->second;
+  if (holders_.size() >= kMaxHolders) {
+    // Short-lived clients must not use up the places with their epochs.
+    std::erase_if(holders_, [](const auto& entry) {
+      return !entry.second.tenancy && entry.second.links.empty() && entry.second.visits == 0;
+    });
+  }
+  if (holders_.size() >= kMaxHolders) {
+    Fail(Code::kOutOfMemory, "the agent is at its limit of {} clients. End some", kMaxHolders);
+  }
+  Holder& made = holders_[id];
+  StartGrace(made);
+  return made;
+}
+
+void Holders::StartGrace(Holder& holder) {
+  holder.expiry = Clock::now() + settings_.grace + kTimeToReturn;
+  expiry_changed_.notify_one();
+}
+
+void Holders::RingAnchors(const std::string& id) const {
+  const Lock lock(mutex_);
+  if (const auto found = holders_.find(id); found != holders_.end()) found->second.RingAnchors();
+}
+
+void Holders::Expire() {
+  Lock lock(mutex_);
+  while (!stopping_) {
+    const Deadline now = Clock::now();
+    Deadline next = Deadline::max();
+    std::vector<std::shared_ptr<Tenancy>> expired;
+    for (auto entry = holders_.begin(); entry != holders_.end();) {
+      Holder& holder = entry->second;
+      const bool adrift = holder.visits == 0 && !holder.Anchored();
+      const bool due = adrift && holder.expiry <= now;
+      if (adrift && !due) next = std::min(next, holder.expiry);
+      if (due && holder.tenancy) expired.push_back(std::move(holder.tenancy));
+      entry = due && holder.links.empty() ? holders_.erase(entry) : std::next(entry);
+    }
+    if (expired.empty()) {
+      expiry_changed_.wait_until(lock, next);
+      continue;
+    }
+    lock.unlock();
+    for (const std::shared_ptr<Tenancy>& tenancy : expired) {
+      if (const size_t leases = tenancy->Leases().size(); leases > 0) {
+        log_.Warn(fmt::format("{} was away for longer than the grace period: ending {} leases",
+                              tenancy->label(), leases));
+      }
+      tenancy->End();
+    }
+    expired.clear();
+    lock.lock();
+  }
+}
+
+}  // namespace mtier::daemon::agent

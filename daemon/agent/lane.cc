@@ -1,0 +1,197 @@
+// A lane moves a holder's pages, one request at a time; network and drives overlap across lanes.
+// One run of a mapped segment goes straight to or from the wire. All else is staged.
+#include <algorithm>
+
+#include "common/checksums.h"
+#include "common/sizes.h"
+#include "daemon/agent/roles.h"
+
+namespace mtier::daemon::agent {
+namespace {
+
+struct Run {
+  uint64_t offset = 0;
+  uint64_t length = 0;
+};
+
+uint64_t TotalOf(const v1::DataRequest& request, uint64_t chunk) {
+  uint64_t total = 0;
+  for (const v1::PageRange& range : request.ranges()) {
+    if (range.length() > chunk - total) {
+      Fail(Code::kInvalidArgument, "the request moves more than the agent's chunk, {}. Split it",
+           FormatSize(chunk));
+    }
+    total += range.length();
+  }
+  return total;
+}
+
+// The ranges, checked, with neighbours joined.
+std::vector<Run> RunsOf(const v1::DataRequest& request, uint64_t size) {
+  if (std::cmp_greater(request.ranges_size(), kMaxRanges)) {
+    Fail(Code::kInvalidArgument, "the request has {} ranges, and the limit is {}. Split it",
+         request.ranges_size(), kMaxRanges);
+  }
+  std::vector<Run> runs;
+  for (const v1::PageRange& range : request.ranges()) {
+    const Run run = {range.offset(), range.length()};
+    if (run.offset % kPageBytes != 0 || run.length % kPageBytes != 0 || run.offset > size ||
+        run.length > size - run.offset) {
+      Fail(Code::kInvalidArgument,
+           "{} bytes at {} are not whole pages of {} bytes inside the segment, which has {}",
+           run.length, run.offset, kPageBytes, size);
+    }
+    if (!runs.empty() && runs.back().offset + runs.back().length == run.offset) {
+      runs.back().length += run.length;
+    } else if (run.length > 0) {
+      runs.push_back(run);
+    }
+  }
+  return runs;
+}
+
+class Lane {
+ public:
+  Lane(Commons& commons, wire::Wire& wire, Holders::Link& link)
+      : commons_(commons), wire_(wire), link_(link) {}
+
+  void Write(const v1::DataRequest& request) {
+    // Too many bytes cannot be taken in, so that refusal ends the connection.
+    const uint64_t total = TotalOf(request, commons_.settings.chunk);
+    v1::AgentReply reply;
+    bool received = false;
+    try {
+      const Tenancy::Use use(link_.tenancy(), request.lease_id(), link_.socket());
+      const Region& region = use.region();
+      if (!region.writable()) {
+        Fail(Code::kPermission, "a share cannot be written to. Publish a new version of it");
+      }
+      const std::vector<Run> runs = RunsOf(request, region.size());
+      const std::span<std::byte> pages = PlaceFor(region, runs, total);
+      Receive(pages);
+      received = true;
+      if (request.has_digest()) {
+        Verify(pages, request, "were damaged on the way to the agent");
+      } else {
+        const auto checksums = std::as_bytes(ChecksumsOf(pages));
+        reply.set_checksums(checksums.data(), checksums.size());
+      }
+      if (buffer_) CopyRuns(region, runs, &Region::Write);
+    } catch (const wire::Broken&) {
+      throw;
+    } catch (const Failure& failure) {
+      if (!received) Receive(Stage(total));
+      reply = Refuse(failure);
+    }
+    buffer_.reset();
+    wire::Send(wire_, reply);
+  }
+
+  void Read(const v1::DataRequest& request) {
+    try {
+      const uint64_t total = TotalOf(request, commons_.settings.chunk);
+      const Tenancy::Use use(link_.tenancy(), request.lease_id(), link_.socket());
+      const Region& region = use.region();
+      const std::vector<Run> runs = RunsOf(request, region.size());
+      const std::span<std::byte> pages = PlaceFor(region, runs, total);
+      if (buffer_) CopyRuns(region, runs, &Region::Read);
+      if (request.has_digest()) Verify(pages, request, "are damaged at the agent");
+      NotingStalls([&] { wire::Send(wire_, v1::AgentReply(), pages); });
+      buffer_.reset();
+    } catch (const wire::Broken&) {
+      throw;
+    } catch (const Failure& failure) {
+      buffer_.reset();
+      wire::Send(wire_, Refuse(failure));
+    }
+  }
+
+ private:
+  std::span<std::byte> PlaceFor(const Region& region, const std::vector<Run>& runs,
+                                uint64_t total) {
+    if (region.memory() == nullptr || runs.size() != 1) return Stage(total);
+    return {region.memory() + runs[0].offset, total};
+  }
+
+  // A stopped holder's lanes would each stall with a buffer in turn, so the first to do so takes
+  // those that are waiting with it.
+  std::span<std::byte> Stage(uint64_t total) {
+    const uint64_t stalls = link_.stalls();
+    buffer_.emplace(commons_.staging,
+                    [&] { return link_.stalls() != stalls || HasEnded(link_.socket()); });
+    return {buffer_->data(), total};
+  }
+
+  void NotingStalls(const auto& transfer) {
+    const Deadline stalled_by = Clock::now() + commons_.settings.patience();
+    try {
+      transfer();
+    } catch (const wire::Broken&) {
+      if (buffer_ && Clock::now() >= stalled_by) ++link_.stalls();
+      throw;
+    }
+  }
+
+  void Receive(std::span<std::byte> pages) {
+    if (!pages.empty()) NotingStalls([&] { wire_.Receive(pages); });
+  }
+
+  // Between the buffer and the region, by Region::Read or Region::Write.
+  void CopyRuns(const Region& region, const std::vector<Run>& runs, auto copy) {
+    std::optional<Turnstile::Pass> worker;
+    if (region.memory() == nullptr) {
+      worker.emplace(commons_.workers, [this] { return HasEnded(link_.socket()); });
+    }
+    std::byte* next = buffer_->data();
+    for (const Run& run : runs) {
+      (region.*copy)(run.offset, std::span(next, run.length));
+      next += run.length;
+    }
+  }
+
+  std::span<const Checksum> ChecksumsOf(std::span<const std::byte> pages) {
+    checksums_.resize(pages.size() / kPageBytes);
+    ChecksumPages(pages.data(), checksums_);
+    return checksums_;
+  }
+
+  void Verify(std::span<const std::byte> pages, const v1::DataRequest& request,
+              std::string_view otherwise) {
+    if (Digest(ChecksumsOf(pages)) == request.digest()) return;
+    Fail(Code::kDataLoss, "{} of lease {} do not match their checksums: they {}",
+         FormatSize(pages.size()), request.lease_id(), otherwise);
+  }
+
+  v1::AgentReply Refuse(const Failure& failure) {
+    // These tell of the network or the drives, and the rest only of the caller.
+    if (failure.code() == Code::kDataLoss || failure.code() == Code::kOutOfMemory) {
+      commons_.log.Warn(failure.what());
+    }
+    return Refusing(failure);
+  }
+
+  Commons& commons_;
+  wire::Wire& wire_;
+  Holders::Link& link_;
+  std::optional<Staging::Buffer> buffer_;  // only during a request
+  std::vector<Checksum> checksums_;
+};
+
+}  // namespace
+
+void ServeLane(Commons& commons, wire::Wire& wire, Holders::Link& link) {
+  Lane lane(commons, wire, link);
+  while (true) {
+    const v1::AgentRequest request = NextRequest(wire);
+    link.HeardFrom();
+    if (request.has_write()) {
+      lane.Write(request.write());
+    } else if (request.has_read()) {
+      lane.Read(request.read());
+    } else {
+      FailMisplaced(request, "a lane");
+    }
+  }
+}
+
+}  // namespace mtier::daemon::agent

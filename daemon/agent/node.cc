@@ -1,0 +1,185 @@
+// What a node's daemon asks for its clients. Nothing here belongs to the connection, and its end
+// cancels nothing: the daemon connects again, repeats the call, and finds the work done.
+#include "daemon/agent/roles.h"
+
+namespace mtier::daemon::agent {
+namespace {
+
+constexpr std::chrono::seconds kReplyRoomWait{20};
+
+Identity IdentityOf(const v1::Holder& holder) {
+  return {.pid = holder.pid(),
+          .credentials = {.uid = holder.uid()},
+          .job = ValidUtf8(Prefix(holder.job(), kMaxJobBytes)),
+          .command = ValidUtf8(Prefix(holder.command(), kMaxCommandBytes))};
+}
+
+const std::string& IdOf(const v1::Holder& holder) {
+  if (holder.id().size() != kHolderIdBytes) {
+    Fail(Code::kInvalidArgument, "the holder's id has {} bytes. Send {}", holder.id().size(),
+         kHolderIdBytes);
+  }
+  return holder.id();
+}
+
+// A client of the broker for the length of one call that holds nothing.
+class Observer {
+ public:
+  Observer(Broker& broker, const v1::Holder& holder) : broker_(broker) {
+    Identity identity = IdentityOf(holder);
+    identity.observer = true;
+    admission_ = broker.Connect(std::move(identity), std::make_shared<const Fd>());
+  }
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  ~Observer() { broker_.Disconnect(admission_.client); }
+
+  ClientId client() const { return admission_.client; }
+  const std::string& token() const { return admission_.token; }
+
+ private:
+  Broker& broker_;
+  Broker::Admission admission_;
+};
+
+class Call {
+ public:
+  Call(Commons& commons, const v1::AgentRequest& request, int socket)
+      : commons_(commons), request_(request), holder_(request.holder()), socket_(socket) {}
+
+  v1::AgentReply Answer() {
+    v1::AgentReply reply;
+    switch (request_.body_case()) {
+      case v1::AgentRequest::kFindBank:
+        *reply.mutable_find_bank() = FindBank(request_.find_bank());
+        break;
+      case v1::AgentRequest::kLease:
+        RequireServed(commons_.catalog.Find(std::to_string(request_.lease().bank_id())));
+        *reply.mutable_lease() = Visit().tenancy().Lease(request_.lease());
+        break;
+      case v1::AgentRequest::kPublish:
+        *reply.mutable_publish()->mutable_share() = Publish(request_.publish());
+        break;
+      case v1::AgentRequest::kAttach:
+        *reply.mutable_attach() = Attach(request_.attach());
+        break;
+      case v1::AgentRequest::kUnpublish:
+        Unpublish(request_.unpublish().name());
+        break;
+      case v1::AgentRequest::kListShares:
+        *reply.mutable_list_shares() = ListShares(request_.list_shares());
+        break;
+      case v1::AgentRequest::kRelease:
+        commons_.holders.Release(IdOf(holder_), request_.release());
+        break;
+      case v1::AgentRequest::kFarewell:
+        commons_.holders.Dismiss(IdOf(holder_));
+        break;
+      default:
+        FailMisplaced(request_, "a daemon");
+    }
+    return reply;
+  }
+
+ private:
+  Holders::Visit Visit() const { return {commons_.holders, IdOf(holder_), IdentityOf(holder_)}; }
+
+  bool Serves(BankId bank) const {
+    const v1::BankKind kind = commons_.catalog.bank(bank).facts().kind;
+    return kind == v1::BANK_KIND_HOST || kind == v1::BANK_KIND_DISK;
+  }
+
+  void RequireServed(BankId bank) const {
+    if (Serves(bank)) return;
+    Fail(Code::kUnsupported,
+         "the agent serves only its host and disk banks, and {} is neither. Choose another "
+         "remote_bank",
+         Quote(commons_.catalog.name(bank)));
+  }
+
+  v1::FindBankResponse FindBank(const v1::FindBankRequest& request) const {
+    const Observer observer(commons_.broker, holder_);
+    v1::FindBankRequest asked;  // a node's NUMA numbers mean nothing here
+    asked.set_bank(request.bank());
+    v1::FindBankResponse chain = commons_.broker.FindBank(observer.token(), asked);
+    if (request.bank().empty() && !Serves(chain.banks(0).id())) {
+      const auto first = commons_.catalog.Choose({}, [this](BankId bank) { return Serves(bank); });
+      asked.set_bank(std::to_string(first.value()));
+      chain = commons_.broker.FindBank(observer.token(), asked);
+    }
+    RequireServed(chain.banks(0).id());
+    v1::FindBankResponse served;
+    v1::Bank* last = nullptr;
+    for (const v1::Bank& bank : chain.banks()) {
+      if (!Serves(bank.id())) continue;
+      if (last != nullptr) last->set_overflow_bank_id(bank.id());
+      last = served.add_banks();
+      *last = bank;
+      last->clear_overflow_bank_id();
+    }
+    return served;
+  }
+
+  v1::Share Publish(const v1::PublishRequest& request) const {
+    const std::shared_ptr<Tenancy> tenancy = commons_.holders.Find(IdOf(holder_));
+    if (!tenancy) {
+      Fail(Code::kNotFound,
+           "cannot publish {}: the agent has no lease for this client. It was out of reach for "
+           "longer than the grace period, or the agent has restarted. Write the share again",
+           Quote(request.name()));
+    }
+    return tenancy->Publish(request);
+  }
+
+  v1::AttachResponse Attach(const v1::AttachRequest& request) {
+    return Visit().tenancy().Attach(request, [this](size_t manifest_bytes) {
+      room_.emplace(commons_.replies, socket_, manifest_bytes, Clock::now() + kReplyRoomWait,
+                    [this] { return HasEnded(socket_); });
+    });
+  }
+
+  void Unpublish(const std::string& name) const {
+    const Observer observer(commons_.broker, holder_);
+    v1::ListSharesRequest named;
+    named.set_name(name);
+    const v1::ListSharesResponse found = commons_.broker.ListShares(observer.client(), named);
+    for (const v1::Share& share : found.shares()) RequireServed(share.bank_id());
+    commons_.broker.Unpublish(observer.client(), name);
+  }
+
+  v1::ListSharesResponse ListShares(const v1::ListSharesRequest& request) const {
+    const Observer observer(commons_.broker, holder_);
+    v1::ListSharesResponse all = commons_.broker.ListShares(observer.client(), request);
+    v1::ListSharesResponse served;
+    for (v1::Share& share : *all.mutable_shares()) {
+      if (Serves(share.bank_id())) *served.add_shares() = std::move(share);
+    }
+    return served;
+  }
+
+  Commons& commons_;
+  const v1::AgentRequest& request_;
+  const v1::Holder& holder_;
+  int socket_;
+  std::optional<Allowance::Portion> room_;  // until the reply has been sent
+};
+
+}  // namespace
+
+void ServeDaemon(Commons& commons, wire::Wire& wire, int socket) {
+  while (true) {
+    const v1::AgentRequest request = NextRequest(wire, wire::kMaxLargeFrameBytes);
+    // Its bytes follow, so the connection cannot go on.
+    if (request.has_write()) FailMisplaced(request, "a daemon");
+    Call call(commons, request, socket);
+    v1::AgentReply reply;
+    try {
+      reply = call.Answer();
+    } catch (const Failure& failure) {
+      reply = Refusing(failure);
+    }
+    wire::Send(wire, reply);
+  }
+}
+
+}  // namespace mtier::daemon::agent

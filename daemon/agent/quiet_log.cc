@@ -1,0 +1,30 @@
+#include "daemon/agent/quiet_log.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/text.h"
+
+namespace mtier::daemon::agent {
+namespace {
+
+constexpr std::chrono::minutes kPeriod{1};
+constexpr size_t kLinesInPeriod = 10;
+constexpr size_t kMaxLineBytes = 1024;
+
+}  // namespace
+
+void QuietLog::Warn(std::string_view text) {
+  const std::lock_guard lock(mutex_);
+  if (const Deadline now = Clock::now(); now >= period_ends_) {
+    if (in_period_ > kLinesInPeriod) {
+      spdlog::warn("agent: {} warnings were left out", in_period_ - kLinesInPeriod);
+    }
+    period_ends_ = now + kPeriod;
+    in_period_ = 0;
+  }
+  if (++in_period_ > kLinesInPeriod) return;
+  spdlog::warn("agent: {}{}", Printable(Prefix(text, kMaxLineBytes)),
+               in_period_ == kLinesInPeriod ? " (no more like this for up to a minute)" : "");
+}
+
+}  // namespace mtier::daemon::agent

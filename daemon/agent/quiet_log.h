@@ -1,0 +1,22 @@
+#pragma once
+
+#include <mutex>
+#include <string_view>
+
+#include "common/clock.h"
+
+namespace mtier::daemon::agent {
+
+/// Warnings that peers can cause as often as they like: a few each minute are logged, and the rest
+/// counted. Thread-safe.
+class QuietLog {
+ public:
+  void Warn(std::string_view text);
+
+ private:
+  std::mutex mutex_;
+  Deadline period_ends_;
+  size_t in_period_ = 0;
+};
+
+}  // namespace mtier::daemon::agent

@@ -1,0 +1,41 @@
+// What the agent does for a connection once it is welcomed. Each role has a file, and runs on the
+// connection's thread until it throws: Broken, or a Failure that the caller is to be told last.
+#pragma once
+
+#include "daemon/agent/holders.h"
+#include "daemon/agent/quiet_log.h"
+#include "daemon/agent/settings.h"
+#include "daemon/agent/staging.h"
+#include "daemon/policy/allowance.h"
+
+namespace mtier::daemon::agent {
+
+/// What all connections share.
+struct Commons {
+  const Settings& settings;
+  const Catalog& catalog;
+  Broker& broker;
+  Holders holders{broker, settings};
+  Staging staging{settings.staging / settings.chunk, settings.chunk};
+  Turnstile workers{settings.workers};
+  /// For the copies of manifests that replies hold.
+  Allowance replies{8 * kMaxManifestBytes, kMaxManifestBytes};
+  QuietLog log;
+};
+
+[[noreturn]] void ServeDaemon(Commons& commons, wire::Wire& wire, int socket);
+[[noreturn]] void ServeAnchor(Commons& commons, wire::Wire& wire, Holders::Link& link);
+[[noreturn]] void ServeLane(Commons& commons, wire::Wire& wire, Holders::Link& link);
+
+/// For a request that belongs to another role, or to a later version.
+[[noreturn]] inline void FailMisplaced(const v1::AgentRequest& request, std::string_view role) {
+  if (request.body_case() == v1::AgentRequest::BODY_NOT_SET) {
+    Fail(Code::kUnsupported,
+         "the agent, mtierd {}, does not know this request. Install matching versions",
+         MTIER_VERSION);
+  }
+  Fail(Code::kPermission, "{} may not ask the agent for {}. See mtier/v1/agent.proto", role,
+       v1::AgentRequest::descriptor()->FindFieldByNumber(request.body_case())->name());
+}
+
+}  // namespace mtier::daemon::agent

@@ -1,0 +1,145 @@
+#include "daemon/agent/server.h"
+
+#include <spdlog/spdlog.h>
+
+#include <cstring>
+
+#include "common/threads.h"
+#include "common/wire/proof.h"
+#include "common/wire/ucx.h"
+
+namespace mtier::daemon::agent {
+namespace {
+
+// More than the Unix sockets keep, so that mtierctl still gets in when the network does not.
+constexpr unsigned kHeadroom = 48;
+
+uint64_t RandomTag() {
+  uint64_t tag = 0;
+  std::memcpy(&tag, wire::RandomBytes(sizeof tag).data(), sizeof tag);
+  return tag;
+}
+
+std::unique_ptr<wire::Wire> WelcomeOverUcx(wire::Wire& tcp, const Caller& caller,
+                                           v1::AgentReply reply, wire::Patience patience) {
+  std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(caller.socket.get(), patience);
+  reply.mutable_welcome()->set_ucx_address(ucx->address());
+  reply.mutable_welcome()->set_ucx_tag(RandomTag());
+  wire::Send(tcp, reply);
+  ucx->Connect(caller.hello.ucx_address(), reply.welcome().ucx_tag());
+  return ucx;
+}
+
+}  // namespace
+
+Server::Server(EventLoop& loop, const Settings& settings, const Catalog& catalog, Broker& broker,
+               std::string boot_id)
+    : boot_id_(std::move(boot_id)),
+      has_ucx_(wire::HasUcx()),
+      has_rdma_(has_ucx_ && wire::HasRdma()),
+      commons_{settings, catalog, broker},
+      lobby_(loop, settings.token, [this](Caller& caller) { Admit(caller); }) {
+  const Door door = {
+      kHeadroom, [this](Fd socket) { lobby_.Adopt(std::move(socket)); },
+      [this](const Fd& socket, const Failure& why) { lobby_.TurnAway(socket, why); }};
+  for (Port& port : OpenPorts(settings)) {
+    acceptors_.emplace_back(loop, std::move(port.socket), door);
+    spdlog::info("agent listening on {} ({})", port.address, settings.Summary());
+  }
+}
+
+Server::~Server() {
+  acceptors_.clear();
+  std::unique_lock lock(mutex_);
+  for (const Connection& connection : connections_) Cut(connection.caller.socket.get());
+  lock.unlock();
+  commons_.holders.Stop();
+  lock.lock();
+  emptied_.wait(lock, [this] { return connections_.empty(); });
+  if (last_finished_.joinable()) last_finished_.join();
+}
+
+void Server::Admit(Caller& caller) {
+  const std::lock_guard lock(mutex_);
+  if (connections_.size() >= kMaxConnections) {
+    Fail(Code::kUnavailable,
+         "the agent is at its limit of {} connections. End some clients, or lower its queue_depth",
+         kMaxConnections);
+  }
+  const auto connection = connections_.insert(connections_.end(), {std::move(caller)});
+  try {
+    connection->thread = StartThread("agent-peer", [this, connection] { Run(connection); });
+  } catch (const Failure& failure) {
+    caller = std::move(connection->caller);
+    connections_.erase(connection);
+    Fail(Code::kUnavailable, "the agent {}", failure.what());
+  }
+}
+
+void Server::Run(ConnectionRef connection) {
+  const Caller& caller = connection->caller;
+  const wire::Patience patience = commons_.settings.patience();
+  wire::KeepAlive(caller.socket.get(), patience);
+  try {
+    std::unique_ptr<wire::Wire> wire =
+        std::make_unique<wire::TcpWire>(caller.socket.get(), patience);
+    try {
+      Serve(caller, wire);
+    } catch (const wire::Broken&) {
+      throw;
+    } catch (const Failure& failure) {
+      commons_.log.Warn(fmt::format("refused {}: {}", caller.address, failure.what()));
+      wire::Send(*wire, Refusing(failure));
+    }
+  } catch (const wire::Garbled& garbled) {
+    commons_.log.Warn(fmt::format("dropped {}: {}", caller.address, garbled.what()));
+  } catch (const wire::Broken& broken) {
+    spdlog::debug("agent: {} has gone: {}", caller.address, Printable(broken.what()));
+  } catch (const std::exception& error) {
+    commons_.log.Warn(fmt::format("dropped {}: {}", caller.address, error.what()));
+  }
+
+  std::unique_lock lock(mutex_);
+  std::thread earlier = std::exchange(last_finished_, std::move(connection->thread));
+  connections_.erase(connection);
+  if (connections_.empty()) emptied_.notify_one();
+  lock.unlock();
+  if (earlier.joinable()) earlier.join();
+}
+
+void Server::Serve(const Caller& caller, std::unique_ptr<wire::Wire>& wire) {
+  v1::AgentReply reply = Welcome(caller);
+  if (caller.hello.role() == v1::ROLE_DAEMON) {
+    wire::Send(*wire, reply);
+    ServeDaemon(commons_, *wire, caller.socket.get());
+  }
+  Holders::Link link(commons_.holders, caller);
+  if (caller.hello.role() == v1::ROLE_ANCHOR) {
+    if (const std::shared_ptr<Tenancy> tenancy = link.tenancy()) {
+      for (const LeaseId lease : tenancy->Leases()) reply.mutable_welcome()->add_lease_ids(lease);
+    }
+    wire::Send(*wire, reply);
+    ServeAnchor(commons_, *wire, link);
+  }
+  if (caller.hello.ucx_address().empty()) {
+    wire::Send(*wire, reply);
+  } else {
+    wire = WelcomeOverUcx(*wire, caller, std::move(reply), commons_.settings.patience());
+  }
+  ServeLane(commons_, *wire, link);
+}
+
+v1::AgentReply Server::Welcome(const Caller& caller) const {
+  v1::AgentReply reply;
+  v1::AgentWelcome& welcome = *reply.mutable_welcome();
+  welcome.set_proof(caller.proof);
+  welcome.set_boot_id(boot_id_);
+  welcome.set_grace_ms(static_cast<uint32_t>(commons_.settings.grace.count()));
+  welcome.set_chunk_bytes(commons_.settings.chunk);
+  welcome.set_queue_depth(commons_.settings.queue_depth);
+  welcome.set_has_ucx(has_ucx_);
+  welcome.set_has_rdma(has_rdma_);
+  return reply;
+}
+
+}  // namespace mtier::daemon::agent
