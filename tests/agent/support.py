@@ -45,3 +45,13 @@ class Agent(Daemon):
 
 def _spec(keys):
     return ",".join(f"{key}={value}" for key, value in keys.items())
+
+
+def unread(agent, connection):
+    """How many bytes an IPv4 connection has sent that the agent has not read."""
+    ends = (f"{agent.port:04X}", f"{connection.socket.getsockname()[1]:04X}")
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    queues = {(row[1][-4:], row[2][-4:]): row[4].split(":") for row in rows}
+    unsent, _ = queues.get(ends[::-1], ("0", "0"))
+    _, waiting = queues.get(ends, ("0", "0"))
+    return int(unsent, 16) + int(waiting, 16)

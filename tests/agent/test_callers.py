@@ -1,0 +1,183 @@
+"""Callers that are wrong, slow or too many. Each is refused, and the agent goes on serving."""
+
+import os
+import random
+import resource
+
+import pytest
+
+from tests.agent.speaker import ANCHOR, DAEMON, LANE, PAGE, Code, RefusedError, prefix, refused
+from tests.daemon.wire import open_descriptors
+from tests.harness import MIB, until
+
+
+def assert_serves(node):
+    node.reconnect()
+    holder, data = node.holder(), os.urandom(PAGE)
+    lease, lane = holder.lease(PAGE), holder.lane()
+    lane.write(lease, data)
+    assert lane.read(lease, (0, PAGE)) == data
+
+
+def limit_files(agent, count):
+    _, hard = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (count, hard))
+
+
+def test_only_the_right_key_is_welcomed(node):
+    token, owner, other = node.agent.token.encode(), node.holder(), node.holder()
+    owner.lease(MIB)
+    lane = owner.lane()
+    for key, role, holder_id in (
+        (b"another token", DAEMON, b""),
+        (owner.key, DAEMON, b""),
+        (other.key, LANE, owner.id),
+        (other.key, ANCHOR, owner.id),
+        (token, LANE, owner.id),
+    ):
+        connection = node.open()
+        with refused(Code.PERMISSION_DENIED, "token_file"):
+            connection.greet(key, role, holder_id=holder_id, epoch=9)
+        assert connection.await_end() == b""
+    assert lane.read(owner.lease(MIB), (0, PAGE)) == bytes(PAGE)
+    assert node.agent.token not in node.agent.log()
+
+
+def test_replayed_hello_is_refused(node):
+    first, second = node.open(), node.open()
+    hello = first.hello(node.agent.token.encode(), DAEMON)
+    for connection in (first, second):
+        connection.socket.sendall(hello)
+    first.expect_welcome()
+    with refused(Code.PERMISSION_DENIED):
+        second.reply()
+
+
+def test_malformed_hellos_are_refused(node):
+    token, holder = node.agent.token.encode(), node.holder()
+    with refused(Code.FAILED_PRECONDITION, "version 2", "version 1"):
+        node.open().greet(token, DAEMON, protocol_version=2)
+    for key, role, fields in (
+        (token, 0, {}),
+        (token, 9, {}),
+        (token, DAEMON, {"nonce": b"short"}),
+        (token, DAEMON, {"holder_id": holder.id}),
+        (holder.key, LANE, {"holder_id": b"short"}),
+        (holder.key, ANCHOR, {"holder_id": holder.id, "ucx_address": b"x"}),
+    ):
+        with refused(Code.INVALID_ARGUMENT):
+            node.open().greet(key, role, **fields)
+    with refused(Code.INVALID_ARGUMENT, "id"):
+        node.daemon.call(lease={"lease_id": 1, "least_bytes": 1})
+
+
+def test_hello_may_come_a_byte_at_a_time(node):
+    connection = node.open()
+    for byte in connection.hello(node.agent.token.encode(), DAEMON):
+        connection.socket.sendall(bytes([byte]))
+        node.chain()
+    connection.expect_welcome()
+
+
+def test_each_role_may_ask_only_its_own(node):
+    holder = node.holder()
+    lease = holder.lease(MIB)
+    for connect, request in (
+        (holder.lane, {"lease": {"lease_id": 1, "least_bytes": 1}}),
+        (holder.lane, {"farewell": {}}),
+        (holder.lane, {"list_shares": {}}),
+        (holder.anchor, {"attach": {"lease_id": 1, "name": b"x"}}),
+        (holder.anchor, {"read": {"lease_id": lease}}),
+        (lambda: node.daemon, {"read": {"lease_id": lease}}),
+        (lambda: node.daemon, {"write": {"lease_id": lease}}),
+    ):
+        with refused(Code.PERMISSION_DENIED, *request):
+            connect().call(holder=holder.identity, **request)
+    node.reconnect()
+    with refused(Code.FAILED_PRECONDITION, "matching versions"):
+        node.daemon.call()
+    assert node.leased() == MIB
+
+
+def test_anchor_cannot_speak_for_another_holder(node):
+    owner, other = node.holder(), node.holder()
+    lease = owner.lease(MIB)
+    other.lease(2 * MIB)
+    anchor = other.anchor()
+    anchor.send(holder=owner.identity, release={"lease_ids": [lease]})
+    anchor.send(holder=owner.identity, farewell={})
+    until(lambda: node.leased() == MIB)
+    assert owner.anchor().welcome.lease_ids == [lease]
+
+
+def test_garbage_ends_its_connection_and_barely_reaches_the_log(node):
+    holder, token = node.holder(), node.agent.token.encode()
+    lease, noise = holder.lease(MIB), random.Random(1)
+    garbage = [b"GET / HTTP/1.1\r\nHost: \x1b[2J\r\n\r\n", prefix(2**32 - 1), prefix(3) + b"abc"]
+    garbage += [noise.randbytes(64) for _ in range(20)]
+    for connect in (node.open, holder.lane, holder.anchor, lambda: node.open().greet(token, DAEMON)):
+        for data in garbage:
+            connection = connect()
+            connection.socket.sendall(data)
+            assert connection.await_end() == b""
+    stranger = node.open()
+    stranger.socket.sendall(prefix(MIB // 16))
+    assert stranger.await_end() == b""
+    assert holder.anchor().welcome.lease_ids == [lease]
+    assert_serves(node)
+    lines = node.agent.log().splitlines()
+    assert 0 < sum("dropped" in line for line in lines) <= 40
+    assert all(line.isprintable() for line in lines)
+
+
+def test_silent_connections_make_way_and_then_run_out_of_time(node):
+    limit_files(node.agent, 256)
+    before, slow = open_descriptors(node.agent), node.open()
+    silent = [node.open(source="127.0.0.2") for _ in range(300)]
+    assert open_descriptors(node.agent) <= before + 64
+    slow.greet(node.agent.token.encode(), DAEMON)
+    assert_serves(node)
+    with refused(Code.UNAVAILABLE, "too many"):
+        silent[0].reply()
+    silent[-1].socket.sendall(prefix(100))
+    with refused(Code.UNAVAILABLE, "no hello"):
+        silent[-1].reply()
+
+
+def test_running_out_of_descriptors_refuses_newcomers_only(start_node, bank):
+    node = start_node(bank, grace=3600)
+    holder, data = node.holder(), os.urandom(PAGE)
+    lease, lane = holder.lease(MIB), holder.lane()
+    lane.write(lease, data)
+    limit_files(node.agent, open_descriptors(node.agent) + 20)
+    with refused(Code.UNAVAILABLE, "open files"):
+        holder.lane()
+    leases = []
+    with refused(Code.RESOURCE_EXHAUSTED, "open files"):
+        while True:
+            leases.append(holder.lease(PAGE))
+    with pytest.raises(RefusedError, match="open files"):
+        for _ in range(20):
+            node.holder().lease(PAGE)
+    assert lane.read(lease, (0, PAGE)) == data
+    limit_files(node.agent, 1024)
+    assert sorted(holder.anchor().welcome.lease_ids) == sorted([lease, *leases])
+    assert_serves(node)
+
+
+def test_anchors_of_one_holder_are_limited(node):
+    holder = node.holder()
+    first, *_ = (holder.anchor() for _ in range(5))
+    assert first.await_end() == b""
+
+
+def test_holders_are_limited_and_those_that_have_left_make_way(start_node):
+    node = start_node(grace=3600)
+    holders = [node.holder() for _ in range(4096)]
+    for holder in holders:
+        with refused(Code.NOT_FOUND):
+            holder.attach("nothing")
+    with refused(Code.RESOURCE_EXHAUSTED, "4096 clients"):
+        node.holder().lease(PAGE)
+    holders[0].ask(farewell={})
+    assert_serves(node)
