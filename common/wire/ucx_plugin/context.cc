@@ -18,6 +18,7 @@
 namespace mtier::wire::ucx {
 namespace {
 
+// Faster than both 64K, the default, and 1M.
 constexpr const char* kSegmentSize = "256K";
 
 struct Interface {
@@ -79,6 +80,11 @@ const char* UsersTcpSetting(const std::string& name) {
   return value != nullptr ? value : UsersSetting(name);
 }
 
+const char* SegmentSize() {
+  const char* users = UsersTcpSetting("RX_SEG_SIZE");
+  return users != nullptr ? users : kSegmentSize;
+}
+
 void SetDefaults(ucp_config_t* config, const Interface& interface) {
   const auto set = [config](const std::string& name, const std::string& value) {
     if (UsersSetting(name) == nullptr) ucp_config_modify(config, name.c_str(), value.c_str());
@@ -99,9 +105,17 @@ void SetDefaults(ucp_config_t* config, const Interface& interface) {
   set("KEEPALIVE_INTERVAL", "inf");
   // A connect that blocked would outlast any patience.
   set_tcp("CONN_NB", "y");
-  set_tcp("RX_SEG_SIZE", kSegmentSize);
-  // Only RDMA gains from this cache, which patches mmap and munmap in the whole process.
-  if (rdma_ports.empty()) set("RCACHE_ENABLE", "n");
+  set_tcp("RX_SEG_SIZE", SegmentSize());
+  set_tcp("TX_SEG_SIZE", SegmentSize());
+  // No zero-copy sends on TCP: if the peer dies in the middle of one, UCX 1.13 completes it twice
+  // (in uct_tcp_ep_sendv), and aborts.
+  set_tcp("MAX_IOV", "0");
+  if (rdma_ports.empty()) {
+    // Only RDMA gains from this cache, which patches mmap and munmap in the whole process.
+    set("RCACHE_ENABLE", "n");
+    // On TCP a rendezvous adds a round trip to each part, and saves no copy.
+    set("RNDV_THRESH", "inf");
+  }
 }
 
 Context NewContext(const Interface& interface) {
@@ -123,8 +137,7 @@ Context NewContext(const Interface& interface) {
   ucp_context_attr_t attributes{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
   context.takes_gpu_memory = ucp_context_query(context.handle, &attributes) == UCS_OK &&
                              (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
-  const char* users = UsersTcpSetting("RX_SEG_SIZE");
-  ucs_str_to_memunits(users != nullptr ? users : kSegmentSize, &context.segment_bytes);
+  ucs_str_to_memunits(SegmentSize(), &context.segment_bytes);
   return context;
 }
 

@@ -77,6 +77,7 @@ void Link::Connect(std::string_view peer_address, uint64_t tag) {
 void Link::Send(std::span<const Bytes> parts) {
   const std::lock_guard lock(mutex_);
   CheckConnected();
+  if (std::ranges::all_of(parts, [](const Bytes& part) { return part.size == 0; })) return;
   // A send that finishes at once would never look.
   if (peer_status_ != UCS_OK || SocketEnded()) Break(kClosed);
   requests_.reserve(parts.size());
@@ -85,6 +86,10 @@ void Link::Send(std::span<const Bytes> parts) {
     if (part.size > 0) Track(ucp_tag_send_nbx(endpoint_, part.data, part.size, tag_, &params));
   }
   Finish();
+  // A send is done once UCX has copied its last segment, which moves only while the worker is
+  // driven. An empty message behind it is done only when that segment has left.
+  Track(ucp_tag_send_nbx(endpoint_, nullptr, 0, ~tag_, &params));
+  Finish();
 }
 
 void Link::Receive(void* data, size_t size) {
@@ -92,6 +97,7 @@ void Link::Receive(void* data, size_t size) {
   CheckConnected();
   if (size == 0) return;
   requests_.reserve(1);
+  DropTrailers();
   received_ = 0;
   // Some versions leave the length out of a receive that finishes at once.
   ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
@@ -122,6 +128,16 @@ void Link::Stop() {
   stopping_ = true;
   const std::lock_guard lock(mutex_);
   TearDown();
+}
+
+// The empty messages that end each Send.
+void Link::DropTrailers() {
+  const ucp_request_param_t params{};
+  ucp_tag_recv_info_t info;
+  while (ucp_tag_message_h message = ucp_tag_probe_nb(worker_, ~tag_, kWholeTag, 1, &info)) {
+    Track(ucp_tag_msg_recv_nbx(worker_, nullptr, 0, message, &params));
+    Finish();
+  }
 }
 
 void Link::Track(ucs_status_ptr_t request) {

@@ -42,6 +42,7 @@ class Link {
  private:
   enum class Step { kMoved, kWoke, kEnded };
 
+  void DropTrailers();
   void Track(ucs_status_ptr_t request);
   void Finish();
   Step Advance(Deadline deadline);
