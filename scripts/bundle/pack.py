@@ -22,6 +22,8 @@ BUILT = (
     "lib/libmtier.so",
     "fake_cuda/libcuda.so.1",
 )
+# The plug-in is loaded by name, so ldd does not list it.
+IF_BUILT = ("bin/bench_*", "lib/libmtier_ucx.so")
 SOURCES = (
     "bench",
     "examples",
@@ -62,8 +64,9 @@ def add_binary(source: Path, target: Path) -> None:
 
 
 def add_binaries(build: Path, bundle: Path) -> None:
-    benchmarks = [f"bin/{path.name}" for path in sorted(build.glob("bin/bench_*"))]
-    wanted = {name: build / name for name in (*BUILT, *benchmarks)}
+    wanted = {name: build / name for name in BUILT}
+    for pattern in IF_BUILT:
+        wanted.update({str(path.relative_to(build)): path for path in sorted(build.glob(pattern))})
     for binary in list(wanted.values()):
         wanted.update({f"lib/{name}": path for name, path in libraries_of(binary).items()})
     # A library with two names stays one file, or a process could load it twice.

@@ -62,6 +62,8 @@ def environment(fake: bool) -> dict[str, str]:
         # Whatever other plug-ins the machine has would only cost time.
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONUNBUFFERED": "1",
+        # The machine's UCX modules may be of another version than the bundle's UCX.
+        "UCX_MODULE_DIR": str(BUNDLE / "lib"),
     }
     prepend(variables, "PATH", BUNDLE / "bin")
     prepend(variables, "PYTHONPATH", BUNDLE / "python_client")

@@ -86,7 +86,8 @@ def test_bundle_and_repository_fit_in_64_mib(tarball):
 def test_only_glibc_comes_from_outside(bundle):
     binaries = [path for name in ("bin", "lib", "fake_cuda") for path in (bundle / name).iterdir()]
     benchmarks = {path.name for path in BUILD.glob("bin/bench_*")}
-    expected = {"mtierd", "mtierctl", "cuda_conformance", "libmtier.so", *benchmarks}
+    plugins = {path.name for path in BUILD.glob("lib/libmtier_ucx.so")}
+    expected = {"mtierd", "mtierctl", "cuda_conformance", "libmtier.so", *benchmarks, *plugins}
     assert expected <= {path.name for path in binaries}
     for binary in binaries:
         listing = subprocess.check_output(["ldd", binary], env=bare_environment(), text=True)
