@@ -49,7 +49,10 @@ def test_each_prefix_gets_its_files_and_a_unit_that_points_at_them(tmp_path, pre
     install(prefix, destdir=tmp_path)
     prefix = prefix.rstrip("/")
     daemon, unit, config = f"{prefix}/bin/mtierd", f"{prefix}/{UNIT}", f"{etc}/mtier/mtierd.toml"
-    assert files_under(tmp_path) == {daemon, unit, config, f"{prefix}/lib/sysusers.d/mtier.conf"}
+    files = files_under(tmp_path)
+    plugins = {file for file in files if file.endswith("/libmtier_ucx.so")}
+    assert len(plugins) == (BUILD / "lib/libmtier_ucx.so").exists()
+    assert files - plugins == {daemon, unit, config, f"{prefix}/lib/sysusers.d/mtier.conf"}
     assert f"\nExecStart={daemon} --config {config}\n" in Path(f"{tmp_path}{unit}").read_text()
 
 
