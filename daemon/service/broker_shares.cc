@@ -2,68 +2,16 @@
 #include <spdlog/spdlog.h>
 
 #include "common/failure.h"
-#include "common/protocol.h"
-#include "common/sizes.h"
 #include "common/text.h"
-#include "daemon/config/accounts.h"
-#include "daemon/policy/share_name.h"
 #include "daemon/service/broker.h"
 #include "daemon/service/delivery.h"
+#include "daemon/service/share_lookup.h"
 
 namespace mtier::daemon {
-namespace {
-
-// Nothing if the user that it names does not exist.
-std::optional<ShareKey> Resolve(const ShareName& parsed, UserId caller) {
-  const std::optional<UserId> user = parsed.user.empty() ? caller : LookUpUser(parsed.user);
-  return user ? std::optional(ShareKey{*user, parsed.name}) : std::nullopt;
-}
-
-ShareKey MustResolve(const std::string& text, UserId caller) {
-  const ShareName parsed = ParseShareName(text);
-  const std::optional<ShareKey> key = Resolve(parsed, caller);
-  if (!key) {
-    Fail(Code::kNotFound,
-         "there is no share {}, since mtierd knows no user {}. Write NAME, or USER/NAME with a "
-         "user's name or uid",
-         Quote(text), Quote(parsed.user));
-  }
-  return *key;
-}
-
-[[noreturn]] void FailMissing(const std::string& text) {
-  Fail(Code::kNotFound,
-       "there is no share {}. Publish it, or see mtierctl shares; another user's is USER/NAME",
-       Quote(text));
-}
-
-// Puts the owner before the names of other users' shares, looking each user up once.
-class Qualifier {
- public:
-  explicit Qualifier(UserId caller) : caller_(caller) {}
-
-  void Qualify(v1::Share& share) {
-    if (share.uid() == caller_) return;
-    std::string& user = users_[share.uid()];
-    if (user.empty()) user = UserName(share.uid());
-    share.set_name(user + "/" + share.name());
-  }
-
- private:
-  UserId caller_;
-  std::map<UserId, std::string> users_;
-};
-
-}  // namespace
 
 v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
                           const Cancelled& cancelled) {
-  CheckShareName(request.name());
-  if (request.manifest().size() > kMaxManifestBytes) {
-    Fail(Code::kInvalidArgument,
-         "the manifest of share {} has {} bytes, and the limit is {}. Publish it in parts",
-         Quote(request.name()), request.manifest().size(), FormatSize(kMaxManifestBytes));
-  }
+  CheckPublication(request.name(), request.manifest().size());
   const Shares::Terms terms{.key = {CredentialsOf(client).uid, request.name()},
                             .manifest = std::make_shared<std::string>(request.manifest()),
                             .is_public = request.is_public(),
@@ -152,9 +100,7 @@ Broker::Attachment Broker::Attach(ClientId client, const v1::AttachRequest& requ
   try {
     const Bank& bank = catalog_.bank(entry.bank);
     if (const std::string mismatch = delivery.Mismatch(bank); !mismatch.empty()) {
-      Fail(Code::kUnsupported,
-           "share {} is in bank {}, which cannot be used: {}. Publish it in another bank",
-           Quote(request.name()), Quote(catalog_.name(entry.bank)), mismatch);
+      FailUnusable(request.name(), catalog_.name(entry.bank), mismatch);
     }
     Qualifier(caller).Qualify(*attachment.response.mutable_share());
     make_room(attachment.manifest->size());
@@ -180,10 +126,7 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
          Quote(request.name()), damage);
   }
   if (!id) FailMissing(request.name());
-  if (key.user != who.uid && !shares_.version(*id).terms.is_public) {
-    Fail(Code::kPermission, "share {} is private to its owner. Ask them to publish it as public",
-         Quote(request.name()));
-  }
+  if (key.user != who.uid && !shares_.version(*id).terms.is_public) FailPrivate(request.name());
   access_.RequireAdmission(who, ledger_.entry(*id).bank);
   RequireLeaseRoom(client);
   shares_.Hold(client, request.lease_id(), *id);
