@@ -36,7 +36,8 @@ add_executable(mtierd main.cc service/broker.cc service/broker_leases.cc
                       service/catalog.cc service/delivery.cc
                       service/event_loop.cc service/grpc_server.cc service/listeners.cc
                       service/reaper.cc service/roster.cc service/side_server.cc)
-target_sources(mtierd PRIVATE service/share_lookup.cc)
+target_sources(mtierd PRIVATE service/far_shares.cc service/router.cc service/router_shares.cc
+                              service/share_lookup.cc)
 target_link_libraries(mtierd PRIVATE mtier_banks mtier_policy mtier_grpc mtier_health spdlog::spdlog
                                      CLI11::CLI11 PkgConfig::numa PkgConfig::systemd
                                      ${GRPC_REFLECTION})

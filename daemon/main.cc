@@ -18,6 +18,7 @@
 #include "daemon/service/broker.h"
 #include "daemon/service/grpc_server.h"
 #include "daemon/service/listeners.h"
+#include "daemon/service/router.h"
 #include "daemon/service/side_server.h"
 
 namespace mtier::daemon {
@@ -107,7 +108,11 @@ std::vector<std::string> Summary(const Config& config, const Catalog& catalog) {
     }
     for (const auto& [key, quota] : {std::pair("client_quota", limits.client_quota),
                                      std::pair("user_quota", limits.user_quota)}) {
-      if (quota != Ledger::kNoQuota) lines.back() += fmt::format(", {} {}", key, FormatSize(quota));
+      if (quota == Ledger::kNoQuota) continue;
+      // Where the size is an agent's to tell, a percentage cannot be worked out yet.
+      const std::string written = Printable(config.banks[id].settings.Get(key, "").value);
+      lines.back() +=
+          fmt::format(", {} {}", key, limits.capacity > 0 ? FormatSize(quota) : written);
     }
     const char* separator = ", allow_groups ";
     for (const Group& group : config.banks[id].allow_groups) {
@@ -166,9 +171,10 @@ void Serve(const Config& config, const Options& options) {
   const Catalog catalog = OpenCatalog(config.banks, true);
   const std::string boot_id = NewToken();
   Broker broker(catalog, Access(config, geteuid()));
+  Router router(catalog, broker, Access(config, geteuid()));
   EventLoop loop;
-  SideServer side(loop, broker, boot_id);
-  GrpcServer grpc(catalog, broker, boot_id);
+  SideServer side(loop, router, boot_id);
+  GrpcServer grpc(catalog, router, boot_id);
   for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
   broker.Recover();
 
@@ -187,6 +193,7 @@ void Serve(const Config& config, const Options& options) {
   std::optional<EventLoop::Watch> supervisor_watch;
   if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });
 
+  router.Refresh();
   for (const std::string& line : Summary(config, catalog)) spdlog::info("{}", line);
   spdlog::info("ready {}", lock ? "on " + Quote(config.socket) : "with " + NoSocketText());
   sd_notify(0, "READY=1");

@@ -4,6 +4,7 @@
 #include "common/sizes.h"
 #include "daemon/banks/disk/disk_bank.h"
 #include "daemon/banks/disk/share_file.h"
+#include "daemon/banks/dpu/dpu_bank.h"
 #include "daemon/banks/gpu/gpu_bank.h"
 #include "daemon/banks/host/host_bank.h"
 
@@ -12,6 +13,7 @@ namespace mtier::daemon {
 std::unique_ptr<Bank> OpenBank(const BankConfig& config) {
   if (config.kind == BankKind::kGpu) return OpenGpuBank(config.settings);
   if (config.kind == BankKind::kDisk) return OpenDiskBank(config.settings, config.role);
+  if (config.kind == BankKind::kDpu) return OpenDpuBank(config.settings);
   return OpenHostBank(config.settings);
 }
 

@@ -52,6 +52,11 @@ void Refusal::Add(const std::string& bank, const std::string& reason) {
                           Quote(bank), FormatSize(least_), reason);
 }
 
+void Refusal::AddOffline(const std::string& bank, const std::string& reason) {
+  ++offline_;
+  Add(bank, fmt::format("it is offline ({})", reason));
+}
+
 std::string Refusal::Full(const Shortage& shortage) {
   const Ledger::Account& account = shortage.account;
   const uint64_t least = Least(shortage);
@@ -93,6 +98,10 @@ std::string Refusal::OverQuota(const Shortage& shortage, bool of_user) {
 std::string Refusal::Text() const {
   std::string text = reasons_;
   if (banks_ > kMaxBanksListed) text += fmt::format("Nor can {} more.\n", banks_ - kMaxBanksListed);
+  if (offline_ > 0) {
+    return text + (offline_ < banks_ ? "Free tensors, or check" : "Check") +
+           " that the agent is running and in reach, and that the bank's settings match it";
+  }
   text += "Free tensors, ";
   if (shares_in_the_way_) text += "remove shares (see mtierctl shares), ";
   const std::string overflow =

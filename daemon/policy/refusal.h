@@ -29,6 +29,7 @@ class Refusal {
   /// One for each bank, in the order tried.
   void Add(const Shortage& shortage);
   void Add(const std::string& bank, const std::string& reason);
+  void AddOffline(const std::string& bank, const std::string& reason);
 
   std::string Text() const;
 
@@ -39,6 +40,7 @@ class Refusal {
 
   uint64_t least_;
   size_t banks_ = 0;
+  size_t offline_ = 0;
   std::string last_bank_;
   std::string reasons_;
   std::string remedy_;  // for the first bank that has one

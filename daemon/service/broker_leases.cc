@@ -6,11 +6,24 @@
 #include "common/protocol.h"
 #include "common/sizes.h"
 #include "common/text.h"
+#include "daemon/banks/dpu/dpu_bank.h"
 #include "daemon/config/accounts.h"
 #include "daemon/service/broker.h"
 #include "daemon/service/delivery.h"
 
 namespace mtier::daemon {
+namespace {
+
+// Only an agent knows how large its bank is, and what the shares there take. This node's leases
+// have the rest.
+void FollowAgent(const Catalog& catalog, Ledger& ledger, BankId bank) {
+  const DpuBank::Extent extent = catalog.far(bank)->extent();
+  Ledger::Limits limits = catalog.LimitsAt(bank, extent.capacity);
+  limits.capacity -= std::min(limits.capacity, extent.shared);
+  ledger.SetLimits(bank, limits);
+}
+
+}  // namespace
 
 struct Broker::Call {
   uint64_t LeastIn(const Bank& bank) const {
@@ -18,12 +31,20 @@ struct Broker::Call {
     return with_checksums ? WithChecksums(request.least_bytes()) : request.least_bytes();
   }
 
-  /// Why `bank` could not serve this call however much room it had, or "".
-  std::string Mismatch(const Bank& bank) const {
+  /// Why `bank` could not serve this call however much room it had, or "". Throws Offline.
+  std::string Mismatch(const Catalog& catalog, BankId id) const {
+    const Bank& bank = catalog.bank(id);
     if (request.addressable() && !bank.facts().addressable) {
       return "memory with an address was asked for, and only gpu and host banks have that";
     }
-    return delivery.Mismatch(bank);
+    const std::string mismatch = delivery.Mismatch(bank);
+    const DpuBank* far = catalog.far(id);
+    return mismatch.empty() && far != nullptr ? far->Mismatch(far->Reach(ForAgent())) : mismatch;
+  }
+
+  /// An agent waits for room as long as this daemon would, and then has the segment to make.
+  Wait ForAgent() const {
+    return {patience.cancelled, patience.deadline - kLeaseWait + Wait::kLongest};
   }
 
   Tenant tenant;
@@ -94,27 +115,34 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
     chain.resize(request.overflow_limit() + 1);
   }
   Refusal refusal(request.least_bytes());
+  Code code = Code::kOutOfMemory;
   for (const BankId bank : chain) {
-    lock.unlock();
-    const std::string mismatch = call.Mismatch(catalog_.bank(bank));
-    lock.lock();
-    if (!mismatch.empty() && bank == first) {
-      Fail(Code::kUnsupported, "bank {} cannot be used: {}. Choose another bank",
-           Quote(catalog_.name(bank)), mismatch);
-    }
-    if (!mismatch.empty()) {
-      refusal.Add(catalog_.name(bank), mismatch);
-      continue;
-    }
     try {
+      lock.unlock();
+      const std::string mismatch = call.Mismatch(catalog_, bank);
+      lock.lock();
+      if (!mismatch.empty() && bank == first) {
+        Fail(Code::kUnsupported, "bank {} cannot be used: {}. Choose another bank",
+             Quote(catalog_.name(bank)), mismatch);
+      }
+      if (!mismatch.empty()) {
+        refusal.Add(catalog_.name(bank), mismatch);
+        continue;
+      }
+      if (catalog_.far(bank) != nullptr) FollowAgent(catalog_, ledger_, bank);
       if (const std::optional<SegmentId> id = GrantFrom(lock, call, bank)) return *id;
       refusal.Add(DescribeShortage(lock, call, bank));
+    } catch (const Offline& offline) {
+      if (!lock) lock.lock();
+      if (code != Code::kNotYet) code = offline.code();
+      refusal.AddOffline(catalog_.name(bank), offline.what());
     } catch (const Failure& failure) {
       if (failure.code() != Code::kOutOfMemory) throw;
+      if (!lock) lock.lock();
       refusal.Add(catalog_.name(bank), failure.what());
     }
   }
-  throw Failure(Code::kOutOfMemory, refusal.Text());
+  throw Failure(code, refusal.Text());
 }
 
 std::optional<SegmentId> Broker::GrantFrom(Lock& lock, const Call& call, BankId bank) {
@@ -157,11 +185,21 @@ SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size)
   const LeaseId lease = call.request.lease_id();
   const Lessee lessee = LesseeOf(client);  // it may have gone while the lock was released
   RequireLeaseRoom(client);
-  const SegmentId id = ledger_.Lease(call.tenant, lease, bank, size);
+  SegmentId id = ledger_.Lease(call.tenant, lease, bank, size);
   lock.unlock();
   std::shared_ptr<Segment> segment;
+  uint64_t made = size;
   try {
-    segment = catalog_.bank(bank).Create(size, lessee);
+    if (const DpuBank* far = catalog_.far(bank)) {
+      // Other nodes draw on the bank too, so its agent may give less.
+      const uint64_t least = call.LeastIn(*far);
+      const bool stretched = size > RoundUp(least, kPageBytes);
+      auto leased = far->Lease(least, stretched ? size : 0, lessee, call.ForAgent());
+      made = std::min(size, leased->size());
+      segment = std::move(leased);
+    } else {
+      segment = catalog_.bank(bank).Create(size, lessee);
+    }
   } catch (...) {
     lock.lock();
     ledger_.End(client, lease);
@@ -176,6 +214,11 @@ SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size)
     reaper_.Add(id, std::move(segment));
     Fail(Code::kUnavailable, "the lease was given up while its segment was being made");
   }
+  if (made < size) {
+    ledger_.End(client, lease);
+    ledger_.Free(id);
+    id = ledger_.Lease(call.tenant, lease, bank, made);
+  }
   segments_[id] = std::move(segment);
   return id;
 }
@@ -188,6 +231,13 @@ Refusal::Shortage Broker::DescribeShortage(Lock& lock, const Call& call, BankId 
                              .account = ledger_.account(bank),
                              .usage = ledger_.UsageOf(call.tenant, bank),
                              .client = Label(roster_.Get(call.tenant.client).identity)};
+  if (const DpuBank* far = catalog_.far(bank)) {
+    const DpuBank::Extent extent = far->extent();
+    shortage.most_capacity = extent.far_capacity;
+    shortage.account.capacity = extent.capacity;
+    shortage.account.shared = extent.shared;
+    shortage.account.leased += extent.shared;
+  }
   const auto& holders = ledger_.holders(bank);
   const auto largest = std::max_element(holders.begin(), holders.end(),
                                         [](auto& a, auto& b) { return a.second < b.second; });

@@ -5,8 +5,10 @@
 #include <climits>
 
 #include "common/failure.h"
+#include "common/protocol.h"
 #include "common/sizes.h"
 #include "common/text.h"
+#include "daemon/banks/dpu/dpu_bank.h"
 
 namespace mtier::daemon {
 namespace {
@@ -31,6 +33,8 @@ Catalog::Catalog(std::vector<BankConfig> configs, std::vector<std::string> fallb
   for (const BankConfig& config : configs_) banks_.push_back(OpenBank(config));
 }
 
+DpuBank* Catalog::far(BankId id) const { return dynamic_cast<DpuBank*>(&bank(id)); }
+
 BankId Catalog::Find(std::string_view text) const {
   const std::optional<BankId> id = LookUpBank(configs_, text);
   if (!id) {
@@ -46,8 +50,10 @@ Ledger::Limits Catalog::LimitsAt(BankId id, uint64_t capacity) const {
     const std::optional<Setting> setting = configs_.at(id).settings.Find(key);
     if (!setting) return Ledger::kNoQuota;
     const uint64_t bytes = setting->Size(capacity);
-    // A percentage may fall this low in a bank that has shrunk, and then allows one segment.
-    if (bytes < unit && capacity == bank(id).facts().capacity) {
+    // A percentage may fall this low in a bank that has shrunk, or whose size is not known yet. It
+    // then allows one segment.
+    const bool unknown = capacity == 0 && setting->Size(kMaxBytes) >= unit;
+    if (bytes < unit && capacity == bank(id).facts().capacity && !unknown) {
       setting->Reject(fmt::format(
           "{} is less than the smallest segment, {}. Give more, or remove it to have no quota",
           FormatSize(bytes), FormatSize(unit)));
@@ -85,7 +91,8 @@ std::vector<BankId> Catalog::Rivals(BankId id) const {
   std::vector<BankId> rivals;
   for (BankId other = 0; other < size(); ++other) {
     const BankFacts& facts = bank(other).facts();
-    if (facts.kind == own.kind && facts.gpu_uuid == own.gpu_uuid) rivals.push_back(other);
+    if (facts.kind != own.kind || facts.gpu_uuid != own.gpu_uuid) continue;
+    if (far(id) == nullptr || &far(id)->link() == &far(other)->link()) rivals.push_back(other);
   }
   return rivals;
 }

@@ -12,6 +12,8 @@
 
 namespace mtier::daemon {
 
+class DpuBank;
+
 /// The open banks, by number. It does not change, so any thread may read it.
 class Catalog {
  public:
@@ -21,6 +23,8 @@ class Catalog {
 
   BankId size() const { return static_cast<BankId>(banks_.size()); }
   Bank& bank(BankId id) const { return *banks_.at(id); }
+  /// Null unless it is a dpu bank.
+  DpuBank* far(BankId id) const;
   const std::string& name(BankId id) const { return configs_.at(id).name; }
 
   /// By name or number. Throws Failure with kNotFound, listing the banks there are.

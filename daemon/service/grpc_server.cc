@@ -8,12 +8,13 @@
 #include <spdlog/spdlog.h>
 
 #include <climits>
+#include <utility>
 
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
 #include "daemon/policy/allowance.h"
-#include "daemon/service/broker.h"
+#include "daemon/service/router.h"
 #include "health.grpc.pb.h"
 #include "mtier/v1/service.grpc.pb.h"
 
@@ -138,8 +139,11 @@ class HealthService final : public health::Health::Service {
 class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
                               v1::Tier::WithStreamedUnaryMethod_ListShares<v1::Tier::Service>> {
  public:
-  TierService(const Catalog& catalog, Broker& broker, std::string boot_id)
-      : catalog_(catalog), broker_(broker), boot_id_(std::move(boot_id)) {}
+  TierService(const Catalog& catalog, Router& router, std::string boot_id)
+      : catalog_(catalog),
+        router_(router),
+        broker_(router.broker()),
+        boot_id_(std::move(boot_id)) {}
 
   grpc::Status GetStatus(grpc::ServerContext*, const v1::GetStatusRequest*,
                          v1::GetStatusResponse* response) override {
@@ -158,13 +162,14 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
   grpc::Status ListBanks(grpc::ServerContext*, const v1::ListBanksRequest*,
                          v1::ListBanksResponse* response) override {
     return Answer([&] {
+      router_.Refresh();
       for (BankId id = 0; id < catalog_.size(); ++id) *response->add_banks() = broker_.Describe(id);
     });
   }
 
   grpc::Status FindBank(grpc::ServerContext* context, const v1::FindBankRequest* request,
                         v1::FindBankResponse* response) override {
-    return Answer(*request, [&] { *response = broker_.FindBank(Token(*context), *request); });
+    return Answer(*request, [&] { *response = router_.FindBank(Token(*context), *request); });
   }
 
   grpc::Status ListClients(grpc::ServerContext* context, const v1::ListClientsRequest* request,
@@ -178,15 +183,12 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
   grpc::Status Lease(grpc::ServerContext* context, const v1::LeaseRequest* request,
                      v1::LeaseResponse* response) override {
     return Answer(*request,
-                  [&] { *response = broker_.Lease(Caller(*context), *request, Hangup(context)); });
+                  [&] { *response = router_.Lease(Caller(*context), *request, Hangup(context)); });
   }
 
   grpc::Status Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
                        v1::ReleaseResponse*) override {
-    return Answer(*request, [&] {
-      const ClientId client = Caller(*context);
-      for (const LeaseId lease : request->lease_ids()) broker_.Release(client, lease);
-    });
+    return Answer(*request, [&] { router_.Release(Caller(*context), *request); });
   }
 
   grpc::Status Publish(grpc::ServerContext* context, const v1::PublishRequest* request,
@@ -197,7 +199,7 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
       RequireSmall(*request, bytes);
       // The request is in memory already, so waiting for room would save nothing.
       const Allowance::Portion portion(requests_, client, bytes, Clock::now(), Hangup(context));
-      *response->mutable_share() = broker_.Publish(client, *request, Hangup(context));
+      *response->mutable_share() = router_.Publish(client, *request, Hangup(context));
     });
   }
 
@@ -206,8 +208,9 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
       grpc::ServerUnaryStreamer<v1::AttachRequest, v1::AttachResponse>* stream) override {
     return AnswerAtLength(*stream, [&](const v1::AttachRequest& request, auto& portion) {
       const ClientId client = Caller(*context);
-      auto attachment = broker_.Attach(client, request, Hangup(context), [&](size_t bytes) {
-        portion.emplace(replies_, client, bytes, Clock::now() + kReplyRoomWait, Hangup(context));
+      const Deadline deadline = Clock::now() + kReplyRoomWait;
+      auto attachment = router_.Attach(client, request, Hangup(context), [&](size_t bytes) {
+        portion.emplace(replies_, client, bytes, deadline, Hangup(context));
       });
       attachment.response.set_manifest(*attachment.manifest);
       return std::move(attachment.response);
@@ -216,7 +219,8 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
 
   grpc::Status Unpublish(grpc::ServerContext* context, const v1::UnpublishRequest* request,
                          v1::UnpublishResponse*) override {
-    return Answer(*request, [&] { broker_.Unpublish(Caller(*context), request->name()); });
+    return Answer(*request,
+                  [&] { router_.Unpublish(Caller(*context), request->name(), Hangup(context)); });
   }
 
   grpc::Status StreamedListShares(
@@ -224,9 +228,16 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
       grpc::ServerUnaryStreamer<v1::ListSharesRequest, v1::ListSharesResponse>* stream) override {
     return AnswerAtLength(*stream, [&](const v1::ListSharesRequest& request, auto& portion) {
       const ClientId client = Caller(*context);
-      const uint64_t bytes = (request.has_name() ? 1 : broker_.ShareCount()) * kListedShareBytes;
-      portion.emplace(replies_, client, bytes, Clock::now() + kReplyRoomWait, Hangup(context));
-      return broker_.ListShares(client, request);
+      const Deadline deadline = Clock::now() + kReplyRoomWait;
+      const auto make_room = [&](uint64_t shares) {
+        portion.emplace(replies_, client, shares * kListedShareBytes, deadline, Hangup(context));
+      };
+      const uint64_t expected = request.has_name() ? 1 : broker_.ShareCount();
+      make_room(expected);
+      v1::ListSharesResponse response = router_.ListShares(client, request, Hangup(context));
+      // How many the agents have is known only now.
+      if (std::cmp_greater(response.shares_size(), expected)) make_room(response.shares_size());
+      return response;
     });
   }
 
@@ -250,6 +261,7 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
   }
 
   const Catalog& catalog_;
+  Router& router_;
   Broker& broker_;
   std::string boot_id_;
   Allowance requests_{kLargeMessageBytes, kLargeMessageBytes};
@@ -260,16 +272,16 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
 }  // namespace
 
 struct GrpcServer::Parts {
-  Parts(const Catalog& catalog, Broker& broker, const std::string& boot_id)
-      : service(catalog, broker, boot_id) {}
+  Parts(const Catalog& catalog, Router& router, const std::string& boot_id)
+      : service(catalog, router, boot_id) {}
 
   TierService service;
   HealthService health;
   std::unique_ptr<grpc::Server> server;
 };
 
-GrpcServer::GrpcServer(const Catalog& catalog, Broker& broker, const std::string& boot_id)
-    : parts_(std::make_unique<Parts>(catalog, broker, boot_id)) {
+GrpcServer::GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id)
+    : parts_(std::make_unique<Parts>(catalog, router, boot_id)) {
   // Protobuf would log a line for each malformed request, as many as a client cares to send.
   google::protobuf::SetLogHandler(nullptr);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

@@ -7,14 +7,14 @@
 
 namespace mtier::daemon {
 
-class Broker;
 class Catalog;
+class Router;
 
 /// Serves mtier.v1.Tier, health and reflection on the connections it is handed, on gRPC's threads.
 /// Only its source file includes gRPC, which is slow to compile.
 class GrpcServer {
  public:
-  GrpcServer(const Catalog& catalog, Broker& broker, const std::string& boot_id);
+  GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id);
   ~GrpcServer();
 
   void Adopt(Fd connection);

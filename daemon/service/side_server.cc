@@ -48,9 +48,9 @@ Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, p
 
 }  // namespace
 
-SideServer::SideServer(EventLoop& loop, Broker& broker, std::string boot_id)
+SideServer::SideServer(EventLoop& loop, Router& router, std::string boot_id)
     : loop_(loop),
-      broker_(broker),
+      router_(router),
       boot_id_(std::move(boot_id)),
       unmapped_uid_(Unmapped("uid")),
       unmapped_gid_(Unmapped("gid")) {}
@@ -126,7 +126,7 @@ void SideServer::Read(PeerRef peer) {
            "the packet is not a ClientPacket. Build it from mtier/v1/side.proto");
     }
     if (peer->client) {
-      if (packet.has_report()) broker_.Report(*peer->client, packet.report());
+      if (packet.has_report()) router_.broker().Report(*peer->client, packet.report());
     } else if (packet.has_hello()) {
       Admit(*peer, packet.hello());
     } else {
@@ -149,7 +149,7 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
   peer.identity.job = ValidUtf8(Prefix(hello.job(), kMaxJobBytes));
   peer.identity.command = ValidUtf8(Prefix(hello.command(), kMaxCommandBytes));
   peer.identity.observer = hello.observer();
-  const Broker::Admission admission = broker_.Connect(peer.identity, peer.socket);
+  const Broker::Admission admission = router_.broker().Connect(peer.identity, peer.socket);
   peer.client = admission.client;
   spdlog::debug("{} has connected, as uid {}", Label(peer.identity), peer.identity.credentials.uid);
 
@@ -163,7 +163,7 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
 }
 
 void SideServer::Drop(PeerRef peer) {
-  if (peer->client) broker_.Disconnect(*peer->client);
+  if (peer->client) router_.Disconnect(*peer->client);
   peers_.erase(peer);
 }
 

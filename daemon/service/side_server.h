@@ -9,15 +9,16 @@
 
 #include "common/failure.h"
 #include "common/fd.h"
-#include "daemon/service/broker.h"
 #include "daemon/service/event_loop.h"
+#include "daemon/service/router.h"
 
 namespace mtier::daemon {
 
-/// Lives on the event loop's thread.
+/// Lives on the event loop's thread. Its end disconnects nobody: a client outlives the daemon, and
+/// what it has at an agent must too.
 class SideServer {
  public:
-  SideServer(EventLoop& loop, Broker& broker, std::string boot_id);
+  SideServer(EventLoop& loop, Router& router, std::string boot_id);
 
   /// What this machine makes it do without, and why.
   static std::vector<std::string> Fallbacks();
@@ -41,7 +42,7 @@ class SideServer {
   void Drop(PeerRef peer);
 
   EventLoop& loop_;
-  Broker& broker_;
+  Router& router_;
   std::string boot_id_;
   std::optional<uint32_t> unmapped_uid_;
   std::optional<uint32_t> unmapped_gid_;

@@ -1,0 +1,33 @@
+#include "daemon/banks/dpu/agent_connection.h"
+
+#include "common/wire/greeting.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr std::chrono::milliseconds kWaitSlice{50};
+
+}  // namespace
+
+AgentConnection::AgentConnection(const wire::Address& address)
+    : address_(address), socket_(wire::NewSocket(address)), wire_(socket(), kAgentPatience) {}
+
+void AgentConnection::Open(const std::string& token) {
+  wire::Connect(socket(), address_, kAgentPatience);
+  v1::AgentHello hello;
+  hello.set_role(v1::ROLE_DAEMON);
+  welcome_ = wire::Greet(wire_, token, std::move(hello));
+  welcome_.set_grace_ms(std::min(welcome_.grace_ms(), kMaxGraceMs));
+  wire::KeepAlive(socket(), wire::PatienceWithin(std::chrono::milliseconds(welcome_.grace_ms())));
+}
+
+v1::AgentReply AgentConnection::Exchange(const v1::AgentRequest& request,
+                                         const std::function<void()>& meanwhile) {
+  wire::Send(wire_, request);
+  while (meanwhile && !wire_.Await(Clock::now() + kWaitSlice)) meanwhile();
+  return wire::Receive<v1::AgentReply>(wire_, wire::kMaxLargeFrameBytes);
+}
+
+void AgentConnection::Break() const { shutdown(socket(), SHUT_RDWR); }
+
+}  // namespace mtier::daemon
