@@ -1,4 +1,4 @@
-add_executable(daemon_test bank_contract_test.cc config_test.cc ledger_test.cc
+add_executable(daemon_test bank_contract_test.cc config_test.cc disk_bank_test.cc ledger_test.cc
                            host_bank_test.cc memory_budget_test.cc policy_test.cc)
 target_link_libraries(daemon_test PRIVATE mtier_banks mtier_policy GTest::gtest_main)
 if(MTIER_HAS_CUDA)

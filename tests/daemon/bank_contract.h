@@ -16,14 +16,16 @@ using Visit = std::function<void(std::span<unsigned char>)>;
 
 struct Subject {
   const char* name;
-  /// The bank's SPEC, without a size.
-  const char* spec;
+  /// The bank's SPEC, without a size. Whatever it names must last for the whole run.
+  std::function<std::string()> spec;
   v1::HandleType handle_type;
   /// Shows `visit` a segment's bytes and keeps its changes, as a client would. It runs in another
-  /// process, and throws if it cannot.
+  /// process, and throws if it cannot. Where it can tell, it writes nothing if nothing changed.
   void (*reach)(const Handle& handle, uint64_t size, const Visit& visit);
-  /// The bytes that the machine has given this process, by the machine's own count.
+  /// The bytes that the bank has been given, by the count of whatever gave them.
   uint64_t (*held)();
+  /// Whether what is there to be had is known before the bank starts.
+  bool knows_its_limit = true;
 };
 
 inline void PrintTo(const Subject& subject, std::ostream* out) { *out << subject.name; }
@@ -38,7 +40,7 @@ class BankContract : public testing::TestWithParam<Subject> {
   /// Has a client fill the segment with `value`. Returns how many bytes had that value already.
   static uint64_t Fill(const Segment& segment, uint64_t size, unsigned char value);
 
-  std::unique_ptr<Bank> bank_ = StartBank(std::string(GetParam().spec) + ",size=64MiB");
+  std::unique_ptr<Bank> bank_ = StartBank(GetParam().spec() + ",size=64MiB");
 };
 
 }  // namespace mtier::daemon

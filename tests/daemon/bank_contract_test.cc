@@ -109,10 +109,11 @@ TEST_P(BankContract, DescribesItself) {
 }
 
 TEST_P(BankContract, ASizeItCannotHaveIsRefusedWhenItOpens) {
-  const std::string spec = GetParam().spec;
+  const std::string spec = GetParam().spec();
+  EXPECT_TRUE(test::Fails([&] { StartBank(spec + ",size=16"); }, Code::kInvalidArgument, {"unit"}));
+  if (!GetParam().knows_its_limit) return;
   EXPECT_TRUE(test::Fails([&] { StartBank(spec + ",size=1000TiB"); }, Code::kInvalidArgument,
                           {"1000.0 TiB is more than"}));
-  EXPECT_TRUE(test::Fails([&] { StartBank(spec + ",size=16"); }, Code::kInvalidArgument, {"unit"}));
 }
 
 TEST_P(BankContract, ASegmentIsBackedBeforeAnyoneTouchesIt) {
@@ -150,13 +151,16 @@ TEST_P(BankContract, DestroyingASegmentFreesAllOfIt) {
   EXPECT_EQ(test::OpenDescriptors(), descriptors);
 }
 
-TEST_P(BankContract, SealingMayBeRepeatedAndMakesAMemfdReadOnly) {
+TEST_P(BankContract, SealingMayBeRepeatedAndMakesAMemfdOrFileReadOnly) {
   const auto segment = bank_->Create(SegmentSize(), {});
   Fill(*segment, SegmentSize(), 9);
   segment->Seal();
   segment->Seal();
   if (GetParam().handle_type != v1::HANDLE_TYPE_MEMFD) {
     EXPECT_EQ(Fill(*segment, SegmentSize(), 9), SegmentSize());
+    if (GetParam().handle_type == v1::HANDLE_TYPE_FILE) {
+      EXPECT_THROW(Fill(*segment, SegmentSize(), 1), Failure);
+    }
     return;
   }
   EXPECT_THROW(Fill(*segment, SegmentSize(), 1), Failure);

@@ -99,6 +99,40 @@ TEST_F(ConfigReader, WithNoBankHostMemoryOverflowsToDisk) {
   EXPECT_EQ(config.socket_mode, 0660);
 }
 
+TEST_F(ConfigReader, TheAgentsFlagReplacesItsWholeTable) {
+  const std::string text = "[Agent]\nlisten = 'a'\nqueue-depth = 2\n";
+  EXPECT_FALSE(Load("").agent);
+  EXPECT_EQ(Load(text).agent.value_or(Table()).Get("queue_depth", "").Number(), 2);
+  const Table replaced = Load(text, {.agent = "listen=b"}).agent.value_or(Table());
+  EXPECT_EQ(replaced.Get("listen", "").value, "b");
+  EXPECT_FALSE(replaced.Find("queue_depth"));
+}
+
+TEST_F(ConfigReader, TheAgentIsOneTableOfItsOwnKeys) {
+  EXPECT_TRUE(Refuses("[agent]\nlisen = 'a'", {"m.toml:2", "mean \"listen\""}));
+  EXPECT_TRUE(Refuses("[[agent]]\nlisten = 'a'", {"m.toml:1", "Write [agent]"}));
+  EXPECT_TRUE(Refuses("[agent]\n[AGENT]", {"twice"}));
+  EXPECT_TRUE(Refuses("", {"--agent", "listen="}, {.agent = "192.0.2.1"}));
+  EXPECT_TRUE(RefusesSpecs({"kind=dpu,path=/a"}, {"a dpu bank", "remote_bank"}));
+}
+
+TEST_F(ConfigReader, ADirectoryServesOneBankHoweverItIsSpelled) {
+  const std::string root = directory_.path();
+  std::filesystem::create_directory_symlink(root, root + "/link");
+  for (const char* other : {"/a", "/a/", "//a/.", "/link/a"}) {
+    EXPECT_TRUE(RefusesSpecs(
+        {"name=one,kind=disk,path=" + root + "/a", "name=two,kind=disk,path=" + root + other},
+        {"bank \"one\" is already using"}))
+        << other;
+  }
+}
+
+TEST_F(ConfigReader, ADiskBankNeedsAPathInFull) {
+  EXPECT_TRUE(Refuses("[[bank]]\nkind = 'disk'", {"m.toml:1", "path: is missing"}));
+  EXPECT_TRUE(RefusesSpecs({"kind=disk,path=~/mtier"}, {"not expanded"}));
+  EXPECT_TRUE(RefusesSpecs({"kind=disk,path=$SCRATCH"}, {"not expanded"}));
+}
+
 TEST_F(ConfigReader, AModeIsOctalHoweverItIsWritten) {
   for (const std::string mode : {"'0640'", "'640'", "'0o640'", "640", "0o640"}) {
     EXPECT_EQ(Load("socket_mode = " + mode).socket_mode, 0640) << mode;

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from tests.daemon.disks import Drive
 from tests.daemon.wire import Client, Side, Wire
 
 
@@ -41,3 +42,10 @@ def connect(cleanup):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon("name=ram,kind=host,size=16MiB,reserve=0")
+
+
+@pytest.fixture
+def drive(request, cleanup, tmp_path):
+    """An ext4, unless the test is parametrised with "tmpfs"."""
+    made = Drive(tmp_path, getattr(request, "param", "ext4"))
+    return cleanup.enter_context(contextlib.closing(made))

@@ -55,7 +55,8 @@ uint64_t BytesOnDevice() {
 }
 
 Subject Gpu(const char* name, const char* spec, v1::HandleType type) {
-  return {name, spec, type, type == v1::HANDLE_TYPE_CUDA_IPC ? OpenIpc : Import, BytesOnDevice};
+  return {name, [spec] { return spec; }, type, type == v1::HANDLE_TYPE_CUDA_IPC ? OpenIpc : Import,
+          BytesOnDevice};
 }
 
 INSTANTIATE_TEST_SUITE_P(

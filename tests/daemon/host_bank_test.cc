@@ -27,7 +27,7 @@ uint64_t BytesInMemfds() {
 }
 
 Subject Host(const char* name, const char* spec) {
-  return {name, spec, v1::HANDLE_TYPE_MEMFD, Map, BytesInMemfds};
+  return {name, [spec] { return spec; }, v1::HANDLE_TYPE_MEMFD, Map, BytesInMemfds};
 }
 
 // With no reserve, which would take memory while a test counts it.

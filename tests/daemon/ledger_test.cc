@@ -152,6 +152,8 @@ class History {
                     true);
       if (Below(4) == 0) Kill(client);  // while its segment is being sealed
       const std::optional<SegmentId> leased = ledger_.Find(client, lease);
+      // Its first attempt could not be stored.
+      if (leased && Below(4) == 0) ledger_.Unshare(ledger_.Share(client, lease), client, lease);
       leased ? Note(shares_.Commit(key, ledger_.Share(client, lease), client, lease))
              : shares_.Abandon(key);
       if (leased) {

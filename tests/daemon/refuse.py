@@ -2,35 +2,42 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import platform
 import struct
 import sys
 
+CALLS = ("madvise", "mbind", "pidfd_open", "openat", "fcntl", "fallocate")
 NUMBERS = {
-    "x86_64": {"madvise": 28, "mbind": 237, "pidfd_open": 434},
-    "aarch64": {"madvise": 233, "mbind": 235, "pidfd_open": 434},
+    "x86_64": dict(zip(CALLS, (28, 237, 434, 257, 72, 285))),
+    "aarch64": dict(zip(CALLS, (233, 235, 434, 56, 25, 47))),
 }
-ADVICE = {"MADV_POPULATE_WRITE": 23, "MADV_COLLAPSE": 25}
 
-LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
-NUMBER_OFFSET, THIRD_ARGUMENT_OFFSET = 0, 32
+LOAD, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x15, 0x45, 0x06
+NUMBER, SECOND_ARGUMENT, THIRD_ARGUMENT = 0, 24, 32
 ALLOW, FAIL = 0x7FFF0000, 0x00050000
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
 
+# Each with what a kernel that is too old, or a file system that lacks it, answers.
+FEATURES = {
+    "MADV_POPULATE_WRITE": ("madvise", errno.EINVAL, (THIRD_ARGUMENT, JUMP_IF_EQUAL, 23)),
+    "MADV_COLLAPSE": ("madvise", errno.EINVAL, (THIRD_ARGUMENT, JUMP_IF_EQUAL, 25)),
+    "O_DIRECT": ("openat", errno.EINVAL, (THIRD_ARGUMENT, JUMP_IF_SET, os.O_DIRECT)),
+    "O_TMPFILE": (
+        "openat",
+        errno.EOPNOTSUPP,
+        (THIRD_ARGUMENT, JUMP_IF_SET, os.O_TMPFILE & ~os.O_DIRECTORY),
+    ),
+    "F_SETLEASE": ("fcntl", errno.EINVAL, (SECOND_ARGUMENT, JUMP_IF_EQUAL, fcntl.F_SETLEASE)),
+}
 
-def program(call):
-    numbers = NUMBERS[platform.machine()]
-    if call in ADVICE:
-        # What a kernel that is too old answers.
-        error = errno.EINVAL
-        tests = [(NUMBER_OFFSET, numbers["madvise"]), (THIRD_ARGUMENT_OFFSET, ADVICE[call])]
-    else:
-        error = errno.EPERM
-        tests = [(NUMBER_OFFSET, numbers[call])]
+
+def program(name):
+    call, error, *tests = FEATURES.get(name, (name, errno.EPERM))
     steps = []
-    for offset, value in tests:
-        steps += [(LOAD, 0, 0, offset), (JUMP_IF_EQUAL, 1, 0, value), (RETURN, 0, 0, ALLOW)]
+    for offset, jump, value in [(NUMBER, JUMP_IF_EQUAL, NUMBERS[platform.machine()][call]), *tests]:
+        steps += [(LOAD, 0, 0, offset), (jump, 1, 0, value), (RETURN, 0, 0, ALLOW)]
     return [*steps, (RETURN, 0, 0, FAIL | error)]
 
 
