@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.daemon.disks import fetch, publish
 from tests.daemon.launchers import unshared
 from tests.daemon.wire import run_mtierd
 from tests.harness import BUILD, FAKE_CUDA, MIB, PATIENCE, ROOT, on_fake_driver, until
@@ -76,11 +77,15 @@ def test_a_relative_prefix_keeps_everything_and_its_unit_verifies(tmp_path, pref
 
 def test_the_sample_is_valid_as_it_is_and_with_every_example_switched_on(tmp_path):
     sample = ROOT / "systemd" / "mtierd.toml"
-    assert 'bank 0 "host"' in run_mtierd("--check", "--config", sample).stdout
+    plain = run_mtierd("--check", "--config", sample).stdout
+    assert re.search('bank 0 "host".*overflows to "disk"', plain)
     if not FAKE_CUDA.exists():
         pytest.skip("built without GPU support")
     full = tmp_path / "full.toml"
-    full.write_text(re.sub(r"(?m)^#(?=\S)", "", sample.read_text()))
+    text = re.sub(r"(?m)^#(?=\S)", "", sample.read_text())
+    text = re.sub("/mnt/nvme|/etc/mtier", str(tmp_path), text)
+    full.write_text(re.sub(r"dpu0|192\.0\.2\.1", "127.0.0.1", text))
+    (tmp_path / "token").write_text("a token that is long enough for an agent")
     result = run_mtierd("--check", "--config", full, env=on_fake_driver())
     assert re.search('bank 1 "spare".*overflows to "host"', result.stdout), result
 
@@ -105,7 +110,6 @@ def test_systemd_finds_it_ready_and_restarts_it(tmp_path, new_cgroup, cleanup, c
     unshared("--mount", "--cgroup", "--pid", "--fork", "--mount-proc")
     install("/run/prefix", destdir=tmp_path)
     runtime = tmp_path / "run"
-    (runtime / "prefix/etc/mtier/mtierd.toml").write_text("[[bank]]\nkind='host'\nsize='8MiB'\n")
     (runtime / "units").mkdir()
     (runtime / "units/basic.target").write_text("[Unit]\n")
     script = Path(__file__).with_name("under_systemd.sh")
@@ -129,6 +133,7 @@ def test_systemd_finds_it_ready_and_restarts_it(tmp_path, new_cgroup, cleanup, c
     client = connect(path)
     assert client.call("GetStatus").pid == int(show("MainPID"))
     assert client.lease(1, MIB).size_bytes == MIB
+    publish(client, "w", b"kept", bank_id=1)
     uid, gid = re.search(r"mtier:x:(\d+):(\d+)", (runtime / "root/etc/passwd").read_text()).groups()
     status = path.stat()
     assert (status.st_uid, status.st_gid) == (int(uid), int(gid))
@@ -136,7 +141,9 @@ def test_systemd_finds_it_ready_and_restarts_it(tmp_path, new_cgroup, cleanup, c
 
     systemctl("kill", f"--signal={signal.SIGKILL.name}")
     until(lambda: show("NRestarts") == "1" and show("ActiveState") == "active", "a restart")
-    assert connect(path).welcome.boot_id != client.welcome.boot_id
+    again = connect(path)
+    assert again.welcome.boot_id != client.welcome.boot_id
+    assert fetch(again, "w") == b"kept"
 
     systemctl("stop")
     assert show("Result") == "success"
