@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <string_view>
+#include <tuple>
 
 #include "common/failure.h"
 #include "common/wire/ucx_plugin/log.h"
@@ -22,7 +23,9 @@ namespace {
 constexpr const char* kSegmentSize = "256K";
 
 struct Interface {
-  auto operator<=>(const Interface&) const = default;
+  bool operator<(const Interface& other) const {
+    return std::tie(name, ipv6) < std::tie(other.name, other.ipv6);
+  }
 
   std::string name;
   bool ipv6 = false;
