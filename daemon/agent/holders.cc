@@ -112,7 +112,7 @@ Holders::Visit::~Visit() {
   --holder_->visits;
   // A holder that had nothing had no need of an anchor, and can only now learn where to make one.
   if (first_) holders_.StartGrace(*holder_);
-  if (!holder_->Anchored()) holders_.expiry_changed_.notify_one();
+  holders_.Schedule(*holder_);
 }
 
 Holders::Holders(Broker& broker, const Settings& settings)
@@ -176,6 +176,12 @@ Holders::Holder& Holders::FindOrMake(const std::string& id) {
 
 void Holders::StartGrace(Holder& holder) {
   holder.expiry = Clock::now() + settings_.grace + kTimeToReturn;
+  Schedule(holder);
+}
+
+void Holders::Schedule(const Holder& holder) {
+  if (holder.expiry >= next_expiry_ || holder.Anchored()) return;
+  next_expiry_ = holder.expiry;
   expiry_changed_.notify_one();
 }
 
@@ -188,18 +194,18 @@ void Holders::Expire() {
   Lock lock(mutex_);
   while (!stopping_) {
     const Deadline now = Clock::now();
-    Deadline next = Deadline::max();
+    next_expiry_ = Deadline::max();
     std::vector<std::shared_ptr<Tenancy>> expired;
     for (auto entry = holders_.begin(); entry != holders_.end();) {
       Holder& holder = entry->second;
       const bool adrift = holder.visits == 0 && !holder.Anchored();
       const bool due = adrift && holder.expiry <= now;
-      if (adrift && !due) next = std::min(next, holder.expiry);
+      if (adrift && !due) next_expiry_ = std::min(next_expiry_, holder.expiry);
       if (due && holder.tenancy) expired.push_back(std::move(holder.tenancy));
       entry = due && holder.links.empty() ? holders_.erase(entry) : std::next(entry);
     }
     if (expired.empty()) {
-      expiry_changed_.wait_until(lock, next);
+      expiry_changed_.wait_until(lock, Deadline(next_expiry_));
       continue;
     }
     lock.unlock();

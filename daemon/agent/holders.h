@@ -107,9 +107,11 @@ class Holders {
     std::atomic<uint64_t> stalls = 0;
   };
 
-  // These two are entered with the lock held.
+  // These three are entered with the lock held.
   Holder& FindOrMake(const std::string& id);
   void StartGrace(Holder& holder);
+  void Schedule(const Holder& holder);
+
   void RingAnchors(const std::string& id) const;
   void Expire();
 
@@ -120,6 +122,7 @@ class Holders {
   std::condition_variable link_left_;
   std::condition_variable expiry_changed_;
   std::map<std::string, Holder> holders_;
+  Deadline next_expiry_ = Deadline::max();  // when the expirer wakes by itself
   bool stopping_ = false;
   std::thread expirer_;
 };
