@@ -32,6 +32,7 @@ def _messages():
     return pool
 
 
+@functools.cache
 def kind(name):
     return message_factory.GetMessageClass(_messages().FindMessageTypeByName(f"mtier.v1.{name}"))
 

@@ -4,9 +4,7 @@ import os
 import random
 import resource
 
-import pytest
-
-from tests.agent.speaker import ANCHOR, DAEMON, LANE, PAGE, Code, RefusedError, prefix, refused
+from tests.agent.speaker import ANCHOR, DAEMON, LANE, PAGE, Code, prefix, refused
 from tests.daemon.wire import open_descriptors
 from tests.harness import MIB, until
 
@@ -71,6 +69,18 @@ def test_malformed_hellos_are_refused(node):
         node.daemon.call(lease={"lease_id": 1, "least_bytes": 1})
 
 
+def test_lane_with_no_real_ucx_address_is_dropped(node):
+    holder = node.holder()
+    if node.daemon.welcome.has_ucx:
+        lane = holder.lane(ucx_address=b"not an address of a worker")
+        assert lane.welcome.ucx_address
+        assert lane.await_end() == b""
+    else:
+        with refused(Code.FAILED_PRECONDITION, "UCX"):
+            holder.lane(ucx_address=b"not an address of a worker")
+    assert_serves(node)
+
+
 def test_hello_may_come_a_byte_at_a_time(node):
     connection = node.open()
     for byte in connection.hello(node.agent.token.encode(), DAEMON):
@@ -115,7 +125,12 @@ def test_garbage_ends_its_connection_and_barely_reaches_the_log(node):
     lease, noise = holder.lease(MIB), random.Random(1)
     garbage = [b"GET / HTTP/1.1\r\nHost: \x1b[2J\r\n\r\n", prefix(2**32 - 1), prefix(3) + b"abc"]
     garbage += [noise.randbytes(64) for _ in range(20)]
-    for connect in (node.open, holder.lane, holder.anchor, lambda: node.open().greet(token, DAEMON)):
+    for connect in (
+        node.open,
+        holder.lane,
+        holder.anchor,
+        lambda: node.open().greet(token, DAEMON),
+    ):
         for data in garbage:
             connection = connect()
             connection.socket.sendall(data)
@@ -156,7 +171,7 @@ def test_running_out_of_descriptors_refuses_newcomers_only(start_node, bank):
     with refused(Code.RESOURCE_EXHAUSTED, "open files"):
         while True:
             leases.append(holder.lease(PAGE))
-    with pytest.raises(RefusedError, match="open files"):
+    with refused(Code.RESOURCE_EXHAUSTED, "open files"):
         for _ in range(20):
             node.holder().lease(PAGE)
     assert lane.read(lease, (0, PAGE)) == data
@@ -174,9 +189,11 @@ def test_anchors_of_one_holder_are_limited(node):
 def test_holders_are_limited_and_those_that_have_left_make_way(start_node):
     node = start_node(grace=3600)
     holders = [node.holder() for _ in range(4096)]
-    for holder in holders:
-        with refused(Code.NOT_FOUND):
-            holder.attach("nothing")
+    for start in range(0, len(holders), 256):
+        for holder in holders[start : start + 256]:
+            node.daemon.send(holder=holder.identity, attach={"lease_id": 1, "name": b"nothing"})
+        codes = {node.daemon.receive("AgentReply").refusal.code for _ in range(256)}
+        assert codes == {Code.NOT_FOUND.value[0]}
     with refused(Code.RESOURCE_EXHAUSTED, "4096 clients"):
         node.holder().lease(PAGE)
     holders[0].ask(farewell={})

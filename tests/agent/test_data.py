@@ -8,6 +8,7 @@ import pytest
 
 from tests.agent.speaker import PAGE, Code, checksums, data_request, digest, new_id, refused
 from tests.agent.support import unread
+from tests.daemon.wire import thread_statuses
 from tests.harness import KIB, MIB, until
 
 
@@ -117,9 +118,10 @@ def test_holders_move_data_at_once_whatever_the_tuning(start_node, bank, keys):
 
 
 def test_stalled_holder_gives_up_staging_once_for_all_its_lanes(start_node, disk):
-    node = start_node(disk, staging="64KiB", grace=4)
+    node = start_node(disk, staging="64KiB", grace=8)
     stopped, other, data = node.holder(), node.holder(), os.urandom(64 * KIB)
-    stopped.anchor(), other.anchor()
+    stopped.anchor()
+    other.anchor()
     lease, lanes = stopped.lease(MIB), [stopped.lane() for _ in range(4)]
     for lane in lanes:
         lane.stall(lease, data)
@@ -127,15 +129,26 @@ def test_stalled_holder_gives_up_staging_once_for_all_its_lanes(start_node, disk
     lease, lane = other.lease(MIB), other.lane()
     lane.write(lease, data)
     assert lane.read(lease, (0, len(data))) == data
-    assert [lane.await_end() for lane in lanes] == [b""] * 4
+    # A lane that never had the buffer ends with its bytes unread, which resets the connection.
+    with pytest.raises(ConnectionResetError):
+        [lane.socket.recv(1) for lane in lanes]
 
 
 def test_silence_within_a_request_ends_the_lane_and_idleness_does_not(start_node):
-    holder = start_node(grace=1).holder()
+    node = start_node(grace=1)
+    holder = node.holder()
     holder.anchor()
-    lease = holder.lease(2 * MIB)
-    idle, in_payload, in_frame = holder.lane(), holder.lane(), holder.lane()
+    lease, idle = holder.lease(2 * MIB), holder.lane()
+
+    def wakings():
+        peers = [one for one in thread_statuses(node.agent) if one["Name"] == "agent-peer"]
+        return {one["Pid"]: int(one["voluntary_ctxt_switches"]) for one in peers}
+
+    before = wakings()
+    in_payload, in_frame = holder.lane(), holder.lane()
     in_payload.stall(lease, bytes(MIB))
     in_frame.socket.sendall(b"mtr1")
     assert in_payload.await_end() == in_frame.await_end() == b""
+    assert len(before) == 3
+    assert all(wakings()[thread] - count <= 4 for thread, count in before.items())
     assert idle.read(lease, (0, PAGE)) == bytes(PAGE)

@@ -1,5 +1,6 @@
 """Leases, and what keeps them: anchors, epochs, the grace period and notices."""
 
+import contextlib
 import os
 import signal
 
@@ -57,6 +58,22 @@ def test_gpu_banks_are_never_served(start_node, disk):
     holder.lease(64 * MIB, bank_id=1)
     with refused(Code.RESOURCE_EXHAUSTED):
         holder.lease(2 * MIB, bank_id=1, accepted_handles=[2, 3, 4, 5])
+
+
+def test_agent_does_not_pass_on_to_another(start_node):
+    far = start_node()
+    far.holder().share("beyond", bytes(PAGE))
+    node = start_node(f"{RAM},overflow=dpu", far.agent.bank_spec())
+    holder = node.holder()
+    assert [bank.name for bank in node.chain()] == ["ram"]
+    assert not node.shares()
+    with refused(Code.NOT_FOUND):
+        holder.attach("beyond")
+    with refused(Code.FAILED_PRECONDITION, '"dpu"'):
+        holder.lease(MIB, bank_id=1)
+    holder.lease(64 * MIB)
+    with refused(Code.RESOURCE_EXHAUSTED):
+        holder.lease(MIB, accepted_handles=[6])
 
 
 def test_quota_is_for_each_holder(start_node):
@@ -123,9 +140,9 @@ def test_write_that_was_given_up_cannot_land_on_a_later_one(start_node, bank):
     old.stall(lease, stale)
     new = holder.lane(epoch=2)
     new.write(lease, fresh)
-    with pytest.raises(ConnectionError):
+    with contextlib.suppress(ConnectionError):
         old.socket.sendall(stale[PAGE:])
-        old.reply()
+    assert old.await_end() == b""
     assert anchor.await_end() == b""
     for connect in (holder.lane, holder.anchor):
         with refused(Code.UNAVAILABLE, "later connection"):

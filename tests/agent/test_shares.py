@@ -3,7 +3,7 @@
 import os
 import signal
 
-from tests.agent.speaker import PAGE, Code, refused
+from tests.agent.speaker import PAGE, Code, digest, refused
 from tests.agent.support import unread
 from tests.harness import MIB, until
 
@@ -104,3 +104,16 @@ def test_restart_keeps_disk_shares(start_node, disk):
     reader = node.holder()
     assert reader.lane().read(reader.attach("durable"), (0, MIB)) == data
     assert reader.attached.manifest == b"layout"
+
+
+def test_damage_on_the_drive_is_data_loss_for_its_page_alone(start_node, disk, tmp_path):
+    node = start_node(disk)
+    holder, data = node.holder(), os.urandom(2 * PAGE)
+    holder.share("worn", data)
+    (path,) = (one for one in (tmp_path / "ssd").rglob("*") if one.stat().st_size > 2 * PAGE)
+    with path.open("r+b") as file:
+        file.write(bytes([data[0] ^ 1]))
+    hold, lane = holder.attach("worn"), holder.lane()
+    with refused(Code.DATA_LOSS, "at the agent"):
+        lane.read(hold, (0, PAGE), digest=digest(data[:PAGE]))
+    assert lane.read(hold, (PAGE, PAGE), digest=digest(data[PAGE:])) == data[PAGE:]

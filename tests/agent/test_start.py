@@ -83,7 +83,9 @@ def test_port_in_use_stops_a_start_but_not_a_check(run):
         assert_fails(run(listen=listen), listen, "in use")
         checked = run("--check", listen=listen, workers=3)
     assert checked.returncode == 0, checked
-    assert f"agent on {listen} (grace 30 s, chunk 2.0 MiB, queue_depth 4, workers 3" in checked.stdout
+    assert (
+        f"agent on {listen} (grace 30 s, chunk 2.0 MiB, queue_depth 4, workers 3" in checked.stdout
+    )
 
 
 def test_agent_needs_a_bank_that_it_can_serve(run):
@@ -118,11 +120,14 @@ def test_unprivileged_user_needs_only_the_flag():
         try:
             log = ""
             while "ready" not in log:
-                assert (line := process.stderr.readline()), log
+                line = process.stderr.readline()
+                assert line, log
                 log += line
             assert "no socket" in log
             port = int(re.search(r"agent listening on \S+:(\d+)", log)[1])
-            with contextlib.closing(Connection(SimpleNamespace(host="127.0.0.1", port=port))) as one:
+            with contextlib.closing(
+                Connection(SimpleNamespace(host="127.0.0.1", port=port))
+            ) as one:
                 assert one.greet(TOKEN.encode(), DAEMON).call(find_bank={}).find_bank.banks
         finally:
             process.terminate()
