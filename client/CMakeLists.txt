@@ -1,16 +1,19 @@
 # Apart from libmtier, so that tests can reach inside.
 add_library(mtier_client STATIC
-  arena/arena.cc arena/arena_cache.cc arena/arena_use.cc arena/blocks.cc arena/heap.cc
-  arena/host_segment.cc arena/tidier.cc arena/wiring.cc connection/channel.cc
-  connection/connection.cc connection/daemon_supplier.cc connection/link.cc connection/settings.cc
-  engines/copy_pool.cc engines/cpu_engine.cc fork.cc session.cc shares/manifest.cc)
+  arena/arena.cc arena/arena_cache.cc arena/arena_use.cc arena/blocks.cc arena/file_store.cc
+  arena/heap.cc arena/host_segment.cc arena/staged_segment.cc arena/tidier.cc arena/wiring.cc
+  connection/agent_anchor.cc connection/agent_link.cc connection/agent_socket.cc
+  connection/agents.cc connection/channel.cc connection/connection.cc
+  connection/daemon_supplier.cc connection/link.cc connection/settings.cc
+  engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/crew.cc engines/stage.cc
+  engines/staged_engine.cc engines/usher.cc fork.cc session.cc shares/manifest.cc variables.cc)
 if(MTIER_HAS_CUDA)
   target_sources(mtier_client PRIVATE arena/gpu_segment.cc arena/pinning.cc engines/cuda_engine.cc)
 else()
   target_sources(mtier_client PRIVATE without_cuda.cc)
 endif()
 target_include_directories(mtier_client PUBLIC include)
-target_link_libraries(mtier_client PUBLIC mtier_common mtier_proto_lite PRIVATE PkgConfig::nghttp2)
+target_link_libraries(mtier_client PUBLIC mtier_wire mtier_proto_lite PRIVATE PkgConfig::nghttp2)
 set_target_properties(mtier_client PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 add_library(mtier SHARED abi/admin.cc abi/blocks.cc abi/edge.cc abi/figures.cc abi/memory.cc

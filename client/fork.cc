@@ -1,10 +1,14 @@
 #include "client/fork.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 
 #include <atomic>
+#include <cerrno>
 #include <map>
+
+#include "common/failure.h"
 
 namespace mtier::client {
 namespace {
@@ -61,6 +65,13 @@ void PrivateFd::CopyToChildren(std::byte* mapping, uint64_t size) const {
   copied = {mapping, size};
   // Inheriting the shared mapping keeps its addresses free for the private one.
   if (mapping != nullptr) madvise(mapping, size, MADV_DOFORK);
+}
+
+PrivateFd NewEventFd(std::string_view action) {
+  const NoFork no_fork;
+  Fd opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!opened) FailErrno(errno, action);
+  return {no_fork, std::move(opened)};
 }
 
 void PrivateFd::Close() {

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <string_view>
 
 #include "common/fd.h"
 
@@ -47,5 +48,8 @@ class PrivateFd {
 
   Fd fd_;
 };
+
+/// For waking a thread that polls. Throws "cannot <action>".
+PrivateFd NewEventFd(std::string_view action);
 
 }  // namespace mtier::client

@@ -46,10 +46,23 @@ void* ViewFromGpu(const Arena::Place& place, int device) {
 Session::Session(const Settings& settings)
     : connection_(settings, {.notice = [this](const auto& trim) { return Answer(trim); },
                              .closed = [this] { arena_.AbandonLost(); }}),
-      supplier_(connection_),
+      agents_({.trim = [this](const auto& bank_ids) { arena_.Trim(bank_ids); },
+               .lost = [this] { DropLost(); }}),
+      supplier_(connection_, agents_),
       arena_(supplier_, sessions_made++, settings.timeout),
       cpu_engine_(CopyPool::DefaultThreads()),
-      cuda_engine_(NewCudaEngine()) {}
+      cuda_engine_(NewCudaEngine()),
+      staged_engine_(StagedEngine::Tuning::FromEnvironment(), cpu_engine_, *cuda_engine_) {}
+
+Session::~Session() {
+  connection_.Silence();
+  agents_.Silence();
+}
+
+void Session::DropLost() {
+  arena_.AbandonLost();
+  tidier_.Wake();
+}
 
 void Session::Retire(std::unique_ptr<Session> session) {
   std::vector<TransferPtr> unfinished = session->arena_.Unfinished();
@@ -88,7 +101,8 @@ void Session::Reserve(Arena::Request request) {
   request.reserve = true;
   const BlockId id = arena_.Allocate(request);
   try {
-    if (request.device != kHost) arena_.Locate(id).segment->Reach(request.device, 0);
+    Segment& segment = *arena_.Locate(id).segment;
+    if (request.device != kHost && segment.addressable()) segment.Reach(request.device, 0);
   } catch (...) {
     Free(id, {});
     throw;
@@ -98,6 +112,7 @@ void Session::Reserve(Arena::Request request) {
 
 void* Session::View(BlockId id, int device) {
   const Arena::Place place = arena_.Locate(id);
+  if (!place.segment->addressable()) FailUnaddressable();
   place.segment->CheckIntact();
   if (device != kHost) return ViewFromGpu(place, device);
   std::byte* start = place.segment->Expose();
@@ -118,7 +133,7 @@ TransferPtr Session::Start(Direction direction, std::span<const mtier_span> span
               .caller_waits = caller_waits,
               .after = Fences(streams)};
   batch.sources = batch.after;
-  return arena_.Submit(device == kHost ? cpu_engine_ : *cuda_engine_, spans, batch);
+  return arena_.Submit(staged_engine_, spans, batch);
 }
 
 }  // namespace mtier::client

@@ -8,6 +8,7 @@
 #include "client/arena/tidier.h"
 #include "client/connection/daemon_supplier.h"
 #include "client/engines/cpu_engine.h"
+#include "client/engines/staged_engine.h"
 
 namespace mtier::client {
 
@@ -15,7 +16,7 @@ namespace mtier::client {
 class Session {
  public:
   explicit Session(const Settings& settings);
-  ~Session() { connection_.Silence(); }
+  ~Session();
 
   /// Destroys it once its transfers have ended, without waiting for that.
   static void Retire(std::unique_ptr<Session> session);
@@ -38,15 +39,18 @@ class Session {
 
  private:
   v1::Report Answer(const std::vector<uint32_t>& trim);
+  void DropLost();
 
   const uint64_t born_ = ForkCount();
   // Destroyed last: the daemon may free a segment as soon as it closes.
   Connection connection_;
+  Agents agents_;
   DaemonSupplier supplier_;
   Arena arena_;
   Tidier tidier_{arena_};
   CpuEngine cpu_engine_;
   std::unique_ptr<Engine> cuda_engine_;
+  StagedEngine staged_engine_;
 };
 
 }  // namespace mtier::client

@@ -19,6 +19,8 @@ class NoEngine final : public Engine {
 
 GpuFacts DescribeGpu(int) { Refuse(); }
 
+void OnGpu(int, const std::function<void()>&) { Refuse(); }
+
 std::unique_ptr<Pinning> Pin(std::byte*, uint64_t, int, Access) { Refuse(); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)

@@ -21,7 +21,8 @@ Mapping::Mapping(int fd, uint64_t size, Access access) : size_(size) {
   data_ = static_cast<std::byte*>(range) + before;
   const int protection = access == Access::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE;
   const int sharing = access == Access::kCopyOnWrite ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
-  if (mmap(data_, size, protection, sharing | MAP_FIXED, fd, 0) == MAP_FAILED) {
+  const int backing = fd == kNoFile ? MAP_ANONYMOUS : 0;
+  if (mmap(data_, size, protection, sharing | backing | MAP_FIXED, fd, 0) == MAP_FAILED) {
     const int error = errno;
     munmap(range, span);
     fail(error);

@@ -15,6 +15,8 @@ uint64_t PageBytes();
 class Mapping {
  public:
   enum class Access { kWritable, kReadOnly, kCopyOnWrite };
+  /// For `fd`: fresh memory instead.
+  static constexpr int kNoFile = -1;
 
   Mapping(int fd, uint64_t size, Access access = Access::kWritable);
   Mapping(const Mapping&) = delete;

@@ -49,8 +49,12 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
                             uint32_t* bank_id) {
   return Guard([&] {
     *Required(block, "block") = kNoBlock;
-    const auto& given = CheckedAllocateOptions(options, MTIER_NO_WAIT | MTIER_FOR_SHARE);
-    const Arena::Request request = {BankText(bank), bytes, CheckedDevice(given.device)};
+    const auto& given =
+        CheckedAllocateOptions(options, MTIER_NO_WAIT | MTIER_FOR_SHARE | MTIER_ADDRESSABLE);
+    const Arena::Request request = {.bank = BankText(bank),
+                                    .size = bytes,
+                                    .device = CheckedDevice(given.device),
+                                    .addressable = (given.flags & MTIER_ADDRESSABLE) != 0};
     Arena& arena = SessionOf(client).arena();
     const bool no_wait = (given.flags & MTIER_NO_WAIT) != 0;
     if ((given.flags & MTIER_FOR_SHARE) == 0) {
@@ -66,6 +70,23 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
   });
 }
 
+mtier_status mtier_allocate_many(mtier_client* client, const char* bank, const uint64_t* sizes,
+                                 size_t count, const mtier_allocate_options* options,
+                                 mtier_block* blocks, uint32_t* bank_ids) {
+  return Guard([&] {
+    const auto wanted = CheckedArray(sizes, count, Blocks::kMaxBlocks, "sizes");
+    if (count > 0) std::fill_n(Required(blocks, "blocks"), count, kNoBlock);
+    for (size_t i = 0; i < count; ++i) {
+      const mtier_status status = mtier_allocate(client, bank, wanted[i], options, &blocks[i],
+                                                 bank_ids != nullptr ? &bank_ids[i] : nullptr);
+      if (status == MTIER_OK) continue;
+      while (i > 0) SessionOf(client).Free(std::exchange(blocks[--i], kNoBlock), {});
+      return status;
+    }
+    return MTIER_OK;
+  });
+}
+
 mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
                         size_t stream_count) {
   return Guard([&] { SessionOf(client).Free(block, CheckedStreams(streams, stream_count)); });
@@ -74,9 +95,11 @@ mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_str
 mtier_status mtier_block_describe(mtier_client* client, mtier_block block, mtier_block_info* info) {
   return Guard([&] {
     const Arena::Place place = SessionOf(client).arena().Locate(block);
+    const uint64_t address =
+        place.segment->addressable() ? place.segment->address() + place.offset : 0;
     Fill(info, {.bank_id = place.bank_id,
                 .bytes = place.size,
-                .address = reinterpret_cast<void*>(place.segment->address() + place.offset),
+                .address = reinterpret_cast<void*>(address),
                 .device = place.segment->device()});
   });
 }

@@ -8,6 +8,8 @@ namespace {
 
 const char* KindName(v1::BankKind kind) {
   if (kind == v1::BANK_KIND_GPU) return "gpu";
+  if (kind == v1::BANK_KIND_DISK) return "disk";
+  if (kind == v1::BANK_KIND_DPU) return "dpu";
   return kind == v1::BANK_KIND_HOST ? "host" : "unknown";
 }
 

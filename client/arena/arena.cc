@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/checksums.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -14,6 +15,8 @@ using namespace std::chrono_literals;
 constexpr uint64_t kGrowthPart = 2;
 constexpr uint64_t kLeastSegment = 16 * kMiB;
 constexpr uint64_t kLargestSegment = kGiB;
+// Each of a disk bank's takes a descriptor, so there they go on growing, by this part.
+constexpr uint64_t kStagedGrowthPart = 16;
 constexpr auto kRefusalHolds = 250ms;
 // About what the smallest lease costs. Waiting that long for a retiring block keeps a program that
 // runs ahead of its transfers from leasing room that it will never need again.
@@ -33,12 +36,9 @@ void CheckSize(uint64_t size) {
        FormatSize(kMaxBytes));
 }
 
-// All but the banks and the preferred size.
-Supplier::Order OrderFor(const Arena::Request& request, Supplier& supplier) {
-  CheckSize(request.size);
-  return {.epoch = supplier.Epoch(),
-          .least_bytes = Blocks::Footprint(request.size),
-          .device = request.device};
+// For a drive's sake, and so that damage to a page is damage to one block.
+uint64_t AlignmentIn(const Supplier::Bank& bank) {
+  return bank.addressable ? Heap::kAlignment : kPageBytes;
 }
 
 }  // namespace
@@ -83,6 +83,10 @@ void Arena::CheckCacheable(const Pool& pool, uint64_t size) const {
        FormatSize(size), Quote(pool.bank.name), FormatSize(limit));
 }
 
+bool Arena::Fits(const Pool& pool, const Request& request) const {
+  return (pool.bank.addressable || !request.addressable) && blocks_.Fits(pool.index, request.size);
+}
+
 BlockId Arena::Cut(const Pool& pool, const Request& request) {
   CheckLimit(pool, request);
   return blocks_.Cut(pool.index, request.reserve ? 0 : request.size, request.size);
@@ -90,18 +94,39 @@ BlockId Arena::Cut(const Pool& pool, const Request& request) {
 
 BlockId Arena::CutCached(const Chain& chain, const Request& request) {
   for (const Pool* pool : chain) {
+    if (request.addressable && !pool->bank.addressable) break;
     if (const BlockId id = Cut(*pool, request)) return id;
     if (request.size < pool->refused_size || Clock::now() >= pool->refused_until) break;
   }
   return kNoBlock;
 }
 
+// The order is for the whole chain, and has no preferred size.
+std::pair<Arena::Chain, Supplier::Order> Arena::PlanOrder(const Request& request) {
+  CheckSize(request.size);
+  const uint64_t epoch = supplier_.Epoch();
+  const Chain chain = FetchChain(request.bank, request.device, epoch);
+  const Lock lock(mutex_);
+  const Pool& first = *chain.front();
+  if (request.addressable && !first.bank.addressable) {
+    Fail(Code::kUnsupported,
+         "bank {} is a disk or dpu bank, so its memory has no addresses. Choose a host or gpu bank",
+         Quote(first.bank.name));
+  }
+  return {chain,
+          {.epoch = epoch,
+           .bank_id = first.bank.id,
+           .overflow_limit = static_cast<uint32_t>(chain.size() - 1),
+           .least_bytes = blocks_.Footprint(first.index, request.size),
+           .device = request.device,
+           .addressable = request.addressable}};
+}
+
 BlockId Arena::Obtain(const Request& request) {
-  Supplier::Order order = OrderFor(request, supplier_);
-  Chain chain = FetchChain(request.bank, request.device, order.epoch);
+  auto [chain, order] = PlanOrder(request);
   if (request.reserve) chain.resize(1);
   const Deadline deadline = Clock::now() + patience_;
-  AwaitRoom({chain.front()}, request.size, Clock::now() + kWaitBeforeLeasing);
+  AwaitRoom({chain.front()}, request, Clock::now() + kWaitBeforeLeasing);
   while (true) {
     {
       const Lock lock(mutex_);
@@ -113,7 +138,7 @@ BlockId Arena::Obtain(const Request& request) {
           request.reserve ? 0 : std::max(PreferredSize(chain), order.least_bytes);
       if (const BlockId id = CutOrLease(chain, order, request)) return id;
     } catch (const Shortage&) {
-      if (!AwaitRoom(chain, request.size, deadline)) throw;
+      if (!AwaitRoom(chain, request, deadline)) throw;
     }
   }
 }
@@ -121,10 +146,15 @@ BlockId Arena::Obtain(const Request& request) {
 uint64_t Arena::PreferredSize(const Chain& chain) {
   const Lock lock(mutex_);
   uint64_t held = 0;
-  for (const Pool* pool : chain) held += blocks_.usage(pool->index).leased_bytes;
+  uint64_t staged = 0;
+  for (const Pool* pool : chain) {
+    held += blocks_.usage(pool->index).leased_bytes;
+    if (!pool->bank.addressable) staged += blocks_.usage(pool->index).leased_bytes;
+  }
   // A segment too large to be cached would be leased anew for each tensor.
   const uint64_t least = std::min({kLeastSegment, limits_.cache, chain.front()->limits.cache});
-  return std::clamp(held / kGrowthPart, least, kLargestSegment);
+  return std::clamp(held / kGrowthPart, least,
+                    std::max(kLargestSegment, staged / kStagedGrowthPart));
 }
 
 // Asks the daemon for the banks ahead of the first whose cache has room. kNoBlock if they are full
@@ -132,9 +162,10 @@ uint64_t Arena::PreferredSize(const Chain& chain) {
 BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Request& request) {
   Lock lock(mutex_);
   Collect(lock);
-  const auto fits = [&](const Pool* pool) { return blocks_.Fits(pool->index, request.size); };
+  const auto fits = [&](const Pool* pool) { return Fits(*pool, request); };
   const auto note_refusals = [&](Chain::const_iterator end) {
     for (auto pool = chain.begin(); pool != end; ++pool) {
+      if (request.addressable && !(*pool)->bank.addressable) continue;
       (*pool)->refused_size = request.size;
       (*pool)->refused_until = Clock::now() + kRefusalHolds;
     }
@@ -142,7 +173,6 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Reque
   const auto cached = std::find_if(chain.begin(), chain.end(), fits);
   if (cached == chain.begin()) return Cut(**cached, request);
   if (request.reserve) CheckCacheable(*chain.front(), order.least_bytes);
-  order.bank_id = chain.front()->bank.id;
   order.overflow_limit = cached - chain.begin() - 1;
   lock.unlock();
 
@@ -150,7 +180,8 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Reque
   try {
     delivery = supplier_.Deliver(order);
   } catch (const Failure& failure) {
-    if (failure.code() != Code::kOutOfMemory) throw;
+    const bool can_do_without = failure.code() == Code::kUnavailable && cached != chain.end();
+    if (failure.code() != Code::kOutOfMemory && !can_do_without) throw;
     lock.lock();
     note_refusals(cached);
     const auto now_cached = std::find_if(chain.begin(), chain.end(), fits);
@@ -187,13 +218,10 @@ Arena::Chain::const_iterator Arena::Granted(Chain::const_iterator begin, Chain::
 }
 
 BlockId Arena::AllocateSolo(const Request& request) {
-  Supplier::Order order = OrderFor(request, supplier_);
-  const Chain chain = FetchChain(request.bank, request.device, order.epoch);
-  Lock lock(mutex_);
-  order.bank_id = chain.front()->bank.id;
-  order.overflow_limit = chain.size() - 1;
-  lock.unlock();
+  auto [chain, order] = PlanOrder(request);
+  order.for_share = true;
   Supplier::Delivery delivery = supplier_.Deliver(order);
+  Lock lock(mutex_, std::defer_lock);
   const Pool* pool = *Granted(chain.begin(), chain.end(), order, delivery, lock);
   return blocks_.AddSolo(pool->index, std::move(delivery.segment), request.size);
 }
@@ -207,11 +235,11 @@ BlockId Arena::AdoptSolo(const Supplier::Bank& bank, std::unique_ptr<Segment> se
 }
 
 // False if asking again can do no better.
-bool Arena::AwaitRoom(const Chain& chain, uint64_t size, Deadline deadline) {
+bool Arena::AwaitRoom(const Chain& chain, const Request& request, Deadline deadline) {
   Lock lock(mutex_);
   const auto has_room = [&] {
     return std::any_of(chain.begin(), chain.end(),
-                       [&](const Pool* pool) { return blocks_.Fits(pool->index, size); });
+                       [&](const Pool* pool) { return Fits(*pool, request); });
   };
   // Blocks retire in any order, so it never waits long for one without looking at the others.
   for (bool waited = false; Clock::now() < deadline; waited = true) {
@@ -271,7 +299,7 @@ Arena::Pool& Arena::PoolOf(const Supplier::Bank& bank) {
   Pool* const earlier = latest == pools_.rend() ? nullptr : &*latest;
   Pool* pool = earlier;
   if (earlier == nullptr || earlier->abandoned) {
-    pool = &pools_.emplace_back(blocks_.AddPool(), limits_.wiring);
+    pool = &pools_.emplace_back(blocks_.AddPool(AlignmentIn(bank)), limits_.wiring);
     if (earlier != nullptr) pool->limits.CopyFrom(earlier->limits);
   }
   pool->bank = bank;

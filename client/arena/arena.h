@@ -34,6 +34,8 @@ class Arena {
     /// Only to lease and keep room: in the bank itself, no more than is asked for, and under a
     /// block whose size is 0.
     bool reserve = false;
+    /// Only from a bank whose blocks have addresses.
+    bool addressable = false;
   };
 
   /// What Free leaves for Tidy to do.
@@ -90,7 +92,7 @@ class Arena {
   /// Gives up the segments of freed solo blocks, and cached ones over a limit. Returns whether
   /// there may be more to give up once some transfer has ended.
   bool Tidy();
-  /// Stops cutting blocks from segments that have gone with the daemon.
+  /// Stops cutting blocks from segments that have gone, with the daemon or an agent.
   void AbandonLost();
   std::vector<TransferPtr> Unfinished();
 
@@ -113,6 +115,8 @@ class Arena {
 
   struct Pool {
     Pool(Blocks::Pool own, Wiring& total) : index(own), limits(&total) {}
+    uint64_t CacheLimit() const { return abandoned ? 0 : limits.cache; }
+
     const Blocks::Pool index;
     Limits limits;
     Supplier::Bank bank;
@@ -136,9 +140,11 @@ class Arena {
   Pool* PoolFor(Lock& lock, Scope scope);
   void CheckLimit(const Pool& pool, const Request& request) const;
   void CheckCacheable(const Pool& pool, uint64_t size) const;
+  bool Fits(const Pool& pool, const Request& request) const;
   BlockId Cut(const Pool& pool, const Request& request);
   BlockId CutCached(const Chain& chain, const Request& request);
   BlockId Obtain(const Request& request);
+  std::pair<Chain, Supplier::Order> PlanOrder(const Request& request);
   uint64_t PreferredSize(const Chain& chain);
   BlockId CutOrLease(const Chain& chain, Supplier::Order order, const Request& request);
   static Chain::const_iterator Granted(Chain::const_iterator begin, Chain::const_iterator end,
@@ -147,10 +153,10 @@ class Arena {
   std::vector<Blocks::Wait> Release(const std::function<bool(const Pool&)>& trim);
   /// Now, or once the retiring blocks are free.
   bool PassesCacheLimit(const Pool& pool) const {
-    return blocks_.usage(pool.index).idle_bytes > pool.limits.cache ||
+    return blocks_.usage(pool.index).idle_bytes > pool.CacheLimit() ||
            blocks_.usage(std::nullopt).idle_bytes > limits_.cache;
   }
-  bool AwaitRoom(const Chain& chain, uint64_t size, Deadline deadline);
+  bool AwaitRoom(const Chain& chain, const Request& request, Deadline deadline);
   void Collect(Lock& lock);
   void Claim(std::span<const mtier_span> spans, Batch& batch);
   void Unclaim(std::span<const mtier_span> spans, const TransferPtr* transfer, Direction direction);

@@ -62,7 +62,7 @@ std::vector<Blocks::Wait> Arena::Release(const std::function<bool(const Pool&)>&
   Collect(lock);
   surplus = blocks_.TakeSpent();
   for (const Pool& pool : pools_) {
-    blocks_.TakeEmpty(pool.index, trim(pool) ? 0 : pool.limits.cache, surplus);
+    blocks_.TakeEmpty(pool.index, trim(pool) ? 0 : pool.CacheLimit(), surplus);
   }
   blocks_.TakeEmpty(std::nullopt, limits_.cache, surplus);
   std::vector<Blocks::Wait> waits = blocks_.Waits();

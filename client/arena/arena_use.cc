@@ -84,7 +84,8 @@ void Arena::Claim(std::span<const mtier_span> spans, Batch& batch) {
     if (block.write && !replaces) Add(batch.sources, block.write);
     if (span.length == 0) continue;
     batch.pieces.push_back({block.held->segment.get(), blocks_.Offset(span.block) + span.offset,
-                            static_cast<std::byte*>(span.pointer), span.length});
+                            static_cast<std::byte*>(span.pointer), span.length,
+                            span.offset + span.length == block.size});
   }
   for (const mtier_span& span : spans) blocks_.Find(span.block).claimed = true;
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "common/sizes.h"
-
 namespace mtier::client {
 namespace {
 
@@ -21,8 +19,9 @@ bool Pending(const TransferPtr& transfer) { return transfer && !transfer->ended(
 // No owner is 0, so no id is.
 Blocks::Blocks(uint64_t owner) : owner_(owner % kOwners + 1) {}
 
-uint64_t Blocks::Footprint(uint64_t size) {
-  return RoundUp(std::max<uint64_t>(size, 1), Heap::kAlignment);
+uint64_t Blocks::Footprint(Pool pool, uint64_t size) const {
+  const uint64_t mask = alignments_[pool] - 1;
+  return (std::max<uint64_t>(size, 1) + mask) & ~mask;
 }
 
 Heap::Index Blocks::IndexOf(BlockId id) { return id % (uint64_t{1} << kIndexBits); }
@@ -32,7 +31,8 @@ BlockId Blocks::IdOf(Heap::Index index) const {
   return owner_ << kOwnerShift | serial << kIndexBits | index;
 }
 
-Blocks::Pool Blocks::AddPool() {
+Blocks::Pool Blocks::AddPool(uint64_t alignment) {
+  alignments_.push_back(alignment);
   usage_.emplace_back();
   return heap_.AddPool();
 }
@@ -56,7 +56,7 @@ void Blocks::AddSegment(Pool pool, std::unique_ptr<Segment> segment) {
 }
 
 BlockId Blocks::AddSolo(Pool pool, std::unique_ptr<Segment> segment, uint64_t size) {
-  const uint64_t room = Footprint(segment->size());
+  const uint64_t room = Footprint(pool, segment->size());
   const Heap::Index index = heap_.AddRange(pool, room);
   return Occupy(index, held_[index] = {std::move(segment), pool, true}, size, room);
 }
@@ -102,17 +102,17 @@ bool Blocks::HasLost(Pool pool) const {
 }
 
 bool Blocks::Fits(Pool pool, uint64_t size) const {
-  return heap_.Find(pool, Footprint(size)) != Heap::kNone;
+  return heap_.Find(pool, Footprint(pool, size)) != Heap::kNone;
 }
 
 BlockId Blocks::Cut(Pool pool, uint64_t size, uint64_t room) {
-  const Heap::Index index = heap_.Find(pool, Footprint(room));
+  const Heap::Index index = heap_.Find(pool, Footprint(pool, room));
   if (index == Heap::kNone) return kNoBlock;
   if (count_ >= kMaxBlocks) {
     Fail(Code::kOutOfMemory, "this client is at the limit of {} blocks. Free some, or use larger",
          kMaxBlocks);
   }
-  return Occupy(index, held_.find(heap_.range(index))->second, size, Footprint(room));
+  return Occupy(index, held_.find(heap_.range(index))->second, size, Footprint(pool, room));
 }
 
 BlockId Blocks::Occupy(Heap::Index index, Held& held, uint64_t size, uint64_t room) {
@@ -136,6 +136,7 @@ BlockId Blocks::Occupy(Heap::Index index, Held& held, uint64_t size, uint64_t ro
 // The block is no longer counted in its segment.
 void Blocks::Vacate(Heap::Index index) {
   Held& held = *blocks_[index].held;
+  held.segment->Forget(heap_.offset(index), blocks_[index].size);
   heap_.Free(index);
   --count_;
   if (!held.empty()) return;

@@ -65,7 +65,8 @@ class Blocks {
   /// Ids of other tables are refused unless their `owner` agrees in its low bits.
   explicit Blocks(uint64_t owner);
 
-  Pool AddPool();
+  /// Its blocks start at multiples of `alignment`, a power of two from Heap::kAlignment up.
+  Pool AddPool(uint64_t alignment);
   void AddSegment(Pool pool, std::unique_ptr<Segment> segment);
   /// Makes the whole segment one block.
   BlockId AddSolo(Pool pool, std::unique_ptr<Segment> segment, uint64_t size);
@@ -104,7 +105,7 @@ class Blocks {
   /// Every transfer and fence, of live blocks too, that is not known to have ended.
   std::vector<TransferPtr> Unfinished() const;
 
-  static uint64_t Footprint(uint64_t size);
+  uint64_t Footprint(Pool pool, uint64_t size) const;
 
  private:
   struct Retiring {
@@ -124,6 +125,7 @@ class Blocks {
   Heap heap_;
   std::vector<Block> blocks_;         // by the heap's index
   std::map<Heap::Index, Held> held_;  // by its range
+  std::vector<uint64_t> alignments_;  // by pool, as is the next
   std::vector<Usage> usage_;
   Usage total_;
   Segments spent_;

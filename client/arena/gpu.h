@@ -1,6 +1,7 @@
 // All that the arena asks of CUDA. In a build without it, each function throws Failure.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +19,9 @@ struct GpuFacts {
 };
 
 GpuFacts DescribeGpu(int device);
+
+/// Runs `action` with the device's context current.
+void OnGpu(int device, const std::function<void()>& action);
 
 /// Host memory that every GPU can copy to and from directly. Not thread-safe.
 class Pinning {

@@ -203,6 +203,11 @@ std::optional<uint32_t> NearestNode(int device) {
 
 }  // namespace
 
+void OnGpu(int device, const std::function<void()>& action) {
+  const cuda::DeviceScope scope(device);
+  action();
+}
+
 GpuFacts DescribeGpu(int device) {
   GpuFacts facts = {cuda::DeviceUuid(device), NearestNode(device)};
   std::array<char, 256> name{};

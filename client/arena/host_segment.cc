@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <cstring>
 #include <mutex>
 
 #include "client/arena/gpu.h"
@@ -38,13 +37,6 @@ class HostSegment : public Segment {
     if (!pinning_ && pinnable_ && wiring().Take(size())) PinFor(device);
     if (pinning_) return pinning_->Reach(device, offset);
     return {address() + offset, size() - offset, true};
-  }
-
-  void CopyWithHost(Direction direction, uint64_t offset, std::byte* pointer,
-                    uint64_t length) final {
-    std::byte* own = host() + offset;
-    const bool write = direction == Direction::kWrite;
-    std::memcpy(write ? own : pointer, write ? pointer : own, length);
   }
 
  protected:

@@ -27,6 +27,12 @@ class Lease {
        "that must outlive the daemon");
 }
 
+[[noreturn]] inline void FailUnaddressable() {
+  Fail(Code::kInvalidArgument,
+       "the data is in a disk or dpu bank, where it has no address to view. Copy it out instead, "
+       "or keep it in a host or gpu bank");
+}
+
 /// Bytes that one copy may cover.
 struct Extent {
   uint64_t address = 0;
@@ -46,6 +52,8 @@ class Segment {
   uint64_t size() const { return size_; }
   bool read_only() const { return access_ == Access::kReadOnly; }
   const std::shared_ptr<Lease>& lease() const { return lease_; }
+  /// If not, it is a StagedSegment.
+  bool addressable() const { return address_ != 0; }
   /// Where it is mapped, and whose address that is.
   uint64_t address() const { return address_; }
   int device() const { return device_; }
@@ -55,12 +63,18 @@ class Segment {
   }
 
   /// How a GPU reaches the bytes from `offset` on. The first call for each may be slow.
-  virtual Extent Reach(int device, uint64_t offset) = 0;
-  /// Copies to or from host memory, and returns when that is done.
-  virtual void CopyWithHost(Direction direction, uint64_t offset, std::byte* pointer,
-                            uint64_t length) = 0;
+  virtual Extent Reach(int /*device*/, uint64_t /*offset*/) { FailUnaddressable(); }
+  /// For a GPU's memory: copies to or from the host's, and returns when that is done.
+  virtual void CopyWithHost(Direction, uint64_t /*offset*/, std::byte*, uint64_t /*length*/) {
+    FailUnaddressable();
+  }
   /// Where the program itself may use it with the CPU; null if nowhere.
   virtual std::byte* Expose() { return nullptr; }
+
+  /// The block there has gone, and its bytes no longer matter. Quick.
+  virtual void Forget(uint64_t /*offset*/, uint64_t /*length*/) {}
+  /// Completes it as a share, once its writes have ended. May be slow.
+  virtual void Seal() {}
 
   /// Before any use: what its pinned bytes count against. That must outlive it.
   void ChargeTo(Wiring& wiring) { wiring_ = &wiring; }
@@ -68,8 +82,8 @@ class Segment {
   /// Empty unless the memory goes with the daemon. What is copied after that is undefined, so an
   /// engine asks both before and after.
   const DaemonWatch& watch() const { return watch_; }
-  bool Lost() const { return watch_ && !watch_(); }
-  void CheckIntact() const {
+  virtual bool Lost() const { return watch_ && !watch_(); }
+  virtual void CheckIntact() const {
     if (Lost()) FailLost();
   }
 

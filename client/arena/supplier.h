@@ -18,6 +18,7 @@ class Supplier {
     uint32_t id = 0;
     int kind = 0;
     std::string name;
+    bool addressable = true;
   };
 
   struct Order {
@@ -27,6 +28,8 @@ class Supplier {
     uint64_t least_bytes = 0;
     uint64_t preferred_bytes = 0;
     int device = kHost;
+    bool addressable = false;  // banks that are not are passed over
+    bool for_share = false;
   };
 
   struct Delivery {

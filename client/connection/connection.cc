@@ -4,9 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <array>
-#include <cerrno>
 
-#include "common/failure.h"
 #include "common/threads.h"
 
 namespace mtier::client {
@@ -22,12 +20,7 @@ Connection::Current Connection::Get() {
   if (current_.link) current_.link->Drain();
   if (current_.link && current_.link->open()) return current_;
 
-  if (!wake_) {
-    const NoFork no_fork;
-    Fd opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!opened) FailErrno(errno, "connect to mtierd");
-    wake_ = PrivateFd(no_fork, std::move(opened));
-  }
+  if (!wake_) wake_ = NewEventFd("connect to mtierd");
   auto link = std::make_shared<Link>(settings_, [this] { Wake(); });
   if (!thread_.joinable()) thread_ = StartThread("mtier-link", [this] { Listen(); });
   // Bank names mean something on one daemon only, so never wander to another.

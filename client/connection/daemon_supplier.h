@@ -1,14 +1,16 @@
 #pragma once
 
 #include "client/arena/supplier.h"
+#include "client/connection/agents.h"
 #include "client/connection/connection.h"
 
 namespace mtier::client {
 
-/// Gets segments from the daemon, leased or a share's, and maps them.
+/// Gets segments from the daemon, leased or a share's, and opens them.
 class DaemonSupplier final : public Supplier {
  public:
-  explicit DaemonSupplier(Connection& connection) : connection_(connection) {}
+  DaemonSupplier(Connection& connection, Agents& agents)
+      : connection_(connection), agents_(agents) {}
 
   uint64_t Epoch() override { return connection_.Get().epoch; }
   std::vector<Bank> FindBank(std::string_view text, int device) override;
@@ -28,6 +30,7 @@ class DaemonSupplier final : public Supplier {
 
  private:
   Connection& connection_;
+  Agents& agents_;
 };
 
 }  // namespace mtier::client

@@ -20,8 +20,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kMaxIdleChannels = 4;
-// A lease is given a second more for each of these, which the daemon must fault.
-constexpr uint64_t kSlowestFaulting = 128 * kMiB;
+// A call is given a second more for each of these that the daemon must fault, or flush to a drive.
+constexpr uint64_t kSlowestPreparing = 128 * kMiB;
+constexpr auto kAskAgainPause = 100ms;
 constexpr auto kBacklogPause = 5ms;
 
 // Empty if nothing listens there.
@@ -207,8 +208,16 @@ void Link::CancelCalls() {
 }
 
 void Link::Call(std::string_view method, const google::protobuf::MessageLite& request,
-                google::protobuf::MessageLite& response, Deadline deadline) {
-  const Channel::Reply reply = Exchange(method, request.SerializeAsString(), deadline);
+                google::protobuf::MessageLite& response, uint64_t bytes) {
+  const std::string encoded = request.SerializeAsString();
+  const auto patience = timeout_ + bytes / kSlowestPreparing * 1s;
+  const Deadline last_try = Clock::now() + std::chrono::milliseconds(kMaxGraceMs);
+  Channel::Reply reply = Exchange(method, encoded, Clock::now() + patience);
+  while (CodeFromWire(reply.status) == Code::kNotYet) {
+    if (Clock::now() >= last_try) throw Failure(Code::kUnavailable, reply.text);
+    std::this_thread::sleep_for(kAskAgainPause);
+    reply = Exchange(method, encoded, Clock::now() + patience);
+  }
   if (reply.status != 0) {
     // A daemon that is stopping, or its successor, would give a reason that misleads.
     Drain();
@@ -225,12 +234,11 @@ PrivateFd Link::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
                         const google::protobuf::MessageLite& request,
                         google::protobuf::MessageLite& response) {
   RetryReleases();
-  const Deadline deadline = Clock::now() + timeout_ + bytes / kSlowestFaulting * 1s;
   std::unique_lock lock(mutex_);
   awaited_[lease];
   lock.unlock();
   try {
-    Call(method, request, response, deadline);
+    Call(method, request, response, bytes);
     Drain();  // the descriptor was sent before the reply
   } catch (const Failure& failure) {
     lock.lock();

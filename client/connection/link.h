@@ -38,10 +38,13 @@ class Link {
   std::optional<v1::Notice> TakeNotice();
   void Report(const v1::Report& report);
 
+  /// The daemon is given longer if it has to prepare `bytes`, and is asked again for as long as it
+  /// expects an agent back.
   template <typename Response>
-  Response Call(std::string_view method, const google::protobuf::MessageLite& request) {
+  Response Call(std::string_view method, const google::protobuf::MessageLite& request,
+                uint64_t bytes = 0) {
     Response response;
-    Call(method, request, response, Clock::now() + timeout_);
+    Call(method, request, response, bytes);
     return response;
   }
 
@@ -62,7 +65,7 @@ class Link {
  private:
   void Greet(const Settings& settings, Deadline deadline);
   void Call(std::string_view method, const google::protobuf::MessageLite& request,
-            google::protobuf::MessageLite& response, Deadline deadline);
+            google::protobuf::MessageLite& response, uint64_t bytes);
   Channel::Reply Exchange(std::string_view method, std::string_view request, Deadline deadline);
   Channel::Reply ExchangeOn(std::unique_ptr<Channel> channel, std::string_view method,
                             std::string_view request, Deadline deadline);

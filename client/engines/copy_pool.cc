@@ -6,13 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 
+#include "client/variables.h"
 #include "common/clock.h"
 #include "common/failure.h"
 #include "common/sizes.h"
-#include "common/text.h"
 #include "common/threads.h"
 
 namespace mtier::client {
@@ -115,16 +114,8 @@ class CopyPool::Job {
 };
 
 unsigned CopyPool::DefaultThreads() {
-  const std::string variable = Environment("MTIER_COPY_THREADS");
-  const std::string_view text = Trim(variable);
-  if (text.empty()) return std::min(UsableCpus(), kDefaultMostThreads);
-  unsigned threads = 0;
-  if (std::from_chars(text.begin(), text.end(), threads).ptr != text.end() || threads < 1 ||
-      threads > kMostThreads) {
-    Fail(Code::kInvalidArgument, "MTIER_COPY_THREADS is {}. Give a number from 1 to {}",
-         Quote(text), kMostThreads);
-  }
-  return threads;
+  return CountVariable("MTIER_COPY_THREADS", std::min(UsableCpus(), kDefaultMostThreads),
+                       kMostThreads);
 }
 
 CopyPool::~CopyPool() {

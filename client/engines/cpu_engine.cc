@@ -25,31 +25,6 @@ void CheckStart(const Batch& batch) {
 
 }  // namespace
 
-class CpuEngine::HostTransfer final : public Transfer {
- public:
-  bool Await(Deadline deadline) override {
-    if (ended() || Clock::now() >= deadline) return ended();
-    std::unique_lock lock(mutex_);
-    return changed_.wait_until(lock, deadline, [this] { return ended(); });
-  }
-
-  // A stream could wait for the host only in a host function or on a value, and both can deadlock.
-  void Precede(const Stream&) override { Await(Deadline::max()); }
-
-  /// `error` may be null.
-  void End(const std::exception* error) {
-    const std::lock_guard lock(mutex_);
-    if (const auto* failure = dynamic_cast<const Failure*>(error)) MarkFailed(*failure);
-    if (error != nullptr) MarkFailed(Failure(Code::kInternal, error->what()));
-    MarkEnded();
-    changed_.notify_all();
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-};
-
 CpuEngine::~CpuEngine() {
   {
     const std::lock_guard lock(mutex_);
@@ -70,7 +45,8 @@ TransferPtr CpuEngine::Submit(Batch& batch) {
     return nullptr;
   } catch (const Failure& failure) {
     auto failed = std::make_shared<HostTransfer>();
-    failed->End(&failure);
+    failed->Spoil(failure);
+    failed->End();
     return failed;
   }
 }
@@ -79,10 +55,7 @@ TransferPtr CpuEngine::Enqueue(Batch& batch) {
   auto transfer = std::make_shared<HostTransfer>();
   {
     const std::lock_guard lock(mutex_);
-    if (queue_.size() >= kMaxQueued) {
-      Fail(Code::kOutOfMemory, "{} transfers are queued, which is the limit. Wait for some first",
-           kMaxQueued);
-    }
+    CheckQueueRoom(queue_.size());
     if (!worker_.joinable()) worker_ = StartThread("mtier-transfer", [this] { Work(); });
     queue_.push_back({std::move(batch), transfer});
   }
@@ -102,10 +75,10 @@ void CpuEngine::Work() {
     try {
       CheckStart(job.batch);
       Copy(job.batch);
-      job.transfer->End(nullptr);
     } catch (const std::exception& error) {
-      job.transfer->End(&error);
+      job.transfer->Spoil(error);
     }
+    job.transfer->End();
   }
 }
 

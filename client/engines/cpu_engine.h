@@ -9,20 +9,18 @@
 
 #include "client/engines/copy_pool.h"
 #include "client/engines/engine.h"
+#include "client/engines/host_transfer.h"
 
 namespace mtier::client {
 
 class CpuEngine final : public Engine {
  public:
-  static constexpr size_t kMaxQueued = size_t{1} << 20;
-
   explicit CpuEngine(unsigned threads) : pool_(threads) {}
   ~CpuEngine() override;
 
   TransferPtr Submit(Batch& batch) override;
 
  private:
-  class HostTransfer;
   struct Job {
     Batch batch;
     std::shared_ptr<HostTransfer> transfer;

@@ -15,6 +15,7 @@ struct Piece {
   uint64_t offset = 0;
   std::byte* pointer = nullptr;
   uint64_t length = 0;  // not 0
+  bool ends_block = false;
 };
 
 struct Batch {
@@ -37,6 +38,14 @@ struct Batch {
     }
   }
 };
+
+/// Throws if an engine that has this many unfinished transfers can take no more.
+inline void CheckQueueRoom(size_t queued) {
+  constexpr size_t kMaxQueued = size_t{1} << 20;
+  if (queued < kMaxQueued) return;
+  Fail(Code::kOutOfMemory, "{} transfers are queued, which is the limit. Wait for some first",
+       kMaxQueued);
+}
 
 /// Thread-safe. Destroy it only when its transfers have ended.
 class Engine {

@@ -31,7 +31,7 @@ typedef enum mtier_status {
   /* This build, driver, GPU or daemon cannot do what was asked. */
   MTIER_UNSUPPORTED = 9,
   MTIER_INTERNAL = 13,
-  /* No daemon answers. */
+  /* No daemon answers, or an agent has not for its grace period. */
   MTIER_UNAVAILABLE = 14,
   MTIER_DATA_LOSS = 15,
   /* Only where MTIER_NO_WAIT was given. */
@@ -91,6 +91,9 @@ typedef uint64_t mtier_block;
 /* The block is to become a share, and gets a segment of its own. Like an attached share's, it
  * counts only towards wired_bytes and the wired limit. */
 #define MTIER_FOR_SHARE 0x2U
+/* The block must have an address, so disk and dpu banks are passed over. Naming one gives
+ * MTIER_UNSUPPORTED. */
+#define MTIER_ADDRESSABLE 0x4U
 
 typedef struct mtier_allocate_options {
   uint32_t size;
@@ -109,6 +112,11 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
                             const mtier_allocate_options* options, mtier_block* block,
                             uint32_t* bank_id);
 
+/* A block for each of `count` sizes, or on failure none. `bank_ids` may be NULL. */
+mtier_status mtier_allocate_many(mtier_client* client, const char* bank, const uint64_t* sizes,
+                                 size_t count, const mtier_allocate_options* options,
+                                 mtier_block* blocks, uint32_t* bank_ids);
+
 /* Waits for no transfer. The memory is used again only after the block's transfers, and after the
  * work now on each of `streams`: name those whose kernels use a view of the block. On failure the
  * block stays. */
@@ -119,7 +127,7 @@ typedef struct mtier_block_info {
   uint32_t size;
   uint32_t bank_id;
   uint64_t bytes;
-  /* Valid in this process. To use it yourself, call mtier_block_view. */
+  /* Valid in this process; NULL in a disk or dpu bank. To use it, call mtier_block_view. */
   void* address;
   /* Whose address that is: the bank's GPU if this process sees it, else the GPU that mapped it. */
   int32_t device;
@@ -242,7 +250,11 @@ typedef struct mtier_transfer_options {
  *
  * With `transfer` NULL the call returns when the copies are done. Otherwise it returns at once,
  * and the memory at the pointers must stay, unchanged by others, until the transfer has ended. (A
- * GPU's transfer does wait in the call for an unfinished host transfer of the same block.)
+ * GPU's transfer to or from a host or gpu bank does wait in the call for an unfinished one of the
+ * same blocks that the host carries out: one of host memory, or one with a disk or dpu block.)
+ *
+ * Data in a disk or dpu bank is checked as it is read, and damage gives MTIER_DATA_LOSS. After a
+ * failed read, what is at the pointers is undefined.
  *
  * A failed call leaves nothing under way. After a write has failed, reading its blocks or writing
  * part of one gives MTIER_DATA_LOSS, until one span writes the whole block again. */
@@ -257,8 +269,8 @@ mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t co
  * transfer is still under way. A time-out of 0 only looks. */
 mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us);
 
-/* Work put on `stream` from now on follows the transfer. For a GPU's transfer the host does not
- * wait; for one of host memory it does. */
+/* Work put on `stream` from now on follows the transfer. The host waits here, unless the transfer
+ * is a GPU's and all its blocks have addresses. */
 mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream* stream);
 
 /* Frees the handle. The transfer goes on. */
@@ -271,6 +283,10 @@ void mtier_transfer_release(mtier_transfer* transfer);
  *
  * A name is 1 to 255 bytes of UTF-8, with no control character and no slash. Each user has its own;
  * another's share is "USER/NAME", with a user's name or uid. */
+
+/* In a disk or dpu bank, damage spoils this many bytes, aligned. Tensors that start at multiples
+ * of it can only be lost one by one. */
+#define MTIER_PAGE_BYTES 4096
 
 /* Elements with no gaps. Tied tensors have the same offset. */
 typedef struct mtier_tensor {
@@ -335,8 +351,8 @@ typedef struct mtier_share_info {
 
 typedef struct mtier_share {
   uint32_t size;
-  /* Holds this version until it is freed. It can be read and viewed, and not written. Writing a
-   * host view changes that view alone; a GPU's view must not be written. */
+  /* Holds this version until it is freed. It can be read, viewed if it has an address, and not
+   * written. Writing a host view changes that view alone; a GPU's view must not be written. */
   mtier_block block;
   const mtier_share_info* info;
   /* Checked: every tensor lies in the block, going by its item_bytes. Its dtype is only the
@@ -392,8 +408,8 @@ typedef struct mtier_bank_info {
   uint32_t size;
   uint32_t id;
   const char* name;
-  const char* kind;   /* "gpu", "host" */
-  const char* state;  /* "ready" */
+  const char* kind;   /* "gpu", "host", "disk", "dpu" */
+  const char* state;  /* "ready", "offline" */
   const char* detail; /* What it runs on, in words. */
   uint64_t capacity_bytes;
   uint64_t leased_bytes;

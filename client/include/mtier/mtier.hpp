@@ -62,6 +62,11 @@ class Client {
     return before;
   }
 
+  /// Never overflows to a disk or dpu bank, so that it can be viewed.
+  Block AllocateAddressable(uint64_t bytes, const BankRef& bank = {}, int device = kHost) {
+    return Allocate(bytes, bank, OptionsFor(device, MTIER_ADDRESSABLE));
+  }
+
   /// A block to write and then publish.
   Block AllocateForShare(uint64_t bytes, const BankRef& bank = {}, int device = kHost) {
     return Allocate(bytes, bank, OptionsFor(device, MTIER_FOR_SHARE));

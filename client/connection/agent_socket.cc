@@ -1,0 +1,43 @@
+#include "client/connection/agent_socket.h"
+
+#include "common/wire/greeting.h"
+
+namespace mtier::client {
+namespace {
+
+// Short, so that a network that has come back is found soon. It allows for one lost packet.
+constexpr wire::Patience kConnectPatience(1500);
+
+PrivateFd NewPrivateSocket(const wire::Address& address) {
+  const NoFork no_fork;
+  return {no_fork, wire::NewSocket(address)};
+}
+
+}  // namespace
+
+AgentSocket::AgentSocket(const wire::Address& address, wire::Patience patience)
+    : address_(address),
+      patience_(patience),
+      socket_(NewPrivateSocket(address)),
+      tcp_(socket_.get(), patience) {}
+
+v1::AgentWelcome AgentSocket::Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch,
+                                   bool over_ucx) {
+  wire::Connect(socket_.get(), address_, kConnectPatience);
+  wire::KeepAlive(socket_.get(), patience_);
+  v1::AgentHello hello;
+  hello.set_role(role);
+  hello.set_holder_id(ticket.holder_id());
+  hello.set_epoch(epoch);
+  if (over_ucx) {
+    ucx_ = wire::OpenUcxWire(socket_.get(), patience_);
+    hello.set_ucx_address(ucx_->address());
+  }
+  v1::AgentWelcome welcome = wire::Greet(tcp_, ticket.holder_key(), std::move(hello));
+  if (over_ucx) ucx_->Connect(welcome.ucx_address(), welcome.ucx_tag());
+  return welcome;
+}
+
+void AgentSocket::Break() const { shutdown(socket_.get(), SHUT_RDWR); }
+
+}  // namespace mtier::client
