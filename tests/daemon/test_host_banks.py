@@ -62,7 +62,7 @@ def await_reserve(client, size, bank=0):
 
 
 def test_the_default_bank_is_a_quarter_of_what_the_daemon_may_use(start_daemon, wire, cgroup):
-    (bank,) = wire(start_daemon(prefix=cgroup.prefix)).call("ListBanks").banks
+    bank = wire(start_daemon(prefix=cgroup.prefix)).bank()
     assert (bank.name, bank.capacity_bytes) == ("host", 64 * MIB)
 
 

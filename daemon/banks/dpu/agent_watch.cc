@@ -126,7 +126,7 @@ void AgentWatch::Run() {
     if (!running_) return;
     contact_.reset();
     if (!problem) contact_ = {connection_->address(), connection_->welcome()};
-    std::vector<std::string> news;
+    std::vector<std::optional<News>> news;
     for (const auto& [name, reply] : survey) news.push_back(Record(name, reply));
     if (problem) {
       for (const auto& [name, followed] : followed_) news.push_back(RecordProblem(name, *problem));
@@ -136,8 +136,8 @@ void AgentWatch::Run() {
     changed_.notify_all();
     lock.unlock();
 
-    for (const std::string& line : news) {
-      if (!line.empty()) spdlog::log(problem ? spdlog::level::warn : spdlog::level::info, line);
+    for (const std::optional<News>& item : news) {
+      if (item) spdlog::log(item->good ? spdlog::level::info : spdlog::level::warn, item->text);
     }
     Sleep(problem ? std::optional(began + pause) : std::nullopt);
     pause = problem ? std::min(2 * pause, kLongestPause) : kShortestPause;
@@ -215,7 +215,8 @@ void AgentWatch::Sleep(std::optional<Deadline> until) const {
   poll(events.data(), events.size(), until ? MillisecondsUntil(*until) : -1);
 }
 
-std::string AgentWatch::Record(const std::string& remote_bank, const v1::AgentReply& reply) {
+std::optional<AgentWatch::News> AgentWatch::Record(const std::string& remote_bank,
+                                                   const v1::AgentReply& reply) {
   if (reply.has_refusal()) {
     return RecordProblem(
         remote_bank, {CodeFromWire(reply.refusal().code()), Printable(reply.refusal().message())});
@@ -231,15 +232,18 @@ std::string AgentWatch::Record(const std::string& remote_bank, const v1::AgentRe
                     followed.sighting.welcome.boot_id() != contact_->welcome.boot_id();
   followed = {{*contact_, ""}};
   std::ranges::copy_if(banks, std::back_inserter(followed.sighting.chain), IsServed);
-  return news ? Subject(where_, remote_bank) + " is ready" : "";
+  if (!news) return std::nullopt;
+  return News{true, Subject(where_, remote_bank) + " is ready"};
 }
 
-std::string AgentWatch::RecordProblem(const std::string& remote_bank, const Failure& problem) {
+std::optional<AgentWatch::News> AgentWatch::RecordProblem(const std::string& remote_bank,
+                                                          const Failure& problem) {
   Followed& followed = followed_.at(remote_bank);
   if (followed.sighting.ready()) followed.lost_at = Clock::now();
   followed.sighting.problem = problem.what();
-  if (std::exchange(followed.logged, problem.code()) == problem.code()) return "";
-  return fmt::format("{} is offline: {}", Subject(where_, remote_bank), problem.what());
+  if (std::exchange(followed.logged, problem.code()) == problem.code()) return std::nullopt;
+  return News{false,
+              fmt::format("{} is offline: {}", Subject(where_, remote_bank), problem.what())};
 }
 
 }  // namespace mtier::daemon

@@ -72,6 +72,10 @@ class AgentWatch {
     /// The kind of the problem last logged. Its words may change with each dial.
     std::optional<Code> logged;
   };
+  struct News {
+    bool good = false;
+    std::string text;
+  };
   /// For each bank followed, the reply to a find_bank.
   using Survey = std::map<std::string, v1::AgentReply>;
 
@@ -83,9 +87,9 @@ class AgentWatch {
   void SetConnection(std::unique_ptr<AgentConnection> connection);
   void Sleep(std::optional<Deadline> until) const;
 
-  // Entered with the lock held. Each returns a line for the log, or "".
-  std::string Record(const std::string& remote_bank, const v1::AgentReply& reply);
-  std::string RecordProblem(const std::string& remote_bank, const Failure& problem);
+  // Entered with the lock held. The log may block, so it is left to the caller.
+  std::optional<News> Record(const std::string& remote_bank, const v1::AgentReply& reply);
+  std::optional<News> RecordProblem(const std::string& remote_bank, const Failure& problem);
 
   const wire::HostPort where_;
   const std::string token_;

@@ -1,0 +1,185 @@
+"""Shares that live at an agent."""
+
+import os
+import pwd
+
+import pytest
+
+from tests.agent.support import RAM
+from tests.daemon.test_policy import ADMINS, ALICE, BOB, OPEN, TEAM
+from tests.daemon.wire import MEMFD, SCRATCH, Code, refused
+from tests.dpu.support import HOST, PAGE, read, ticket_of
+from tests.harness import MIB, until
+
+
+@pytest.fixture
+def other(agent, start_daemon, connect):
+    """A client of a second node, where the agent is bank 1."""
+    return connect(start_daemon(HOST, agent.bank_spec("far")))
+
+
+def test_a_share_crosses_to_another_node(agent, client, other):
+    manifest = os.urandom(3 * MIB)
+    share = client.push(agent, "w", b"over", size=MIB, manifest=manifest)
+    assert (share.name, share.bank_id, share.bank, share.size_bytes) == ("w", 0, "dpu", MIB)
+    client.close()
+    attached = other.attach(1, "w")
+    assert (attached.share.bank_id, attached.share.bank, attached.share.readers) == (1, "far", 1)
+    assert (attached.segment.bank_id, attached.segment.size_bytes) == (1, MIB)
+    assert attached.manifest == manifest
+    assert read(agent, ticket_of(attached.segment)) == b"over"
+    assert other.shares() == other.shares("w") == {"w": attached.share}
+    assert other.shares("x") == {}
+
+
+def test_shares_count_against_every_nodes_size(agent, start_daemon, connect, other):
+    client = connect(start_daemon(agent.bank_spec(size="16MiB")))
+    client.push(agent, "w", size=12 * MIB)
+    client.await_leased(12 * MIB)
+    assert (client.bank().available_bytes, other.bank(1).leased_bytes) == (4 * MIB, 12 * MIB)
+    with refused(Code.RESOURCE_EXHAUSTED, "shares hold 12.0 MiB"):
+        client.lease(1, 5 * MIB)
+    other.unpublish("w")
+    client.lease(1, 16 * MIB)
+
+
+def test_publishing_may_be_repeated_and_a_refusal_keeps_the_lease(agent, client, other):
+    share = client.push(agent, "w")
+    assert client.call("Publish", lease_id=SCRATCH, name=b"w").share == share
+    with refused(Code.INVALID_ARGUMENT, "no lease"):
+        client.call("Publish", lease_id=SCRATCH, name=b"x")
+    with refused(Code.ALREADY_EXISTS, '"w"'):
+        other.push(agent, "w", b"second", bank_id=1)
+    with refused(Code.INVALID_ARGUMENT, "slash"):
+        other.call("Publish", lease_id=SCRATCH, name=b"a/b")
+    other.call("Publish", lease_id=SCRATCH, name=b"x")
+    assert (client.pull(agent, 1, "w"), client.pull(agent, 2, "x")) == (b"data", b"second")
+
+
+def test_a_hold_keeps_its_version_until_release_or_death(agent, client, other, wire):
+    client.push(agent, "w", b"old", size=MIB)
+    assert other.pull(agent, 1, "w") == b"old"
+    client.push(agent, "w", b"new", size=2 * MIB, replace=True)
+    assert (other.pull(agent, 1, "w"), other.pull(agent, 2, "w")) == (b"old", b"new")
+    client.unpublish("w")
+    with refused(Code.NOT_FOUND, 'no share "w"'):
+        other.attach(3, "w")
+    with refused(Code.NOT_FOUND, 'no share "w"'):
+        other.unpublish("w")
+    assert wire(agent).bank().leased_bytes == 3 * MIB
+    other.release(1)
+    wire(agent).await_leased(2 * MIB)
+    other.close()
+    wire(agent).await_leased(0)
+
+
+def test_an_id_names_one_thing(agent, other):
+    other.push(agent, "w", bank_id=1)
+    other.publish("near")
+    other.attach(1, "w")
+    other.read(2, "near")
+    other.lease(3, PAGE)
+    with refused(Code.INVALID_ARGUMENT, "is a hold"):
+        other.lease(1, PAGE)
+    for lease, name in [(1, "near"), (2, "w"), (3, "w"), (0, "w")]:
+        with refused(Code.INVALID_ARGUMENT, "Choose another"):
+            other.attach(lease, name)
+    with refused(Code.FAILED_PRECONDITION, "HANDLE_TYPE_TICKET"):
+        other.attach(4, "w", accepted_handles=[MEMFD])
+
+
+def test_a_transient_share_ends_with_its_last_holder(agent, client, other):
+    assert not client.push(agent, "w", transient=True).keep
+    other.attach(1, "w")
+    client.close()
+    assert list(other.shares()) == ["w"]
+    other.release(1)
+    until(lambda: not other.shares(), "the share to end")
+
+
+def test_a_name_is_one_share_over_all_banks(start_agent, start_daemon, connect):
+    agents = start_agent(), start_agent()
+    client = connect(start_daemon(agents[0].bank_spec("a"), agents[1].bank_spec("b"), HOST))
+    client.publish("w", bank_id=2)
+    for last, bank in [(2, 0), (0, 1), (1, 2)]:
+        client.lease(1, PAGE, bank_id=bank)
+        with refused(Code.ALREADY_EXISTS, f'in bank "{client.bank(last).name}"'):
+            client.call("Publish", lease_id=1, name=b"w")
+        client.call("Publish", lease_id=1, name=b"w", replace=True)
+        assert [share.bank_id for share in client.call("ListShares").shares] == [bank]
+
+
+def test_of_racing_publishers_in_two_banks_one_wins(other):
+    for lease in range(1, 9):
+        other.lease(lease, PAGE, bank_id=lease % 2)
+    calls = [other.start("Publish", lease_id=lease, name=b"w") for lease in range(1, 9)]
+    assert [call.code() for call in calls].count(Code.ALREADY_EXISTS) == 7
+    assert len(other.call("ListShares").shares) == 1
+
+
+def test_a_name_taken_during_an_outage_hides_the_far_share_and_spares_it(
+    start_agent, start_daemon, connect, tmp_path
+):
+    agent = start_agent(f"kind=disk,size=64MiB,path={tmp_path / 'ssd'}")
+    client = connect(start_daemon(agent.bank_spec(), HOST))
+    client.push(agent, "w", b"far")
+    agent.stop()
+    client.publish("w", b"near", bank_id=1)
+    agent.start()
+    assert [share.bank for share in client.call("ListShares").shares] == ["near", "dpu"]
+    assert client.read(1, "w") == b"near"
+    client.unpublish("w")
+    assert client.pull(agent, 2, "w") == b"far"
+
+
+def test_a_node_sees_each_share_of_its_own_far_banks_once(start_agent, start_daemon, connect):
+    small = "name=small,kind=host,size=4MiB,reserve=0,overflow=ram"
+    agent = start_agent(small, RAM, "name=apart,kind=host,size=4MiB,reserve=0")
+    for bank, name in enumerate(["s", "r", "a"]):
+        connect(agent).publish(name, bank_id=bank)
+    chained = agent.bank_spec("chained", remote_bank="small")
+    alias = agent.bank_spec("alias", remote_bank="ram", address=f"localhost:{agent.port}")
+    for specs, banks in [([chained], "chained"), ([chained, alias], "alias")]:
+        client = connect(start_daemon(*specs))
+        listing = [(share.name, share.bank) for share in client.call("ListShares").shares]
+        assert listing == [("r", banks), ("s", "chained")]
+        assert client.pull(agent, 1, "r") == b"data"
+        with refused(Code.NOT_FOUND):
+            client.attach(2, "a")
+        with refused(Code.NOT_FOUND):
+            client.unpublish("a")
+
+
+def test_users_are_matched_by_uid(agent, start_daemon, user, connect):
+    here, there = (start_daemon(agent.bank_spec(), flags=OPEN) for _ in range(2))
+    alice, bob, admin = user(here, ALICE), user(there, BOB), user(there, BOB + 1, ADMINS)
+    alice.push(agent, "w", b"hers")
+    bob.push(agent, "w", b"his")
+    connect(here).push(agent, "base", b"ours", is_public=True)
+    base = f"{pwd.getpwuid(0).pw_name}/base"
+    assert (user(there, ALICE).pull(agent, 1, "w"), bob.pull(agent, 1, "w")) == (b"hers", b"his")
+    assert (bob.pull(agent, 2, base), bob.attach(3, "0/base").share.name) == (b"ours", base)
+    assert list(bob.shares()) == [base, "w"]
+    assert list(admin.shares()) == [base, f"{ALICE}/w", f"{BOB}/w"]
+    assert bob.shares(f"{ALICE}/w") == {}
+    for stranger in (bob, admin):
+        with refused(Code.PERMISSION_DENIED, "private"):
+            stranger.attach(4, f"{ALICE}/w")
+    with refused(Code.PERMISSION_DENIED, "administrators"):
+        bob.unpublish(base)
+    with refused(Code.NOT_FOUND, "knows no user"):
+        bob.attach(4, "no such user/w")
+    admin.unpublish(f"{ALICE}/w")
+    assert list(alice.shares()) == [base]
+
+
+def test_groups_and_observers_apply(agent, start_daemon, user, connect):
+    node = start_daemon(agent.bank_spec(allow_groups=TEAM), flags=OPEN)
+    user(node, ALICE, TEAM).push(agent, "w", is_public=True)
+    assert user(node, BOB, TEAM).pull(agent, 1, f"{ALICE}/w") == b"data"
+    with refused(Code.PERMISSION_DENIED, "allow_groups"):
+        user(node, BOB).attach(1, f"{ALICE}/w")
+    observer = connect(node, observer=True)
+    assert list(observer.shares()) == [f"{ALICE}/w"]
+    with refused(Code.PERMISSION_DENIED, "observer"):
+        observer.attach(1, f"{ALICE}/w")
