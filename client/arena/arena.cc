@@ -36,6 +36,13 @@ void CheckSize(uint64_t size) {
        FormatSize(kMaxBytes));
 }
 
+void CheckAddressable(const Supplier::Bank& bank, const Arena::Request& request) {
+  if (bank.addressable || !request.addressable) return;
+  Fail(Code::kUnsupported,
+       "bank {} is a disk or dpu bank, so its memory has no addresses. Choose a host or gpu bank",
+       Quote(bank.name));
+}
+
 // For a drive's sake, and so that damage to a page is damage to one block.
 uint64_t AlignmentIn(const Supplier::Bank& bank) {
   return bank.addressable ? Heap::kAlignment : kPageBytes;
@@ -93,6 +100,7 @@ BlockId Arena::Cut(const Pool& pool, const Request& request) {
 }
 
 BlockId Arena::CutCached(const Chain& chain, const Request& request) {
+  CheckAddressable(chain.front()->bank, request);
   for (const Pool* pool : chain) {
     if (request.addressable && !pool->bank.addressable) break;
     if (const BlockId id = Cut(*pool, request)) return id;
@@ -108,11 +116,7 @@ std::pair<Arena::Chain, Supplier::Order> Arena::PlanOrder(const Request& request
   const Chain chain = FetchChain(request.bank, request.device, epoch);
   const Lock lock(mutex_);
   const Pool& first = *chain.front();
-  if (request.addressable && !first.bank.addressable) {
-    Fail(Code::kUnsupported,
-         "bank {} is a disk or dpu bank, so its memory has no addresses. Choose a host or gpu bank",
-         Quote(first.bank.name));
-  }
+  CheckAddressable(first.bank, request);
   return {chain,
           {.epoch = epoch,
            .bank_id = first.bank.id,

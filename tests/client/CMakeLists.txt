@@ -1,5 +1,5 @@
 add_executable(client_inside_test arena_history_test.cc arena_test.cc copy_pool_test.cc heap_test.cc
-                                 manifest_test.cc)
+                                 manifest_test.cc staged_test.cc)
 target_link_libraries(client_inside_test PRIVATE mtier_client GTest::gtest_main)
 add_test(NAME client_inside_test COMMAND client_inside_test)
 
@@ -9,6 +9,9 @@ add_executable(client_test arguments_test.cc connection_test.cc contract_test.cc
 target_link_libraries(client_test PRIVATE mtier mtier_common mtier_proto_lite GTest::gtest_main)
 target_compile_definitions(client_test PRIVATE MTIER_BUILD_DIR="${CMAKE_BINARY_DIR}")
 add_dependencies(client_test mtierd)
+if(MTIER_HAS_UCX)
+  target_compile_definitions(client_test PRIVATE MTIER_TEST_UCX)
+endif()
 if(MTIER_HAS_CUDA)
   target_sources(client_test PRIVATE contract_order_test.cc cuda_test.cc)
   target_compile_definitions(client_test PRIVATE MTIER_TEST_CUDA)

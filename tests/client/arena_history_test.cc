@@ -115,7 +115,8 @@ class ArenaHistory : public testing::TestWithParam<int> {
       id = solo ? arena_.AllocateSolo(request) : arena_.Allocate(request);
     } catch (const Failure& failure) {
       EXPECT_EQ(failure.code(), Code::kOutOfMemory);
-      const bool full = model_.capacity[1] - model_.leased[1] < Blocks::Footprint(request.size);
+      const bool full = model_.capacity[1] - model_.leased[1] <
+                        RoundUp(std::max<uint64_t>(request.size, 1), Heap::kAlignment);
       EXPECT_TRUE(full || passes(bank) || passes(1) || passes(kAll)) << failure.what();
       return;
     }

@@ -97,7 +97,7 @@ TEST_P(Contract, AStreamFollowsATransferThatPrecedesIt) {
   producer.Hold();
   const Transfer read = block.ReadAsync(to.pointer(), producer.Before(to));
   auto call = InBackground([&] { read.Precede(consumer.get()); });
-  if (device_ == kHost) {
+  if (device_ == kHost || !bank_.addressable) {
     EXPECT_TRUE(StillRuns(call));
   } else {
     EXPECT_EQ(call.wait_for(kPatience), std::future_status::ready);
@@ -128,8 +128,11 @@ TEST_P(Contract, ABlockFreedUnderATransferIsNotReused) {
 }
 
 TEST_P(Contract, ABlockFreedAfterAStreamKeepsItsViewUntilThen) {
-  if (!bank_.addressable) GTEST_SKIP() << "the bank has no views";
   Block block = Stored(*client_, kSize, 1);
+  if (!bank_.addressable) {
+    EXPECT_TRUE(Gives([&] { block.View(0); }, MTIER_INVALID_ARGUMENT, "no address"));
+    return;
+  }
   const Buffer to(0, kSize);
   const Stream idle;
   Stream stream;

@@ -6,6 +6,12 @@ namespace {
 
 const BankKind kBanks[] = {
     {"Host", kHostBank, true},
+    {"Disk", "kind=disk,size=128MiB,path={dir}/ssd", false},
+    {"DpuTcp", "kind=dpu,{agent},remote_bank=ram,transport=tcp", false},
+    {"DpuDisk", "kind=dpu,{agent},remote_bank=ssd,transport=tcp", false},
+#ifdef MTIER_TEST_UCX
+    {"DpuUcx", "kind=dpu,{agent},remote_bank=ram,transport=ucx", false},
+#endif
 #ifdef MTIER_TEST_CUDA
     {"GpuFd", "kind=gpu,device=1,size=64MiB,handle=fd", true},
     {"GpuFabric", "kind=gpu,device=1,size=64MiB,handle=fabric", true},

@@ -69,13 +69,44 @@ bool Holds(const Block& block, uint64_t seed) {
   return bytes == Pattern(block.size(), seed);
 }
 
-Daemon::Daemon(std::vector<std::string> banks) : banks_(std::move(banks)) { Start(); }
+Daemon::Daemon(const std::vector<std::string>& banks, bool is_agent) {
+  for (const std::string& bank : banks) {
+    const bool far = bank.find("{agent}") != std::string::npos;
+    flags_.push_back("--bank=" + fmt::format(fmt::runtime(bank),
+                                             fmt::arg("dir", directory_.path().string()),
+                                             fmt::arg("agent", far ? KeysOfAgent() : "")));
+  }
+  if (is_agent) {
+    const std::string token = directory_.path() / "token";
+    std::ofstream(token) << "a token for the tests";
+    flags_.push_back("--agent=listen=127.0.0.1:0,token_file=" + token);
+  }
+  Start();
+}
 
 Daemon::~Daemon() {
   if (pid_ != 0) Stop(SIGTERM);
+  EXPECT_EQ(Log().find("fake CUDA violation"), std::string::npos) << Log();
+}
+
+std::string Daemon::Log() const {
   std::ostringstream log;
   log << std::ifstream(directory_.path() / "log").rdbuf();
-  EXPECT_EQ(log.str().find("fake CUDA violation"), std::string::npos) << log.str();
+  return log.str();
+}
+
+std::string Daemon::KeysOfAgent() {
+  if (!agent_) {
+    agent_ = std::make_unique<Daemon>(
+        std::vector<std::string>{"name=ram,kind=host,size=128MiB,reserve=0",
+                                 "name=ssd,kind=disk,size=128MiB,path={dir}/ssd"},
+        true);
+  }
+  const std::string log = agent_->Log();
+  const std::string_view host = "127.0.0.1:";
+  return fmt::format("address={}{},token_file={}/token", host,
+                     std::stoi(log.substr(log.find(host) + host.size())),
+                     agent_->directory_.path().string());
 }
 
 Client Daemon::Connect(std::chrono::milliseconds timeout) const {
@@ -97,7 +128,7 @@ void Daemon::Start() {
   std::vector<std::string> command = {build + "/bin/mtierd", "--config=/dev/null",
                                       "--socket=" + socket(),
                                       "--supervisor-fd=" + std::to_string(kSupervisorFd)};
-  for (const std::string& bank : banks_) command.push_back("--bank=" + bank);
+  command.insert(command.end(), flags_.begin(), flags_.end());
   std::vector<std::string> environment = {"LD_LIBRARY_PATH=" + build + "/fake_cuda",
                                           "FAKE_CUDA_IMEX=1"};
   const std::string log = directory_.path() / "log";
@@ -112,9 +143,7 @@ void Daemon::Start() {
   if (error != 0) FailErrno(error, "run mtierd");
   theirs.Reset();
   if (char ready = 0; read(supervisor_.get(), &ready, 1) == 1) return;
-  std::ostringstream text;
-  text << std::ifstream(log).rdbuf();
-  Fail(Code::kInternal, "mtierd did not start: {}", text.str());
+  Fail(Code::kInternal, "mtierd did not start: {}", Log());
 }
 
 void Daemon::Stop(int signal) {

@@ -41,7 +41,9 @@ bool Holds(const Block& block, uint64_t seed);
 /// A real mtierd on a private socket, and on the fake driver. It ends with the test's process.
 class Daemon {
  public:
-  explicit Daemon(std::vector<std::string> banks = {kHostBank});
+  /// In a SPEC, {dir} stands for a directory of the daemon's own, and {agent} for the keys that
+  /// lead to a real agent with the banks "ram" and "ssd".
+  explicit Daemon(const std::vector<std::string>& banks = {kHostBank}, bool is_agent = false);
   ~Daemon();
 
   std::string socket() const { return directory_.path() / "mtierd.sock"; }
@@ -55,8 +57,12 @@ class Daemon {
   void Resume() const;
 
  private:
-  const std::vector<std::string> banks_;
+  std::string Log() const;
+  std::string KeysOfAgent();
+
   const TempDirectory directory_;
+  std::vector<std::string> flags_;
+  std::unique_ptr<Daemon> agent_;
   Fd supervisor_;
   pid_t pid_ = 0;
 };
