@@ -4,8 +4,8 @@
 #include <pwd.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "client/ctl/json.h"
 #include "client/ctl/table.h"
 #include "common/sizes.h"
 #include "common/text.h"
@@ -13,15 +13,9 @@
 namespace mtier::ctl {
 namespace {
 
-using Json = nlohmann::ordered_json;
 constexpr auto kRight = Table::Align::kRight;
 constexpr size_t kBarCells = 20;
 constexpr size_t kMaxCommandShown = 48;
-
-// ASCII only, so that no control or direction mark reaches a terminal as itself.
-void Print(const Json& json) {
-  fmt::print("{}\n", json.dump(2, ' ', true, Json::error_handler_t::replace));
-}
 
 Json ToJson(const std::vector<BankInfo>& banks) {
   Json list = Json::array();
@@ -47,8 +41,9 @@ std::string BankName(const std::vector<BankInfo>& banks, uint32_t id) {
 }
 
 std::string Bar(const BankInfo& bank) {
-  const double part = std::min(
-      1.0, static_cast<double>(bank.leased_bytes) / static_cast<double>(bank.capacity_bytes));
+  // A dpu bank has no capacity until its agent has been reached.
+  const auto capacity = static_cast<double>(std::max<uint64_t>(bank.capacity_bytes, 1));
+  const double part = std::min(1.0, static_cast<double>(bank.leased_bytes) / capacity);
   // Any use shows, and only a full bank fills the bar.
   const size_t filled =
       std::max<size_t>(static_cast<size_t>(part * kBarCells), bank.leased_bytes > 0 ? 1 : 0);

@@ -4,10 +4,13 @@
 #include <CLI/CLI.hpp>
 
 #include "client/ctl/admin.h"
+#include "client/ctl/bench.h"
 #include "client/ctl/listings.h"
 #include "client/ctl/pull.h"
 #include "client/ctl/push.h"
 #include "client/ctl/run.h"
+#include "common/failure.h"
+#include "common/sizes.h"
 #include "common/text.h"
 
 namespace mtier::ctl {
@@ -21,6 +24,7 @@ struct Options {
   std::string socket, file, name, bank, size;
   bool json = false;
   PublishOptions publish;
+  std::optional<uint64_t> tensor_bytes, batch_size;
   std::vector<std::string> banks, command;
 
   BankRef Bank() const { return bank.empty() ? BankRef() : BankRef(bank); }
@@ -68,6 +72,27 @@ void TakeResize(CLI::App& app, Options& o) {
   Word(app, "SIZE", o.size, "Such as 24GiB or 50%")->required();
 }
 
+uint64_t TensorBytes(const std::string& text) {
+  try {
+    if (const uint64_t bytes = ParseSize(text)) return bytes;
+  } catch (const Failure& failure) {
+    throw CLI::ValidationError("--size", failure.what());
+  }
+  throw CLI::ValidationError("--size", "give at least one byte");
+}
+
+void TakeBench(CLI::App& app, Options& o) {
+  TakeJson(app, o);
+  Word(app, "--bank", o.bank, "A bank's name or number; by default every bank")->type_name("BANK");
+  app.add_option_function<std::string>(
+         "--size", [&o](const std::string& text) { o.tensor_bytes = TensorBytes(text); },
+         "Of each tensor, such as 16KiB")
+      ->type_name("SIZE");
+  app.add_option("--batch-size", o.batch_size, "How many tensors move as one transfer")
+      ->type_name("N")
+      ->check(CLI::Range(uint64_t{1}, kMaxBatchSize).description(""));
+}
+
 void TakeRun(CLI::App& app, Options& o) {
   app.add_option("--bank", o.banks, "A bank, such as name=ram,kind=host,size=4GiB")
       ->type_name("SPEC")
@@ -103,6 +128,10 @@ constexpr Verb kVerbs[] = {
      [](Client& c, const Options& o) { TrimCaches(c, o.Bank()); }},
     {"resize", "Change a bank's capacity until the daemon restarts", TakeResize, MTIER_OBSERVER,
      [](Client& c, const Options& o) { ResizeBank(c, o.Bank(), o.size); }},
+    {"bench", "Measure what each bank delivers on this node", TakeBench, 0,
+     [](Client& c, const Options& o) {
+       Bench(c, {o.Bank(), o.tensor_bytes, o.batch_size, o.json});
+     }},
 };
 
 void Declare(CLI::App& app, Options& options) {
@@ -144,6 +173,17 @@ void Parse(CLI::App& app, Options& options, int argc, char** argv) {
   }
 }
 
+void Act(const Verb& verb, Client& client, const Options& options) {
+  try {
+    verb.act(client, options);
+  } catch (const Error& error) {
+    if (error.status() != MTIER_UNAVAILABLE) throw;
+    // If the daemon answers, it was an agent that did not, and the exit status must not blame it.
+    client.Daemon();
+    throw std::runtime_error(error.what());
+  }
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Shows and manages mtierd's banks and shares.", "mtierctl");
   Options options;
@@ -165,7 +205,7 @@ int Main(int argc, char** argv) {
   connect.flags = chosen->connect_flags;
   if (!options.socket.empty()) connect.socket = options.socket.c_str();
   Client client(connect);
-  chosen->act(client, options);
+  Act(*chosen, client, options);
   if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write the output");
   return 0;
 }

@@ -12,8 +12,18 @@
 namespace mtier::ctl {
 namespace {
 
-constexpr uint64_t kTensorAlignment = 256;
-constexpr uint64_t kChunkBytes = 1 * kMiB;
+struct Grain {
+  uint64_t alignment;
+  uint64_t chunk_bytes;
+};
+// A chunk stays in the cache between its two copies.
+constexpr Grain kInMemory = {256, kMiB};
+// Damage is to one tensor alone, and a chunk keeps all the workers busy.
+constexpr Grain kStaged = {MTIER_PAGE_BYTES, 16 * kMiB};
+
+const Grain& GrainOf(const BankInfo& bank) {
+  return bank.kind == "disk" || bank.kind == "dpu" ? kStaged : kInMemory;
+}
 
 // Publishing checks all this too, but only after the copy.
 void CheckName(const Client& client, const std::string& name, bool replace) {
@@ -36,12 +46,12 @@ std::pair<Manifest, Layout> Describe(const InputFile& file) {
 }
 
 // Gives each tensor its offset, and returns the block's size.
-uint64_t Arrange(Manifest& manifest, const Layout& layout) {
+uint64_t Arrange(Manifest& manifest, const Layout& layout, uint64_t alignment) {
   uint64_t end = 0;
   for (const Layout::Place& place : layout.places) {
     Tensor& tensor = manifest.tensors[place.tensor];
     if (tensor.bytes() == 0) continue;
-    tensor.offset = RoundUp(end, kTensorAlignment);
+    tensor.offset = RoundUp(end, alignment);
     end = tensor.offset + tensor.bytes();
   }
   return end;
@@ -56,21 +66,22 @@ struct Chunk {
     }
   }
 
-  std::vector<std::byte> bytes = std::vector<std::byte>(kChunkBytes);
+  std::vector<std::byte> bytes;
   Transfer transfer;
 };
 
 // Reads one chunk of the file while the one before is scattered among its tensors.
 void Copy(const InputFile& file, const Manifest& manifest, const Layout& layout,
-          const Client& client, const Block& block) {
+          const Client& client, const Block& block, uint64_t chunk_bytes) {
   Progress progress(layout.file_bytes - layout.data_start);
   std::array<Chunk, 2> chunks;
   auto place = layout.places.begin();
   size_t turn = 0;
-  for (uint64_t start = layout.data_start; start < layout.file_bytes; start += kChunkBytes) {
-    const uint64_t end = std::min(start + kChunkBytes, layout.file_bytes);
+  for (uint64_t start = layout.data_start; start < layout.file_bytes; start += chunk_bytes) {
+    const uint64_t end = std::min(start + chunk_bytes, layout.file_bytes);
     Chunk& chunk = chunks.at(turn++ % chunks.size());
     chunk.transfer.Wait();
+    chunk.bytes.resize(end - start);
     file.Read(start, chunk.bytes.data(), end - start);
     std::vector<mtier_span> spans;
     for (uint64_t at = start; at < end;) {
@@ -96,14 +107,22 @@ void Push(Client& client, const std::string& path, const std::string& name, cons
   CheckName(client, name, options.replace);
   const InputFile file(path);
   auto [manifest, layout] = Describe(file);
-  const uint64_t bytes = Arrange(manifest, layout);
-  Block block = client.AllocateForShare(bytes, bank);
-  const std::string bank_name = client.Bank(static_cast<int>(block.bank_id())).name;
-  Copy(file, manifest, layout, client, block);
+  Block block;
+  BankInfo home = client.Bank(bank);
+  // If it overflows to a bank of the other grain, it is laid out anew.
+  for (const Grain* grain = nullptr; grain != &GrainOf(home);) {
+    grain = &GrainOf(home);
+    block.Free();
+    block = client.AllocateForShare(Arrange(manifest, layout, grain->alignment),
+                                    static_cast<int>(home.id));
+    home = client.Bank(static_cast<int>(block.bank_id()));
+  }
+  const uint64_t bytes = block.size();
+  Copy(file, manifest, layout, client, block, GrainOf(home).chunk_bytes);
   file.CheckUnchanged();
   client.Publish(name, std::move(block), manifest, options);
   fmt::print("Published {}: {} tensor{}, {} in bank {}.\n", Quote(name), manifest.tensors.size(),
-             manifest.tensors.size() == 1 ? "" : "s", FormatSize(bytes), Quote(bank_name));
+             manifest.tensors.size() == 1 ? "" : "s", FormatSize(bytes), Quote(home.name));
 }
 
 }  // namespace mtier::ctl
