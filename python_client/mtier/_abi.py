@@ -25,9 +25,12 @@ WOULD_BLOCK = 100
 #: The largest size of anything, and so also MTIER_NO_LIMIT.
 MAX_BYTES = 1 << 50
 
+PAGE_BYTES = 4096
+
 HOST = -1
 NO_WAIT = 0x1
 FOR_SHARE = 0x2
+ADDRESSABLE = 0x4
 INLINE = 0x1
 REPLACE = 0x1
 PUBLIC = 0x2

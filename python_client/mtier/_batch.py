@@ -8,10 +8,11 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from mtier import _abi, _cuda, _layout, _transfer
+from mtier import _cuda, _layout, _transfer
 from mtier._block import Block
 from mtier._client import Client
 from mtier._transfer import Transfer
+from mtier.errors import MTierError
 
 
 class Stored(NamedTuple):
@@ -41,26 +42,64 @@ class Stored(NamedTuple):
 class Pending:
     """What is left of one tensor's copy once its batch has started."""
 
-    __slots__ = ("conversion", "converts", "transfer")
+    __slots__ = ("conversion", "converts", "fallible", "reads", "transfer")
 
-    def __init__(self) -> None:
+    def __init__(self, *, reads: bool) -> None:
+        self.reads = reads
         #: Whether it goes on after its block's transfer has ended.
         self.converts = False
+        #: Whether it may fail though later copies of its block succeed, and no wait has said so.
+        self.fallible = False
         self.transfer: Transfer | None = None
-        #: A CPU tensor to fill, and the one to fill it from when the transfer has ended.
-        self.conversion: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.conversion: _Conversion | None = None
+
+    def needs_own_wait(self) -> bool:
+        """Whether waiting for the next copy of its block is not enough."""
+        return self.converts or self.fallible
 
     def is_over(self) -> bool:
-        return self.conversion is None and (self.transfer is None or self.transfer.ended())
+        """Whether `wait` has nothing left to do or to tell."""
+        transfer = self.transfer
+        return self.conversion is None and (
+            transfer is None or (transfer.succeeded() if self.fallible else transfer.ended())
+        )
 
     def wait(self, deadline: float = math.inf) -> bool:
         """False if it is unfinished at `deadline`. Raises if it failed."""
-        if self.transfer is not None and not self.transfer.wait(deadline):
-            return False
+        try:
+            if self.transfer is not None and not self.transfer.wait(deadline):
+                return False
+        except MTierError:
+            self.fallible, self.conversion = False, None
+            raise
         if (conversion := self.conversion) is not None:
-            _layout.copy(*conversion)
+            client, target, source = conversion
+            if target.is_cpu:
+                _layout.copy(target, source)
+            else:
+                self.transfer = _convert_on_gpu(client, [(target, source)])
             self.conversion = None
-        return True
+        return self.transfer is None or self.transfer.wait(deadline)
+
+
+class _Conversion(NamedTuple):
+    """A tensor to fill once the transfer has ended."""
+
+    client: Client
+    target: torch.Tensor
+    source: torch.Tensor
+
+
+def _convert_on_gpu(client: Client, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Transfer:
+    device = pairs[0][0].device
+    side = _cuda.side_stream(device)
+    try:
+        with _cuda.working_on(device, side):
+            for target, source in pairs:
+                _layout.copy(target, source)
+    finally:
+        done = _transfer.fence(client, [side], pairs)
+    return done
 
 
 class _Copy(NamedTuple):
@@ -84,7 +123,7 @@ class _Batch:
         self._groups: dict[tuple[Client, torch.device], list[_Copy]] = {}
 
     def _add(self, stored: Stored, own: torch.Tensor, used: torch.Tensor) -> Pending:
-        copy = _Copy(stored, own, used, Pending())
+        copy = _Copy(stored, own, used, Pending(reads=self._FUNCTION == "mtier_read"))
         self._groups.setdefault((stored.block.client, own.device), []).append(copy)
         return copy.pending
 
@@ -111,10 +150,11 @@ class _Batch:
                     copy.pending.wait()
 
     def _start_group(self, client: Client, device: torch.device, copies: list[_Copy]) -> Transfer:
-        if device.type != "cpu":
+        mapped = {copy.stored.block.mapped for copy in copies}
+        if device.type != "cpu" and True in mapped:
             # libmtier would wait for these itself, but out of reach of Ctrl-C.
             for last in {copy.stored.block.last for copy in copies}:
-                if last is not None and last.device == _abi.HOST:
+                if last is not None and last.on_host:
                     last.settle()
         transfer = _transfer.start(
             client,
@@ -125,8 +165,11 @@ class _Batch:
             tensors=[(copy.own, copy.used) for copy in copies],
             inline=self._blocking,
         )
+        staged = False in mapped
+        transfer.on_host |= staged
         for copy in copies:
             copy.stored.block.last = copy.pending.transfer = transfer
+            copy.pending.fallible = staged
         return transfer
 
 
@@ -137,7 +180,7 @@ class Writes(_Batch):
         if stored.matches(source):
             return self._add(stored, source, source)
         device = source.device
-        streams = self._streams(device, [_Copy(stored, source, source, Pending())])
+        streams = self._streams(device, [_Copy(stored, source, source, Pending(reads=False))])
         if source.is_cpu and streams:  # which may still be writing what the CPU is about to read
             _transfer.fence(stored.block.client, streams, ()).wait()
         with _cuda.working_on(device, self._stream):
@@ -164,18 +207,12 @@ class Reads(_Batch):
             _layout.mark_written((copy.own,))
         transfer = super()._start_group(client, device, copies)
         converted = [copy for copy in copies if copy.pending.converts]
-        if device.type == "cpu":
+        if transfer.on_host:
             for copy in converted:
-                copy.pending.conversion = (copy.own, copy.used)
+                copy.pending.conversion = _Conversion(client, copy.own, copy.used)
         elif converted:
-            side = _cuda.side_stream(device)
-            transfer.precede(side)
-            try:
-                with _cuda.working_on(device, side):
-                    for copy in converted:
-                        _layout.copy(copy.own, copy.used)
-            finally:
-                done = _transfer.fence(client, [side], [(c.own, c.used) for c in converted])
+            transfer.precede(_cuda.side_stream(device))
+            done = _convert_on_gpu(client, [(copy.own, copy.used) for copy in converted])
             for copy in converted:
                 copy.pending.transfer = done
         return transfer

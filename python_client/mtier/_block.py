@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, Literal, TypeVar
 
 import torch
 
 from mtier import _abi, _cuda, _layout
 from mtier._client import Client, interruptibly
+from mtier.errors import MTierUnsupportedError
 
 if TYPE_CHECKING:
     from mtier._transfer import Transfer
+
+T = TypeVar("T")
+
+#: Whether a block must have an address: "first" means if the first bank's blocks have.
+Addressed = Literal["no", "first", "yes"]
 
 
 @functools.cache
@@ -22,25 +30,46 @@ def allocate_options(device: int, flags: int = 0) -> bytes:
     return _abi.ALLOCATE_OPTIONS.pack(_abi.ALLOCATE_OPTIONS.size, flags, device, 0)
 
 
-_HOST_FROM_CACHE = allocate_options(_abi.HOST, _abi.NO_WAIT)
+_HOST_FROM_CACHE = allocate_options(_abi.HOST, _abi.NO_WAIT | _abi.ADDRESSABLE)
 
 
 class Block:
-    __slots__ = ("bank_id", "client", "id", "last", "streams")
+    __slots__ = ("bank_id", "client", "id", "last", "mapped", "streams")
 
-    def __init__(self, client: Client, bank: bytes | None, size: int, device: int) -> None:
+    def __init__(
+        self, client: Client, bank: bytes | None, size: int, device: int, need: Addressed = "no"
+    ) -> None:
         self.client = client
         self.id = 0
         #: The latest transfer, unless it is known to have ended.
         self.last: Transfer | None = None
         #: Once it has been viewed: the streams whose kernels may use it.
         self.streams: set[_cuda.Stream] | None = None
-        options = _HOST_FROM_CACHE if device < 0 else allocate_options(device, _abi.NO_WAIT)
-        status = self._allocate(bank, size, options)
-        if status == _abi.WOULD_BLOCK:
-            self._lease(bank, size, allocate_options(device))
-        elif status:
-            _abi.fail(status, of_bank=True)
+        #: False in a disk or dpu bank, where a copy may wait long, or fail.
+        self.mapped = True
+        quick = _abi.NO_WAIT | _abi.ADDRESSABLE
+        options = _HOST_FROM_CACHE if device < 0 else allocate_options(device, quick)
+        if self._allocate(bank, size, options):
+            self._obtain(bank, size, device, need)
+
+    def _obtain(self, bank: bytes | None, size: int, device: int, need: Addressed) -> None:
+        flags = 0 if need == "no" else _abi.ADDRESSABLE
+        try:
+            status = self._allocate(bank, size, allocate_options(device, flags | _abi.NO_WAIT))
+            if status == _abi.WOULD_BLOCK:
+                self._lease(bank, size, allocate_options(device, flags))
+            else:
+                _abi.check(status, of_bank=True)
+        except MTierUnsupportedError:
+            if need != "first":
+                raise
+        if self.id:
+            self.note_place()
+        else:
+            self._obtain(bank, size, device, "no")
+
+    def note_place(self) -> None:
+        self.mapped = self.describe().address is not None
 
     def _allocate(self, bank: bytes | None, size: int, options: bytes) -> int:
         client = self.client
@@ -55,11 +84,10 @@ class Block:
         return status
 
     def _lease(self, bank: bytes | None, size: int, options: bytes) -> None:
-        refused, self.client.unfreed = self.client.unfreed, []
-        for free in refused:
-            free()
         # This holds the block, so that after an interrupt it is freed once it has come.
-        interruptibly(lambda: _abi.check(self._allocate(bank, size, options), of_bank=True))
+        _asking_daemon(
+            self.client, lambda: _abi.check(self._allocate(bank, size, options), of_bank=True)
+        )
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         client, block = self.client, self.id
@@ -103,9 +131,49 @@ class Block:
         """All of a host block as a buffer, which keeps it alive."""
         address, _ = self.expose(_abi.HOST)
         size: int = self.describe().bytes
-        array = (ctypes.c_uint8 * size).from_address(address)
-        array.owner = self  # type: ignore[attr-defined]
-        return array
+        buffer = (ctypes.c_uint8 * size).from_address(address)
+        buffer.owner = self  # type: ignore[attr-defined]
+        return buffer
+
+
+def _asking_daemon(client: Client, call: Callable[[], T]) -> T:
+    refused, client.unfreed = client.unfreed, []
+    for free in refused:
+        free()
+    return interruptibly(call)
+
+
+def allocate_many(client: Client, bank: bytes | None, sizes: Sequence[int]) -> list[Block]:
+    """For CPU tensors, in one call. All or none."""
+    wanted, count = array.array("Q", sizes).tobytes(), len(sizes)
+
+    def attempt(flags: int) -> list[Block]:
+        ids, bank_ids = (c_uint64 * count)(), (c_uint32 * count)()
+        options = allocate_options(_abi.HOST, flags)
+        status = client.lib.mtier_allocate_many(
+            client.handle, bank, wanted, c_size_t(count), options, ids, bank_ids
+        )
+        if status == _abi.WOULD_BLOCK:
+            return []
+        _abi.check(status, of_bank=True)
+        return _adopt(client, ids[:], bank_ids[:])
+
+    return attempt(_abi.NO_WAIT) or _asking_daemon(client, lambda: attempt(0))
+
+
+def _adopt(client: Client, ids: list[int], bank_ids: list[int]) -> list[Block]:
+    blocks = []
+    mapped: dict[int, bool] = {}
+    client.owned.update(ids)
+    for own_id, bank_id in zip(ids, bank_ids):
+        block = object.__new__(Block)
+        block.last = block.streams = None
+        block.client, block.id, block.bank_id = client, own_id, bank_id
+        if bank_id not in mapped:
+            mapped[bank_id] = block.describe().address is not None
+        block.mapped = mapped[bank_id]
+        blocks.append(block)
+    return blocks
 
 
 class ShareBlock(Block):
@@ -122,6 +190,7 @@ class ShareBlock(Block):
     def allocate(self, bank: bytes | None, size: int, device: int) -> None:
         self._lease(bank, size, allocate_options(device, _abi.FOR_SHARE))
         self.client.owned.discard(self.id)
+        self.note_place()
 
     def free(self) -> None:
         """Now, whoever still refers to it. It has no views."""

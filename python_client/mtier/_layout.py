@@ -31,7 +31,7 @@ _SIMPLE_DTYPES = {
         *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     )
 }
-_NOT_SIMPLE = (0, 0)
+NOT_SIMPLE = (0, 0)
 
 
 def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
@@ -41,11 +41,11 @@ def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
     fails it gets a size of 0, and goes through `plain`.
     """
     if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
-        return _NOT_SIMPLE
+        return NOT_SIMPLE
     try:
         address = tensor.data_ptr()
     except RuntimeError:  # it is sparse, or wrapped
-        return _NOT_SIMPLE
+        return NOT_SIMPLE
     itemsize = _SIMPLE_DTYPES.get(tensor.dtype, 0)
     if (
         address == tensor.storage_offset() * itemsize
@@ -53,7 +53,7 @@ def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
         or tensor.is_neg()
         or (torch.cuda.is_initialized() and tensor.is_pinned())  # type: ignore[no-untyped-call]
     ):
-        return _NOT_SIMPLE
+        return NOT_SIMPLE
     return address, tensor.numel() * itemsize
 
 
@@ -184,10 +184,11 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
             target.view(integer).copy_(source.view(integer))
 
 
-def _writer_of_versions() -> Callable[[tuple[torch.Tensor]], object]:
-    def with_an_empty_write(tensors: tuple[torch.Tensor]) -> None:
-        if not tensors[0].is_inference():
-            tensors[0].detach().as_strided((0,), (1,)).zero_()
+def _writer_of_versions() -> Callable[[tuple[torch.Tensor, ...]], object]:
+    def with_an_empty_write(tensors: tuple[torch.Tensor, ...]) -> None:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                tensor.detach().as_strided((0,), (1,)).zero_()
 
     try:
         torch._C._increment_version(())
@@ -196,7 +197,7 @@ def _writer_of_versions() -> Callable[[tuple[torch.Tensor]], object]:
     return torch._C._increment_version
 
 
-#: Tells autograd that a tensor, given in a tuple, has been written.
+#: Tells autograd that the tensors in a tuple have been written.
 mark_written = _writer_of_versions()
 
 

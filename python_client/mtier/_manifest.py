@@ -12,7 +12,7 @@ import torch
 from mtier import _abi, _layout
 from mtier.errors import MTierUnsupportedError
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 _TREE_KEY = b"mtier.tree"
 
 
@@ -38,7 +38,7 @@ def _identity(tensor: torch.Tensor, strides: _layout.Strides) -> object:
     return tensor.device, tensor.data_ptr(), tensor.numel(), tensor.dtype, view
 
 
-def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Entry], list[str], int]:
+def lay_out(tensors: dict[str, torch.Tensor], alignment: int) -> tuple[dict[str, Entry], list[str], int]:
     """An entry for each, the names of those to copy, and the bytes needed."""
     entries: dict[str, Entry] = {}
     offsets: dict[object, int] = {}
@@ -51,7 +51,7 @@ def lay_out(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, Entry], list[st
         if identity not in offsets:
             offsets[identity] = size
             distinct.append(name)
-            size += -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+            size += -(-tensor.numel() * tensor.element_size() // alignment) * alignment
         entries[name] = Entry(offsets[identity], tuple(tensor.shape), strides, tensor.dtype)
     return entries, distinct, size
 

@@ -45,11 +45,12 @@ def deadline_after(timeout: float | None) -> float:
 
 
 class Transfer:
-    __slots__ = ("device", "handle", "lib", "tensors")
+    __slots__ = ("handle", "lib", "on_host", "tensors")
 
     def __init__(self, lib: ctypes.CDLL, device: int, tensors: object) -> None:
         self.lib = lib
-        self.device = device
+        #: Whether the host carries it out, so that no stream can wait for it.
+        self.on_host = device == _abi.HOST
         self.tensors = tensors
         self.handle = c_void_p()
 
@@ -70,6 +71,9 @@ class Transfer:
     def ended(self) -> bool:
         """Whether it is over, well or badly."""
         return self.tensors is None or self._status(0) != _abi.TIMEOUT
+
+    def succeeded(self) -> bool:
+        return self._status(0) == 0
 
     def settle(self, deadline: float = math.inf) -> int:
         """Its status, or TIMEOUT if it is still under way at `deadline`, by `time.monotonic`."""

@@ -112,7 +112,7 @@ def flatten(value: object) -> tuple[dict[str, torch.Tensor], str | None]:
     return flattener.tensors, None if tree == flat else json.dumps(tree, separators=(",", ":"))
 
 
-def unflatten(tensors: dict[str, torch.Tensor], text: str | None) -> Any:
+def unflatten(tensors: Mapping[str, object], text: str | None) -> Any:
     if text is None:
         return tensors
     readers: dict[str, Callable[[Any], object]] = {

@@ -18,7 +18,7 @@ class MTierInvalidArgumentError(MTierError, ValueError):
 
 
 class MTierServiceUnavailableError(MTierError):
-    """No daemon answers."""
+    """No daemon answers, or an agent has not for its grace period."""
 
 
 class MTierTimeoutError(MTierError):

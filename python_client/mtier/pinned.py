@@ -257,7 +257,7 @@ class PinnedMemoryPool:
 
     def _allocate(self, capacity: int) -> _Buffer:
         device = _cuda.likeliest_gpu().index if _cuda.usable() else _abi.HOST
-        block = Block(_client.current(), self._bank, capacity, device)
+        block = Block(_client.current(), self._bank, capacity, device, "yes")
         try:
             if block.describe().device != _abi.HOST:
                 raise MTierOutOfMemoryError(

@@ -31,7 +31,7 @@ class RemoteTensor:
     _offset = 0
     _is_part = False
     _pending: tuple[Pending, ...] = ()
-    #: Conversions into callers' tensors that parts have started. The whole and its parts share it.
+    #: Copies that parts have started, and that need waits of their own. All its parts share it.
     _left_by_parts: collections.deque[Pending] | None = None
     #: What `wait` returns. It is held weakly once returned, so that dropping it frees its memory.
     _result: torch.Tensor | weakref.ref[torch.Tensor] | None = None
@@ -174,16 +174,10 @@ class RemoteTensor:
     def _read_simply(self, target: torch.Tensor) -> bool:
         """Does the whole prefetch, if it is one plain copy with nothing to wait for."""
         block = self._block
-        address, size = _layout.simple_bytes(target)
-        if (
-            not size
-            or block is None
-            or block.streams is not None
-            or (block.last is not None and not block.last.ended())
-            or not (target.dtype is self._dtype is self._stored_dtype)
-            or target.shape != self._shape
-            or target.stride() != self._strides
-        ):
+        if block is None or not block.mapped or not (block.last is None or block.last.ended()):
+            return False
+        address, size = self._simple_place(target)
+        if not size:
             return False
         _layout.mark_written((target,))
         client = block.client
@@ -191,6 +185,21 @@ class RemoteTensor:
         if status := client.lib.mtier_read(client.handle, span, _abi.ONE, None, None):
             _abi.fail(status)
         return True
+
+    def _simple_place(self, target: torch.Tensor) -> tuple[int, int]:
+        """`simple_bytes`, of a target that the stored bytes can go to as they are."""
+        block = self._block
+        place = _layout.simple_bytes(target)
+        if (
+            place[1]
+            and block is not None
+            and block.streams is None
+            and target.dtype is self._dtype is self._stored_dtype
+            and target.shape == self._shape
+            and target.stride() == self._strides
+        ):
+            return place
+        return _layout.NOT_SIMPLE
 
     def _add_read(self, reads: Reads, target: torch.Tensor) -> Pending:
         tensor = self._counterpart(target, "dst_tensor")
@@ -214,8 +223,9 @@ class RemoteTensor:
     ) -> None:
         """Notes a copy that `wait` is to finish."""
         earlier = self._pending
-        # A transfer follows the last on its block, so only conversions need to be remembered.
-        self._pending = (*(p for p in earlier if p.converts and not p.is_over()), pending)
+        # A failed write shows in each read until it is written over, so only reads are remembered.
+        kept = (p for p in earlier if p.reads and p.needs_own_wait() and not p.is_over())
+        self._pending = (*kept, pending)
         if result is not None or not isinstance(self._result, torch.Tensor):
             self._result = result
         if not reuse:
@@ -224,12 +234,16 @@ class RemoteTensor:
     def _expect_read(
         self, pending: Pending, target: torch.Tensor, *, given: bool, reuse: bool
     ) -> None:
+        if given:
+            self._leave_to_whole(pending)
+        self._expect(pending, target, reuse=reuse)
+
+    def _leave_to_whole(self, pending: Pending) -> None:
+        """A part may be a temporary, and the caller wait for the whole."""
         left = self._left_by_parts
-        # The part may be a temporary, and the caller wait for the whole.
-        if given and pending.converts and self._is_part and left is not None:
+        if self._is_part and left is not None and pending.needs_own_wait():
             left.append(pending)
             _drop_finished(left)
-        self._expect(pending, target, reuse=reuse)
 
     def copy_from(
         self, tensor: torch.Tensor, non_blocking: bool = False, stream: _cuda.Stream | None = None
@@ -241,6 +255,7 @@ class RemoteTensor:
         writes = Writes(stream, blocking=not non_blocking)
         pending = writes.add(self._stored(), self._counterpart(tensor, "the tensor"))
         writes.start()
+        self._leave_to_whole(pending)
         self._expect(pending)
         return self
 
@@ -278,13 +293,13 @@ class RemoteTensor:
         try:
             if not all(pending.wait(deadline) for pending in self._pending):
                 return False
+            if not (self._is_part or self._finish_others(deadline)):
+                return False
         except MTierError:
             self._result = None
             if self._unusable is _PREFETCHING:
                 self._unusable = None
             raise
-        if not (self._is_part or self._finish_others(deadline)):
-            return False
         self._pending = ()
         if self._unusable is _PREFETCHING:
             self._consume()
@@ -300,9 +315,6 @@ class RemoteTensor:
             try:
                 if not pending.wait(deadline):
                     return False
-            except MTierError:
-                pending.conversion = None
-                raise
             finally:
                 _drop_finished(left)
         return True
@@ -324,7 +336,7 @@ class RemoteTensor:
         `record_stream`.
         """
         block, offset, shape, strides, dtype = self._stored()
-        if block.last is not None:
+        if block.mapped and block.last is not None:
             block.last.wait()
         flat = Viewer(block).flat(offset, _layout.extent(shape, strides), dtype)
         return flat.as_strided(shape, strides)

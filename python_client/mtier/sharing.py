@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import time
 from ctypes import POINTER, byref
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 
-from mtier import _abi, _client, _cuda, _manifest, _tree
+from mtier import _abi, _client, _cuda, _layout, _lazy, _manifest, _tree
 from mtier._assign import Assignment
 from mtier._batch import Reads, Stored, Writes
 from mtier._block import ShareBlock, Viewer
 from mtier._client import BankRef, Client
 from mtier._manifest import Entry, Manifest
 from mtier._transfer import deadline_after
+from mtier.bank_info import describe_bank
 from mtier.errors import MTierAlreadyExistsError, MTierInvalidArgumentError, MTierTimeoutError
+
+T = TypeVar("T")
 
 # After Ctrl-C, a wait for a publisher goes on in the background for at most this long.
 _WAIT_SLICE = 1.0
@@ -81,6 +85,21 @@ def _stored(block: ShareBlock, entry: Entry) -> Stored:
     return Stored(block, entry.offset, torch.Size(entry.shape), entry.strides, entry.dtype)
 
 
+def _find_room(
+    block: ShareBlock, tensors: dict[str, torch.Tensor], bank_id: BankRef, device: torch.device
+) -> tuple[dict[str, Entry], list[str]]:
+    """In a disk or dpu bank tensors share no page, so that damage is to one alone."""
+    paged = describe_bank(bank_id).kind in ("disk", "dpu")
+    entries, distinct, size = _manifest.lay_out(
+        tensors, _abi.PAGE_BYTES if paged else _manifest.ALIGNMENT
+    )
+    block.allocate(_client.bank_text(bank_id), size, _cuda.ordinal(device))
+    if paged or block.mapped:
+        return entries, distinct
+    block.free()
+    return _find_room(block, tensors, block.bank_id, device)
+
+
 def publish(
     name: str,
     state: object,
@@ -102,9 +121,8 @@ def publish(
     Raises:
         MTierAlreadyExistsError: The name is taken, and `replace` is False.
     """
-    text, bank = _name(name), _client.bank_text(bank_id)
+    text = _name(name)
     tensors, tree = _tree.flatten(state)
-    entries, distinct, size = _manifest.lay_out(tensors)
     client = _client.current()
     # The daemon decides at the end. Asking now too saves copying for nothing.
     if "/" not in name and _list(client, text) and not replace:
@@ -115,7 +133,7 @@ def publish(
     flags = _abi.REPLACE * bool(replace) | _abi.PUBLIC * bool(public) | _abi.TRANSIENT * (not keep)
     block = ShareBlock(client)
     try:
-        block.allocate(bank, size, _cuda.ordinal(next(gpus, _cuda.CPU)))
+        entries, distinct = _find_room(block, tensors, bank_id, next(gpus, _cuda.CPU))
         writes = Writes(None, blocking=True)
         for key in distinct:
             writes.add(_stored(block, entries[key]), tensors[key])
@@ -138,6 +156,7 @@ def _hold(name: bytes, device: int, wait: float) -> tuple[ShareBlock, Manifest]:
         _abi.check(lib.mtier_attach(block.client.handle, name, options, byref(share)))
         try:
             block.id = share[0].block
+            block.note_place()
             return _manifest.from_record(share[0].manifest[0])
         finally:
             lib.mtier_share_release(share)
@@ -159,11 +178,13 @@ def _await(name: bytes, device: int, timeout: float | None) -> tuple[ShareBlock,
 
 
 def _tensors(
-    entries: dict[str, Entry], make_flat: Callable[[int, int, torch.dtype], torch.Tensor]
-) -> dict[str, torch.Tensor]:
+    entries: dict[str, Entry],
+    make_flat: Callable[[int, int, torch.dtype], T],
+    give_shape: Callable[[T, tuple[int, ...], _layout.Strides], T],
+) -> dict[str, T]:
     """Tensors over the same bytes get one storage, and equal ones are one object."""
-    flats: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
-    shaped: dict[Entry, torch.Tensor] = {}
+    flats: dict[tuple[int, int, torch.dtype], T] = {}
+    shaped: dict[Entry, T] = {}
     tensors = {}
     for name, entry in entries.items():
         offset, shape, strides, dtype = entry
@@ -173,24 +194,43 @@ def _tensors(
             flat = flats.get(run)
             if flat is None:
                 flat = flats[run] = make_flat(*run)
-            tensor = shaped[entry] = flat.as_strided(shape, strides)
+            tensor = shaped[entry] = give_shape(flat, shape, strides)
         tensors[name] = tensor
     return tensors
+
+
+def _add_read(
+    reads: Reads, block: ShareBlock, device: torch.device, offset: int, count: int, dtype: torch.dtype
+) -> torch.Tensor:
+    flat = _cuda.empty((count,), (1,), dtype, device, None)
+    reads.add(_stored(block, Entry(offset, (count,), (1,), dtype)), flat)
+    return flat
 
 
 def _copies(
     block: ShareBlock, entries: dict[str, Entry], device: torch.device
 ) -> dict[str, torch.Tensor]:
     reads = Reads(None, blocking=True)
-
-    def make_flat(offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        flat = _cuda.empty((count,), (1,), dtype, device, None)
-        reads.add(_stored(block, Entry(offset, (count,), (1,), dtype)), flat)
-        return flat
-
-    tensors = _tensors(entries, make_flat)
+    make_flat = functools.partial(_add_read, reads, block, device)
+    tensors = _tensors(entries, make_flat, torch.Tensor.as_strided)
     reads.start()
     return tensors
+
+
+def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Later]:
+    def read(offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        reads = Reads(None, blocking=True)
+        flat = _add_read(reads, block, _cuda.CPU, offset, count, dtype)
+        reads.start()
+        return flat
+
+    def make_flat(offset: int, count: int, dtype: torch.dtype) -> _lazy.Later:
+        return _lazy.Later(lambda: read(offset, count, dtype))
+
+    def give_shape(flat: _lazy.Later, shape: tuple[int, ...], strides: _layout.Strides) -> _lazy.Later:
+        return _lazy.Later(lambda: flat.get().as_strided(shape, strides))
+
+    return _tensors(entries, make_flat, give_shape)
 
 
 def attach(
@@ -203,7 +243,8 @@ def attach(
     """What was published, with a module as a dict. Its tensors are views, which cost no memory.
 
     They hold this version for as long as they live. Writing a view of a host bank changes this
-    attachment alone. A view of a gpu bank is a CUDA tensor, and must not be written.
+    attachment alone. A view of a gpu bank is a CUDA tensor, and must not be written. From a disk
+    or dpu bank they are CPU copies, each read when its key is first used.
 
     Args:
         name: This user's share, or another's public one as "USER/NAME".
@@ -224,11 +265,13 @@ def attach(
         where = assignment.sole_gpu()
     user = where or _cuda.device_in_use()
     block, manifest = _await(text, _cuda.ordinal(user), timeout)
-    if where is None or (device is None and block.describe().device == where.index):
-        tensors = _tensors(manifest.entries, Viewer(block).flat)
+    if where is None and not block.mapped:
+        state = _lazy.reveal(_tree.unflatten(_unread(block, manifest.entries), manifest.tree))
+    elif where is None or (device is None and block.describe().device == where.index):
+        views = _tensors(manifest.entries, Viewer(block).flat, torch.Tensor.as_strided)
+        state = _tree.unflatten(views, manifest.tree)
     else:
-        tensors = _copies(block, manifest.entries, where)
-    state = _tree.unflatten(tensors, manifest.tree)
+        state = _tree.unflatten(_copies(block, manifest.entries, where), manifest.tree)
     if assignment is not None:
         assignment.apply(state)
     return state

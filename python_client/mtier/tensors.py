@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from mtier import _abi, _client, _cuda, _layout
+from mtier import _abi, _client, _cuda, _layout, _quick
 from mtier._batch import Reads, Writes
-from mtier._block import Block
+from mtier._block import Addressed, Block, allocate_many
 from mtier._client import BankRef
-from mtier.errors import MTierInvalidArgumentError
+from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
 from mtier.remote import RemoteTensor
 
 K = TypeVar("K")
@@ -45,6 +45,9 @@ def offload(
         return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
     client = _client.current()
     block = Block(client, None if bank_id is None else _client.bank_text(bank_id), size, _abi.HOST)
+    if not block.mapped:  # the wait may be long, and must be open to Ctrl-C
+        del block
+        return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
     span = _abi.SPAN.pack(block.id, 0, address, size)
     if status := client.lib.mtier_write(client.handle, span, _abi.ONE, None, None):
         _abi.fail(status)
@@ -53,14 +56,50 @@ def offload(
 
 
 def _offload_all(
-    tensors: Sequence[object],
+    tensors: Sequence[Any],
     bank_id: BankRef,
     non_blocking: bool,
     stream: _cuda.Stream | None,
     dtype: torch.dtype | None,
 ) -> list[RemoteTensor]:
-    sources = [_layout.plain(tensor, "the tensor") for tensor in tensors]
     bank = _client.bank_text(bank_id)
+
+    def attempt() -> list[RemoteTensor]:
+        if tensors and not non_blocking and stream is None and dtype is None:
+            places = list(map(_layout.simple_bytes, tensors))
+            if all(size for _, size in places):
+                return _offload_simple(tensors, places, bank)
+        return _offload_any(tensors, bank, non_blocking, stream, dtype)
+
+    try:
+        return attempt()
+    except MTierDataLossError:
+        pass  # The room was lost, with an agent perhaps, but the tensors are still here.
+    return attempt()
+
+
+def _offload_simple(
+    tensors: Sequence[torch.Tensor], places: list[tuple[int, int]], bank: bytes | None
+) -> list[RemoteTensor]:
+    blocks = allocate_many(_client.current(), bank, [size for _, size in places])
+    try:
+        _quick.move("mtier_write", blocks, [0] * len(blocks), tensors, places)
+        return [
+            RemoteTensor(block, tensor.shape, tensor.stride(), own := tensor.dtype, own, _cuda.CPU)
+            for block, tensor in zip(blocks, tensors)
+        ]
+    finally:
+        blocks.clear()  # or a traceback would hold their room
+
+
+def _offload_any(
+    tensors: Sequence[object],
+    bank: bytes | None,
+    non_blocking: bool,
+    stream: _cuda.Stream | None,
+    dtype: torch.dtype | None,
+) -> list[RemoteTensor]:
+    sources = [_layout.plain(tensor, "the tensor") for tensor in tensors]
     writes = Writes(stream, blocking=not non_blocking)
     remotes: list[RemoteTensor] = []
     try:
@@ -88,9 +127,11 @@ def _new(
     dtype: torch.dtype,
     stored: torch.dtype,
     device: torch.device,
+    *,
+    need: Addressed = "no",
 ) -> RemoteTensor:
     size = shape.numel() * _layout.item_size(stored)
-    block = Block(_client.current(), bank, size, _cuda.ordinal(device))
+    block = Block(_client.current(), bank, size, _cuda.ordinal(device), need)
     return RemoteTensor(block, shape, strides, dtype, stored, device)
 
 
@@ -102,7 +143,8 @@ def allocate(
 ) -> RemoteTensor:
     """A remote tensor with no source, uninitialised as by `torch.empty`.
 
-    `dtype` and `device`, where `prefetch` will put it, are PyTorch's defaults unless given.
+    `dtype` and `device`, where `prefetch` will put it, are PyTorch's defaults unless given. It
+    never overflows from a host or gpu bank to a disk or dpu bank, where it could not be viewed.
     """
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if not isinstance(dtype, torch.dtype) or _layout.is_quantized(dtype):
@@ -110,7 +152,7 @@ def allocate(
     shape = _shape(dims, _layout.item_size(dtype))
     where = _cuda.resolve(torch.empty(0).device if device is None else device)
     strides = _layout.dense(shape, (0,) * len(shape))
-    return _new(_client.bank_text(bank_id), shape, strides, dtype, dtype, where)
+    return _new(_client.bank_text(bank_id), shape, strides, dtype, dtype, where, need="first")
 
 
 def _shape(dims: Any, itemsize: int) -> torch.Size:
@@ -233,14 +275,27 @@ def prefetch_many(
     reads = Reads(stream, blocking=not non_blocking)
     given = _destinations(remotes, dst_tensors, len(items))
     targets = [remote._target(dst, device, stream) for remote, dst in zip(items, given)]
-    pendings = [remote._add_read(reads, target) for remote, target in zip(items, targets)]
-    reads.start()
-    for remote, pending, target, dst in zip(items, pendings, targets, given):
-        if non_blocking:
+    if non_blocking or stream is not None or not _read_simple(items, targets):
+        pendings = [remote._add_read(reads, target) for remote, target in zip(items, targets)]
+        reads.start()
+    if non_blocking:
+        for remote, pending, target, dst in zip(items, pendings, targets, given):
             remote._expect_read(pending, target, given=dst is not None, reuse=reuse)
-        elif not reuse:
+    elif not reuse:
+        for remote in items:
             remote._consume()
     return _like(remotes, items if non_blocking else targets)
+
+
+def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bool:
+    """Does all the copies, if each is a plain one."""
+    places = list(map(RemoteTensor._simple_place, remotes, targets))
+    blocks = [block for remote in remotes if (block := remote._block) is not None]
+    if not all(size for _, size in places) or len({block.client for block in blocks}) != 1:
+        return False
+    _layout.mark_written(tuple(targets))
+    _quick.move("mtier_read", blocks, [remote._offset for remote in remotes], targets, places)
+    return True
 
 
 def _destinations(remotes: Any, given: Any, count: int) -> list[Any]:

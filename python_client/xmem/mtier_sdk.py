@@ -57,7 +57,7 @@ def get_bank_status(id: BankRef) -> BankStatus:  # noqa: A002
 def malloc(bank_id: BankRef, nbytes: int | str) -> int:
     """The address of `nbytes` in a bank: the CPU's for a host bank, the GPU's for a gpu bank."""
     size = bank_info.parse_size(nbytes)
-    block = Block(_client.current(), _client.bank_text(bank_id), size, _abi.HOST)
+    block = Block(_client.current(), _client.bank_text(bank_id), size, _abi.HOST, "yes")
     address, _ = block.expose()
     _blocks[address] = block
     return address

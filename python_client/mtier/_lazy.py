@@ -1,0 +1,81 @@
+"""What `attach` gives for a disk or dpu share: containers that read a tensor when it is used."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, Callable
+
+
+class Later:
+    """A value that is made when first asked for. Every thread gets the same one."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def get(self) -> Any:
+        own = vars(self)
+        return own["value"] if "value" in own else own.setdefault("value", self._make())
+
+    def __repr__(self) -> str:
+        return "<not read yet>"
+
+
+class LazyDict(dict[Any, Any]):
+    """A real dict, since PyTorch's loaders ask for one."""
+
+    def __getitem__(self, key: Any) -> Any:
+        value = super().__getitem__(key)
+        if type(value) is Later:
+            value = self[key] = value.get()
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        # Only with this overridden do dict(x), update(x) and ** go through __getitem__.
+        return super().__iter__()
+
+    def copy(self) -> LazyDict:
+        return LazyDict(super().items())
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key in self:
+            self[key]  # noqa: B018 (so that a failed read removes nothing)
+        return super().pop(key, *default)
+
+    def popitem(self) -> tuple[Any, Any]:
+        if not self:
+            raise KeyError("the dict is empty")
+        key = next(reversed(self))
+        return key, self.pop(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What a weights_only load accepts, which a call of `dict` is not.
+        return collections.OrderedDict, (), None, None, iter(self.items())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    # These are written in terms of __getitem__.
+    __eq__ = Mapping.__eq__
+    get: Any = Mapping.get
+    items: Any = Mapping.items
+    values: Any = Mapping.values
+    setdefault: Any = MutableMapping.setdefault
+
+
+def reveal(value: Any) -> Any:
+    """`value` with no `Later` in sight: those in dicts wait for their keys to be used."""
+    if type(value) is Later:
+        return value.get()
+    if type(value) is dict:
+        return LazyDict({key: _put_off(item) for key, item in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)(map(reveal, value))
+    return value
+
+
+def _put_off(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return Later(functools.partial(reveal, value))
+    return reveal(value) if type(value) is dict else value
