@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench import blocks, cache, gpu, idle, round_trips, shares
+from bench import blocks, cache, gpu, idle, round_trips, shares, staged
 from bench.measure import BUILD, Effort, Result
 
 _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
@@ -25,6 +25,9 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "packing": blocks.packing,
     "cache": cache.caching,
     "shares": shares.sharing,
+    "disk": staged.disk,
+    "dpu": staged.dpu,
+    "footprint": staged.footprint,
     "idle": idle.idle_daemon,
 }
 
