@@ -60,7 +60,10 @@ def _banks(agent: str, directory: Path, disk_bytes: int) -> list[str]:
 
 @contextlib.contextmanager
 def daemon(directory: Path, disk_bytes: int) -> Iterator[None]:
-    with _agent(directory, disk_bytes) as keys, mtier.local_daemon(_banks(keys, directory, disk_bytes)):
+    with (
+        _agent(directory, disk_bytes) as keys,
+        mtier.local_daemon(_banks(keys, directory, disk_bytes)),
+    ):
         deadline = time.monotonic() + 60
         while offline := [bank.detail for bank in mtier.banks() if bank.state != "ready"]:
             if time.monotonic() > deadline:

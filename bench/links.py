@@ -14,7 +14,9 @@ LOOPBACK = "127.0.0.1"
 _PATIENCE = 300
 
 
-def _output(command: list[str], env: Mapping[str, str] | None = None, cwd: Path | None = None) -> str:
+def _output(
+    command: list[str], env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
     return subprocess.check_output(command, text=True, env=env, cwd=cwd, timeout=_PATIENCE)
 
 

@@ -139,7 +139,7 @@ def disk(effort: Effort) -> Iterator[Result]:
     size, count = effort.size(GIB), effort.count(4096, 16)
     source = torch.randint(0, 256, (size,), dtype=torch.uint8)
     with far.drive() as directory, far.daemon(directory, 3 * GIB):
-        turns = {
+        turns: dict[str, Turn] = {
             "disk": _round_trip("disk", source, 1),
             "disk-batch": _batch("disk", source, count),
             **_fio(directory, size),
@@ -158,7 +158,7 @@ def dpu(effort: Effort) -> Iterator[Result]:
     size, count = effort.size(256 * MIB), effort.count(4096, 16)
     source = torch.randint(0, 256, (size,), dtype=torch.uint8)
     with far.drive() as directory, far.daemon(directory, 3 * GIB):
-        turns = {
+        turns: dict[str, Turn] = {
             "iperf3": _both_ways(lambda: links.iperf3(size, 4)),
             "tcp": _round_trip("tcp", source, 1),
             "tcp-batch": _batch("tcp", source, count),

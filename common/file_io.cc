@@ -19,6 +19,10 @@ namespace {
          "set aside. Free some",
          verb, ErrnoText(error));
   }
+  if (error == EFBIG) {
+    Fail(Code::kOutOfMemory, "cannot {} a disk bank: {}. Raise this process's limit: ulimit -f",
+         verb, ErrnoText(error));
+  }
   Fail(Code::kDataLoss, "cannot {} a disk bank: {}. See dmesg for the state of the drive", verb,
        ErrnoText(error));
 }

@@ -36,7 +36,7 @@ class Registrations final : public Pinning {
         step = RoundUp(length / 2, kHugePageBytes);
         continue;
       }
-      Check(result, fmt::format("pin {} of a host bank for the GPU", FormatSize(size)));
+      Check(result, fmt::format("pin {} of host memory for the GPU", FormatSize(size)));
       parts_.push_back({offset, length, {}});
       offset += length;
     }

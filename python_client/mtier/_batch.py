@@ -42,14 +42,16 @@ class Stored(NamedTuple):
 class Pending:
     """What is left of one tensor's copy once its batch has started."""
 
-    __slots__ = ("conversion", "converts", "fallible", "reads", "transfer")
+    __slots__ = ("conversion", "converts", "failed", "fallible", "reads", "transfer")
 
     def __init__(self, *, reads: bool) -> None:
         self.reads = reads
         #: Whether it goes on after its block's transfer has ended.
         self.converts = False
-        #: Whether it may fail though later copies of its block succeed, and no wait has said so.
+        #: Whether it may fail though later copies of its block succeed.
         self.fallible = False
+        #: Whether a wait has raised.
+        self.failed = False
         self.transfer: Transfer | None = None
         self.conversion: _Conversion | None = None
 
@@ -60,9 +62,10 @@ class Pending:
     def is_over(self) -> bool:
         """Whether `wait` has nothing left to do or to tell."""
         transfer = self.transfer
-        return self.conversion is None and (
-            transfer is None or (transfer.succeeded() if self.fallible else transfer.ended())
-        )
+        if self.failed or transfer is None:
+            return True
+        ended = transfer.succeeded() if self.fallible else transfer.ended()
+        return ended and self.conversion is None
 
     def wait(self, deadline: float = math.inf) -> bool:
         """False if it is unfinished at `deadline`. Raises if it failed."""
@@ -70,7 +73,7 @@ class Pending:
             if self.transfer is not None and not self.transfer.wait(deadline):
                 return False
         except MTierError:
-            self.fallible, self.conversion = False, None
+            self.failed, self.conversion = True, None
             raise
         if (conversion := self.conversion) is not None:
             client, target, source = conversion
@@ -151,7 +154,7 @@ class _Batch:
 
     def _start_group(self, client: Client, device: torch.device, copies: list[_Copy]) -> Transfer:
         mapped = {copy.stored.block.mapped for copy in copies}
-        if device.type != "cpu" and True in mapped:
+        if device.type != "cpu" and (True in mapped or not any(c.used.numel() for c in copies)):
             # libmtier would wait for these itself, but out of reach of Ctrl-C.
             for last in {copy.stored.block.last for copy in copies}:
                 if last is not None and last.on_host:
@@ -165,11 +168,10 @@ class _Batch:
             tensors=[(copy.own, copy.used) for copy in copies],
             inline=self._blocking,
         )
-        staged = False in mapped
-        transfer.on_host |= staged
+        transfer.on_host |= False in mapped
         for copy in copies:
             copy.stored.block.last = copy.pending.transfer = transfer
-            copy.pending.fallible = staged
+            copy.pending.fallible = transfer.on_host
         return transfer
 
 

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, Callable
 
+from torch.utils import _pytree
+
 
 class Later:
     """A value that is made when first asked for. Every thread gets the same one."""
@@ -22,7 +24,7 @@ class Later:
         return "<not read yet>"
 
 
-class LazyDict(dict[Any, Any]):
+class LazyDict(dict[Any, Any]):  # noqa: PLW1641 (no dict has a hash)
     """A real dict, since PyTorch's loaders ask for one."""
 
     def __getitem__(self, key: Any) -> Any:
@@ -39,8 +41,7 @@ class LazyDict(dict[Any, Any]):
         return LazyDict(super().items())
 
     def pop(self, key: Any, *default: Any) -> Any:
-        if key in self:
-            self[key]  # noqa: B018 (so that a failed read removes nothing)
+        self.get(key)  # first, so that a failed read removes nothing
         return super().pop(key, *default)
 
     def popitem(self) -> tuple[Any, Any]:
@@ -62,6 +63,10 @@ class LazyDict(dict[Any, Any]):
     items: Any = Mapping.items
     values: Any = Mapping.values
     setdefault: Any = MutableMapping.setdefault
+
+
+# PyTorch walks containers by their exact types.
+_pytree.SUPPORTED_NODES[LazyDict] = _pytree.SUPPORTED_NODES[dict]
 
 
 def reveal(value: Any) -> Any:

@@ -38,7 +38,9 @@ def _identity(tensor: torch.Tensor, strides: _layout.Strides) -> object:
     return tensor.device, tensor.data_ptr(), tensor.numel(), tensor.dtype, view
 
 
-def lay_out(tensors: dict[str, torch.Tensor], alignment: int) -> tuple[dict[str, Entry], list[str], int]:
+def lay_out(
+    tensors: dict[str, torch.Tensor], alignment: int
+) -> tuple[dict[str, Entry], list[str], int]:
     """An entry for each, the names of those to copy, and the bytes needed."""
     entries: dict[str, Entry] = {}
     offsets: dict[object, int] = {}

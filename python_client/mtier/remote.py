@@ -146,7 +146,13 @@ class RemoteTensor:
                 return self
         if not reuse:
             self._consume()
+        if self._pending:
+            self._forget_failures()
         return target
+
+    def _forget_failures(self) -> None:
+        """Those that a wait has raised are past once a prefetch has succeeded."""
+        self._pending = tuple(pending for pending in self._pending if not pending.failed)
 
     def _consume(self) -> None:
         self._block = None
@@ -336,8 +342,10 @@ class RemoteTensor:
         `record_stream`.
         """
         block, offset, shape, strides, dtype = self._stored()
-        if block.mapped and block.last is not None:
-            block.last.wait()
+        if block.mapped and block.last is not None and block.last.settle():
+            # That may have been a read, of a batch. This fails only if the data is not whole.
+            client, nothing = block.client, _abi.SPAN.pack(block.id, 0, 0, 0)
+            _abi.check(client.lib.mtier_read(client.handle, nothing, _abi.ONE, None, None))
         flat = Viewer(block).flat(offset, _layout.extent(shape, strides), dtype)
         return flat.as_strided(shape, strides)
 

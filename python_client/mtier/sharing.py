@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import time
 from ctypes import POINTER, byref
 from typing import Any, Callable, TypeVar
@@ -200,7 +201,12 @@ def _tensors(
 
 
 def _add_read(
-    reads: Reads, block: ShareBlock, device: torch.device, offset: int, count: int, dtype: torch.dtype
+    reads: Reads,
+    block: ShareBlock,
+    device: torch.device,
+    offset: int,
+    count: int,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     flat = _cuda.empty((count,), (1,), dtype, device, None)
     reads.add(_stored(block, Entry(offset, (count,), (1,), dtype)), flat)
@@ -218,7 +224,16 @@ def _copies(
 
 
 def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Later]:
+    reader = os.getpid()
+
+    # Whoever uses a tensor first must not decide for the rest that autograd cannot.
+    @torch.inference_mode(False)
     def read(offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        if os.getpid() != reader:
+            raise MTierInvalidArgumentError(
+                "this tensor of a disk or dpu share was not read before the fork. Attach the share "
+                "in the child, or with device='cpu' before forking"
+            )
         reads = Reads(None, blocking=True)
         flat = _add_read(reads, block, _cuda.CPU, offset, count, dtype)
         reads.start()
@@ -227,7 +242,9 @@ def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Lat
     def make_flat(offset: int, count: int, dtype: torch.dtype) -> _lazy.Later:
         return _lazy.Later(lambda: read(offset, count, dtype))
 
-    def give_shape(flat: _lazy.Later, shape: tuple[int, ...], strides: _layout.Strides) -> _lazy.Later:
+    def give_shape(
+        flat: _lazy.Later, shape: tuple[int, ...], strides: _layout.Strides
+    ) -> _lazy.Later:
         return _lazy.Later(lambda: flat.get().as_strided(shape, strides))
 
     return _tensors(entries, make_flat, give_shape)

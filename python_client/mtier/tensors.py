@@ -281,10 +281,13 @@ def prefetch_many(
     if non_blocking:
         for remote, pending, target, dst in zip(items, pendings, targets, given):
             remote._expect_read(pending, target, given=dst is not None, reuse=reuse)
-    elif not reuse:
-        for remote in items:
+        return _like(remotes, items)
+    for remote in items:
+        if not reuse:
             remote._consume()
-    return _like(remotes, items if non_blocking else targets)
+        if remote._pending:
+            remote._forget_failures()
+    return _like(remotes, targets)
 
 
 def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bool:

@@ -12,7 +12,7 @@ build_packages=(
 test_packages=(
   libbenchmark-dev libgmock-dev libgtest-dev
   clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 patchelf shellcheck strace systemd
-  ucx-utils util-linux
+  ucx-utils util-linux util-linux-extra
 )
 
 install_packages() {

@@ -18,6 +18,9 @@ if(MTIER_HAS_CUDA)
   target_link_libraries(client_test PRIVATE fake_cuda)
   # An RPATH, unlike a RUNPATH, wins over a real driver in LD_LIBRARY_PATH.
   target_link_options(client_test PRIVATE "LINKER:--disable-new-dtags")
+  target_sources(client_inside_test PRIVATE gpu_direct_test.cc)
+  target_link_libraries(client_inside_test PRIVATE fake_cuda)
+  target_link_options(client_inside_test PRIVATE "LINKER:--disable-new-dtags")
 endif()
 add_test(NAME client_test COMMAND client_test)
 

@@ -59,7 +59,7 @@ def test_benchmarks_run_at_a_tiny_size():
     results = json.loads(run(sys.executable, "-m", "bench", "--quick", "--json"))
     groups = {result["group"] for result in results if result["met"] is not None}
     assert groups >= {"round-trip", "first-offload", "allocation", "packing", "idle"}
-    assert groups >= {"cache", "shares"}
+    assert groups >= {"cache", "shares", "disk", "dpu", "footprint"}
 
 
 def test_gpu_rate_benchmark_runs_on_cpu_tensors_too():

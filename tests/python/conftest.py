@@ -4,6 +4,7 @@ import pytest
 
 import mtier
 from mtier import _client
+from tests.agent.support import Agent
 from tests.harness import on_fake_driver
 from tests.python import gpus
 
@@ -27,14 +28,36 @@ def daemon(connect):
     return connect("name=ram,kind=host,size=256MiB,reserve=0")
 
 
+@pytest.fixture
+def agent(tmp_path):
+    started = Agent(tmp_path / "agent.sock", ["name=ram,kind=host,size=256MiB,reserve=0"])
+    yield started
+    assert started.stop() == 0, started.log()
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return f"name=ssd,kind=disk,size=256MiB,path={tmp_path / 'ssd'}"
+
+
+@pytest.fixture(params=["host", "disk", "dpu"])
+def any_bank(request, connect, disk):
+    """A daemon with one bank, of each kind that needs no GPU."""
+    if request.param == "dpu":
+        return connect(request.getfixturevalue("agent").bank_spec())
+    return request.getfixturevalue("daemon") if request.param == "host" else connect(disk)
+
+
 @pytest.fixture(params=["fake-driver" if gpus.FAKE else "real-gpu"])
-def gpu(connect, monkeypatch):
+def gpu(agent, connect, disk, monkeypatch):
     """A GPU, and a daemon with a bank of each kind and handle."""
     connect(
         "name=ram,kind=host,size=512MiB,reserve=0",
         "name=hbm,kind=gpu,size=256MiB",
         "name=ipc,kind=gpu,size=256MiB,handle=ipc",
         "name=tiny,kind=gpu,size=8MiB,overflow=ram",
+        disk,
+        agent.bank_spec(),
         env=on_fake_driver() if gpus.FAKE else {},
     )
     if gpus.FAKE:

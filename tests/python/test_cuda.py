@@ -10,7 +10,7 @@ from tests.python.samples import DTYPES, LAYOUTS, random, same
 
 pytestmark = pytest.mark.gpu
 
-every_bank = pytest.mark.parametrize("bank", ["ram", "hbm", "ipc"])
+every_bank = pytest.mark.parametrize("bank", ["ram", "hbm", "ipc", "ssd", "dpu"])
 
 
 @every_bank

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 SIZE = MIB // 4
 
 
-@pytest.fixture(params=["ram", "hbm"])
+@pytest.fixture(params=["ram", "hbm", "ssd"])
 def bank(gpu, request):
     # Mapping and pinning may wait for the whole GPU, so they are done before any stream is held.
     mtier.reserve(32 * MIB, request.param, gpu.device)
@@ -70,6 +70,8 @@ WAYS_BACK = {
 
 @pytest.mark.parametrize("way", WAYS_BACK)
 def test_no_way_back_gives_stale_bytes(gpu, bank, way, open_when_waited_for):
+    if (bank, way) == ("ssd", "view"):
+        way = "cpu"  # it has no views
     mtier.offload(filled(gpu, 0), bank).free()
     tensor, producer = filled(gpu, 1), gpu.stream()
     gate = gpu.hold(producer)
@@ -169,7 +171,9 @@ def test_narrow_copy_lives_until_it_has_been_widened(gpu, bank):
     remote = mtier.offload(filled(gpu, 1), bank, dtype=torch.bfloat16)
     gate = gpu.hold(_cuda.side_stream(gpu.device))
     remote.prefetch(reuse=True, non_blocking=True)
-    remote.as_tensor()  # which waits for the transfer, and not for the kernel after it
+    remote[:0].prefetch(
+        device="cpu"
+    )  # which waits for the transfer, and not for the kernel after it
     usurper = gpu.put(torch.full((SIZE,), 9, dtype=torch.bfloat16))
     assert not remote.is_ready()
     gate.open()

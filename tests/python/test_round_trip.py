@@ -7,7 +7,7 @@ import mtier
 from tests.harness import MIB
 from tests.python.samples import DTYPES, LAYOUTS, bits, random, same
 
-pytestmark = pytest.mark.usefixtures("daemon")
+pytestmark = pytest.mark.usefixtures("any_bank")
 
 
 @pytest.mark.parametrize("non_blocking", [False, True])
