@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -11,14 +12,18 @@ from mtier import _abi, _transfer
 from mtier._block import Block
 
 
-def move(
+@contextlib.contextmanager
+def moving(
     function: str,
     blocks: Sequence[Block],
     offsets: Sequence[int],
     tensors: Sequence[torch.Tensor],
     places: Sequence[tuple[int, int]],
-) -> None:
-    """`places` are the tensors' `simple_bytes`. The blocks are one client's, and have no views."""
+) -> Iterator[None]:
+    """The copies run beside the body, and are waited for after it.
+
+    `places` are the tensors' `simple_bytes`. The blocks are one client's, and have no views.
+    """
     spans = array.array("Q", bytes(_abi.SPAN.size * len(blocks)))
     for field, values in enumerate([[block.id for block in blocks], offsets, *zip(*places)]):
         spans[field::4] = array.array("Q", values)
@@ -34,6 +39,7 @@ def move(
             inline=True,
         )
         _note(blocks, transfer)
+        yield
         transfer.wait()
     except BaseException:
         # After an interrupt the copy goes on, and the caller may give its tensors other memory.
@@ -42,5 +48,6 @@ def move(
 
 
 def _note(blocks: Sequence[Block], transfer: _transfer.Transfer) -> None:
+    """Apart, so that no traceback holds the last block."""
     for block in blocks:
         block.last = transfer

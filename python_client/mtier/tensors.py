@@ -82,14 +82,19 @@ def _offload_simple(
     tensors: Sequence[torch.Tensor], places: list[tuple[int, int]], bank: bytes | None
 ) -> list[RemoteTensor]:
     blocks = allocate_many(_client.current(), bank, [size for _, size in places])
+    remotes: list[RemoteTensor] = []
     try:
-        _quick.move("mtier_write", blocks, [0] * len(blocks), tensors, places)
-        return [
-            RemoteTensor(block, tensor.shape, tensor.stride(), own := tensor.dtype, own, _cuda.CPU)
-            for block, tensor in zip(blocks, tensors)
-        ]
-    finally:
-        blocks.clear()  # or a traceback would hold their room
+        with _quick.moving("mtier_write", blocks, [0] * len(blocks), tensors, places):
+            remotes += (
+                RemoteTensor(block, each.shape, each.stride(), each.dtype, each.dtype, _cuda.CPU)
+                for block, each in zip(blocks, tensors)
+            )
+    except BaseException:
+        # The traceback would hold their room.
+        blocks.clear()
+        remotes.clear()
+        raise
+    return remotes
 
 
 def _offload_any(
@@ -296,8 +301,9 @@ def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bo
     blocks = [block for remote in remotes if (block := remote._block) is not None]
     if not all(size for _, size in places) or len({block.client for block in blocks}) != 1:
         return False
-    _layout.mark_written(tuple(targets))
-    _quick.move("mtier_read", blocks, [remote._offset for remote in remotes], targets, places)
+    offsets = [remote._offset for remote in remotes]
+    with _quick.moving("mtier_read", blocks, offsets, targets, places):
+        _layout.mark_written(tuple(targets))
     return True
 
 
