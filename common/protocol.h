@@ -6,6 +6,7 @@
 
 namespace mtier {
 
+/// Between a client and its node's daemon.
 inline constexpr uint32_t kProtocolVersion = 1;
 inline constexpr char kSideSocketSuffix[] = ".fd";
 inline constexpr char kTokenHeader[] = "mtier-token";
@@ -20,6 +21,8 @@ inline constexpr size_t kMaxBankNameBytes = 64;
 inline constexpr size_t kMaxShareNameBytes = 255;
 inline constexpr size_t kMaxManifestBytes = size_t{32} << 20;
 
+/// Of agent.proto. It changes apart from kProtocolVersion, so that agents are upgraded apart.
+inline constexpr uint32_t kAgentProtocolVersion = 1;
 inline constexpr uint16_t kAgentPort = 18517;
 inline constexpr size_t kHolderIdBytes = 16;
 /// Of one read or write at an agent.

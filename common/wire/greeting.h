@@ -18,8 +18,16 @@ inline void ThrowIfRefusal(const v1::AgentReply& reply) {
 /// `hello` lacks its version, nonce and proof. Throws Broken, or Failure if either side refuses.
 inline v1::AgentWelcome Greet(Wire& wire, std::string_view key, v1::AgentHello hello) {
   const auto challenge = Receive<v1::Challenge>(wire);
+  // Nothing else in another version's greeting need make sense.
+  if (const uint32_t version = challenge.protocol_version();
+      version != 0 && version != kAgentProtocolVersion) {
+    Fail(Code::kUnsupported,
+         "the agent speaks agent protocol version {}, and this node speaks version {}. Upgrade "
+         "mtier on the {}",
+         version, kAgentProtocolVersion, version < kAgentProtocolVersion ? "agent" : "node");
+  }
   if (challenge.nonce().size() != kNonceBytes) throw Garbled("what answers is not an agent");
-  hello.set_protocol_version(kProtocolVersion);
+  hello.set_protocol_version(kAgentProtocolVersion);
   hello.set_nonce(RandomBytes(kNonceBytes));
   hello.set_proof(Proof(key, Prover::kCaller, challenge.nonce(), hello.nonce()));
   Send(wire, hello);

@@ -65,7 +65,7 @@ void Tell(const Fd& socket, const auto& message) {
 // Returns the nonce.
 std::string Challenge(const Fd& socket) {
   v1::Challenge challenge;
-  challenge.set_protocol_version(kProtocolVersion);
+  challenge.set_protocol_version(kAgentProtocolVersion);
   challenge.set_nonce(wire::RandomBytes(wire::kNonceBytes));
   Tell(socket, challenge);
   return challenge.nonce();
@@ -135,11 +135,11 @@ void Lobby::Hear(GuestRef guest) {
 
 void Lobby::Examine(Guest& guest) const {
   const v1::AgentHello& hello = guest.caller.hello;
-  if (hello.protocol_version() != kProtocolVersion) {
+  if (hello.protocol_version() != kAgentProtocolVersion) {
     Fail(Code::kUnsupported,
-         "the caller speaks protocol version {}, and the agent, mtierd {}, speaks version {}. "
-         "Install matching versions on the nodes and the agent",
-         hello.protocol_version(), MTIER_VERSION, kProtocolVersion);
+         "the caller speaks agent protocol version {}, and the agent, mtierd {}, speaks "
+         "version {}. Install matching versions on the nodes and the agent",
+         hello.protocol_version(), MTIER_VERSION, kAgentProtocolVersion);
   }
   const bool daemon = hello.role() == v1::ROLE_DAEMON;
   const bool lane = hello.role() == v1::ROLE_LANE;

@@ -1,5 +1,6 @@
 // What a node's daemon asks for its clients. Nothing here belongs to the connection, and its end
-// cancels nothing: the daemon connects again, repeats the call, and finds the work done.
+// cancels nothing that has begun: the daemon connects again, repeats the call, and finds the work
+// done.
 #include "daemon/agent/roles.h"
 
 namespace mtier::daemon::agent {
@@ -154,6 +155,7 @@ class Call {
     for (v1::Share& share : *all.mutable_shares()) {
       if (Serves(share.bank_id())) *served.add_shares() = std::move(share);
     }
+    served.mutable_damaged()->Swap(all.mutable_damaged());  // only disk banks have these
     return served;
   }
 
@@ -169,6 +171,8 @@ class Call {
 void ServeDaemon(Commons& commons, wire::Wire& wire, int socket) {
   while (true) {
     const v1::AgentRequest request = NextRequest(wire, wire::kMaxLargeFrameBytes);
+    // It lay here while the agent stood still, and may undo what has been asked since.
+    if (WasReset(socket)) throw wire::Broken("it gave up its request");
     // Its bytes follow, so the connection cannot go on.
     if (request.has_write()) FailMisplaced(request, "a daemon");
     Call call(commons, request, socket);

@@ -105,6 +105,11 @@ class Broker {
     std::pair<ClientId, LeaseId> key_;
   };
 
+  struct Damaged {
+    BankId bank = 0;
+    StoredShare file;
+  };
+
   struct Call;
   /// What a name means now, and the damaged files that it meant. The last owner of one may have to
   /// free it, so these must outlast the lock.
@@ -140,8 +145,8 @@ class Broker {
   /// Its name lacks the user's.
   v1::Share DescribeShare(SegmentId segment) const;
 
-  /// Where a file of this share is and why it cannot be used, or "".
-  std::string Damage(const ShareKey& key) const;
+  /// A file of this share that cannot be used, or null.
+  const Damaged* FindDamaged(const ShareKey& key) const;
   Versions VersionsOf(const ShareKey& key) const;
   /// Turns a sealed lease into a shared segment, stored if it is to be. On failure it stays a
   /// lease.
@@ -165,7 +170,7 @@ class Broker {
   /// The leases that are being stored, and that their clients have not released meanwhile.
   std::set<std::pair<ClientId, LeaseId>> storing_;
   /// By label. They count against nothing.
-  std::multimap<std::string, StoredShare> damaged_;
+  std::multimap<std::string, Damaged> damaged_;
   uint64_t last_serial_ = 0;
   Reaper reaper_;
 };

@@ -34,11 +34,11 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
     Fail(Code::kInvalidArgument, "cannot publish {}: this client has no lease {}. Lease it first",
          Quote(request.name()), lease);
   }
-  if (const std::string damage = Damage(terms.key); !damage.empty() && !request.replace()) {
+  if (const Damaged* damaged = FindDamaged(terms.key); damaged != nullptr && !request.replace()) {
     Fail(Code::kAlreadyExists,
          "share {} already exists, though it cannot be read ({}). Publish with replace, or remove "
          "it",
-         Quote(request.name()), damage);
+         Quote(request.name()), damaged->file.damage);
   }
   const std::shared_ptr<Segment> segment = segments_.at(*id);
   earlier = VersionsOf(terms.key);
@@ -119,11 +119,16 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
     Fail(Code::kInvalidArgument, "lease_id {} is a lease. Choose another", request.lease_id());
   }
   const std::optional<SegmentId> id = shares_.Find(key);
-  if (const std::string damage = id ? "" : Damage(key); !damage.empty()) {
+  if (const Damaged* damaged = id ? nullptr : FindDamaged(key)) {
+    // Whether it was public is lost with its record.
+    if (key.user != who.uid && !access_.Administers(who)) {
+      Fail(Code::kDataLoss, "share {} cannot be read. Ask its owner to publish it again",
+           Quote(request.name()));
+    }
     Fail(Code::kDataLoss,
          "share {} cannot be read ({}). Publish it again with replace, or remove it with mtierctl "
          "rm",
-         Quote(request.name()), damage);
+         Quote(request.name()), damaged->file.damage);
   }
   if (!id) FailMissing(request.name());
   if (key.user != who.uid && !shares_.version(*id).terms.is_public) FailPrivate(request.name());
@@ -136,9 +141,7 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
 void Broker::Unpublish(ClientId client, const std::string& name) {
   const Credentials who = CredentialsOf(client);
   const ShareKey key = MustResolve(name, who.uid);
-  if (key.user != who.uid) {
-    access_.RequireAdministrator(who, fmt::format("remove another user's share, {}", Quote(name)));
-  }
+  RequireRightToRemove(access_, who, key, name);
   const Cancelled never = [] { return false; };
   Versions versions;
   Lock lock(mutex_);
@@ -181,10 +184,20 @@ v1::ListSharesResponse Broker::ListShares(ClientId client,
     for (const auto& [key, id] : shares_.names()) add(id);
   } else if (const auto key = Resolve(ParseShareName(request.name()), who.uid)) {
     const Lock lock(mutex_);
-    if (const std::optional<SegmentId> id = shares_.Find(*key)) add(*id);
+    if (const std::optional<SegmentId> id = shares_.Find(*key)) {
+      add(*id);
+    } else if (const Damaged* damaged = FindDamaged(*key);
+               damaged != nullptr && (sees_all || key->user == who.uid)) {
+      v1::Share& share = *response.add_damaged();
+      share.set_name(key->name);
+      share.set_uid(key->user);
+      share.set_bank_id(damaged->bank);
+      share.set_bank(catalog_.name(damaged->bank));
+    }
   }
   Qualifier qualifier(who.uid);
   for (v1::Share& share : *response.mutable_shares()) qualifier.Qualify(share);
+  for (v1::Share& share : *response.mutable_damaged()) qualifier.Qualify(share);
   return response;
 }
 

@@ -45,7 +45,7 @@ void Broker::Recover() {
     const ShareRecord& record = share.record;
     const ShareKey key{record.uid, record.name};
     if (!share.damage.empty()) {
-      damaged_.emplace(share.label, share);
+      damaged_.emplace(share.label, Damaged{bank, share});
       if (damaged_.size() <= kMaxDamageLogged) spdlog::warn("leaving alone {}", share.damage);
     } else if (shares_.Find(key)) {
       RemoveOlder(share);
@@ -61,17 +61,17 @@ void Broker::Recover() {
   if (!found.empty()) spdlog::info("recovered {} shares", shares_.names().size());
 }
 
-std::string Broker::Damage(const ShareKey& key) const {
-  if (damaged_.empty()) return "";
+const Broker::Damaged* Broker::FindDamaged(const ShareKey& key) const {
+  if (damaged_.empty()) return nullptr;
   const auto found = damaged_.find(StoredLabel(key.user, key.name));
-  return found == damaged_.end() ? "" : found->second.damage;
+  return found == damaged_.end() ? nullptr : &found->second;
 }
 
 Broker::Versions Broker::VersionsOf(const ShareKey& key) const {
   Versions versions;
   if (const std::optional<SegmentId> id = shares_.Find(key)) versions.push_back(segments_.at(*id));
   const auto [first, last] = damaged_.equal_range(StoredLabel(key.user, key.name));
-  for (auto entry = first; entry != last; ++entry) versions.push_back(entry->second.segment);
+  for (auto entry = first; entry != last; ++entry) versions.push_back(entry->second.file.segment);
   return versions;
 }
 

@@ -74,13 +74,16 @@ FarShares::Search FarShares::Ask(const v1::AgentRequest& request, const Credenti
     const auto& [first, seen] = views[0];
     try {
       v1::AgentReply reply = catalog_.far(first)->Call(seen, request, wait);
-      for (v1::Share& share : *reply.mutable_list_shares()->mutable_shares()) {
-        const auto* view = Choose(views, share.bank_id(), who);
-        if (view == nullptr) continue;
-        Localise(share, view->first, view->second);
-        // Only a share found by name is acted on, and a listing may be long.
-        const bool named = request.list_shares().has_name();
-        search.found.push_back({std::move(share), named ? view->second : Sighting()});
+      v1::ListSharesResponse& list = *reply.mutable_list_shares();
+      for (const bool damaged : {false, true}) {
+        for (v1::Share& share : damaged ? *list.mutable_damaged() : *list.mutable_shares()) {
+          const auto* view = Choose(views, share.bank_id(), who);
+          if (view == nullptr) continue;
+          Localise(share, view->first, view->second);
+          // Only a share found by name is acted on, and a listing may be long.
+          const bool named = request.list_shares().has_name();
+          search.found.push_back({std::move(share), named ? view->second : Sighting(), damaged});
+        }
       }
     } catch (const Offline& offline) {
       note(first, offline);

@@ -29,6 +29,7 @@ class FarShares {
   struct Found {
     v1::Share share;  // its name lacks the user's
     Sighting seen;    // of its bank
+    bool damaged = false;
   };
   struct Search {
     std::vector<Found> found;

@@ -16,6 +16,27 @@ constexpr size_t kMaxHoldsOfClient = 8192;
 constexpr size_t kMaxPublishedKept = 64;
 // For what must be finished even though the caller has gone, or its time is up.
 constexpr std::chrono::seconds kTidyWait{3};
+// A replacement is published before the version elsewhere is removed, but the places are searched
+// one after another. So a share that moves to where a search has just been is missed by that one.
+constexpr int kSearches = 4;
+
+// Repeats `search` while it throws kNotFound.
+auto Insist(const auto& search) {
+  for (int left = kSearches;; --left) {
+    try {
+      return search();
+    } catch (const Failure& failure) {
+      if (failure.code() != Code::kNotFound || left == 1) throw;
+    }
+  }
+}
+
+// A name that means `key` to any caller, on any machine, with no user to look up.
+std::string ByUid(const ShareKey& key) { return fmt::format("{}/{}", key.user, key.name); }
+
+bool IsEmpty(const v1::ListSharesResponse& list) {
+  return list.shares().empty() && list.damaged().empty();
+}
 
 // Throws unless the search found something.
 const FarShares::Found& First(const FarShares::Search& search, const std::string& name) {
@@ -77,6 +98,7 @@ v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
     local = broker_.ListShares(client, by_name);
   }
   if (!request.replace() && !local.shares().empty()) FailExists(local.shares(0));
+  if (!request.replace() && !local.damaged().empty()) FailExists(local.damaged(0));
   if (!request.replace() && !far.empty()) FailExists(far[0].share);
   v1::Share share = target != nullptr ? PublishFar(client, request, leased, wait)
                                       : broker_.Publish(client, request, cancelled);
@@ -139,30 +161,38 @@ Broker::Attachment Router::Attach(ClientId client, const v1::AttachRequest& requ
   if (far_.banks().empty()) return broker_.Attach(client, request, cancelled, make_room);
   const Wait wait{cancelled};
   const Call call(*this, client, request.lease_id(), wait);
-  const std::optional<Hold> earlier = FindHold(client, request.lease_id());
-  try {
-    if (!earlier) return broker_.Attach(client, request, cancelled, make_room);
-  } catch (const Failure& failure) {
-    if (failure.code() != Code::kNotFound) throw;
+  const auto resolve = [&] {
+    return MustResolve(request.name(), broker_.IdentityOf(client).credentials.uid);
+  };
+  if (const std::optional<Hold> earlier = FindHold(client, request.lease_id())) {
+    if (earlier->key != resolve()) {
+      Fail(Code::kInvalidArgument, "lease_id {} is a hold on another share. Choose another",
+           request.lease_id());
+    }
+    return AttachFar(client, request, *earlier, wait, make_room);
   }
-  const ShareKey key = MustResolve(request.name(), broker_.IdentityOf(client).credentials.uid);
-  if (earlier && earlier->key != key) {
-    Fail(Code::kInvalidArgument, "lease_id {} is a hold on another share. Choose another",
-         request.lease_id());
-  }
-  const Hold hold = earlier ? *earlier : NewHold(client, request, key, wait);
-  Broker::Attachment attachment = AttachFar(client, request, hold, wait, make_room);
-  const std::lock_guard lock(mutex_);
-  if (!earlier) guests_[client].holds.emplace(request.lease_id(), hold);
-  return attachment;
+  return Insist([&] {
+    try {
+      return broker_.Attach(client, request, cancelled, make_room);
+    } catch (const Failure& failure) {
+      if (failure.code() != Code::kNotFound) throw;
+    }
+    const Hold hold = NewHold(client, request, resolve(), wait);
+    Broker::Attachment attachment = AttachFar(client, request, hold, wait, make_room);
+    const std::lock_guard lock(mutex_);
+    guests_[client].holds.emplace(request.lease_id(), hold);
+    return attachment;
+  });
 }
 
 Router::Hold Router::NewHold(ClientId client, const v1::AttachRequest& request, const ShareKey& key,
                              const Wait& wait) {
   const Identity who = broker_.IdentityOf(client);
   const FarShares::Search search = far_.Find(key, who.credentials, wait);
-  const auto& [share, seen] = First(search, request.name());
-  if (key.user != who.credentials.uid && !share.is_public()) FailPrivate(request.name());
+  const auto& [share, seen, damaged] = First(search, request.name());
+  // Of a damaged one, the agent says as much as this caller may know.
+  if (key.user != who.credentials.uid && !share.is_public() && !damaged)
+    FailPrivate(request.name());
   access_.RequireAdmission(who.credentials, share.bank_id());
   const DpuBank& bank = *catalog_.far(share.bank_id());
   for (const std::string& mismatch : {Delivery(request).Mismatch(bank), bank.Mismatch(seen)}) {
@@ -183,7 +213,7 @@ Broker::Attachment Router::AttachFar(ClientId client, const v1::AttachRequest& r
   const DpuBank& bank = *catalog_.far(hold.bank);
   v1::AgentRequest forwarded = hold.segment->NewRequest();
   forwarded.mutable_attach()->set_lease_id(hold.segment->id());
-  forwarded.mutable_attach()->set_name(fmt::format("{}/{}", hold.key.user, hold.key.name));
+  forwarded.mutable_attach()->set_name(ByUid(hold.key));
   // The manifest's size is not known until it is here.
   make_room(kMaxManifestBytes);
   Sighting seen;
@@ -216,18 +246,19 @@ Broker::Attachment Router::AttachFar(ClientId client, const v1::AttachRequest& r
 
 void Router::Unpublish(ClientId client, const std::string& name,
                        const Broker::Cancelled& cancelled) {
-  try {
-    // It also checks the caller's right to remove the share, wherever that is.
-    return broker_.Unpublish(client, name);
-  } catch (const Failure& failure) {
-    if (far_.banks().empty() || failure.code() != Code::kNotFound) throw;
-  }
+  if (far_.banks().empty()) return broker_.Unpublish(client, name);
   const Credentials who = broker_.IdentityOf(client).credentials;
   const ShareKey key = MustResolve(name, who.uid);
+  RequireRightToRemove(access_, who, key, name);
   const Wait wait{cancelled};
+  // With the turn, only another node can move the share, and only between agents.
   const Turns<ShareKey>::Turn turn(name_turns_, key, wait);
-  const FarShares::Search search = far_.Find(key, who, wait);
-  const FarShares::Found& found = First(search, name);
+  try {
+    return broker_.Unpublish(client, key.user == who.uid ? key.name : ByUid(key));
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kNotFound) throw;
+  }
+  const FarShares::Found found = Insist([&] { return First(far_.Find(key, who, wait), name); });
   try {
     far_.Remove(found, wait);
   } catch (const Offline& offline) {
@@ -238,21 +269,26 @@ void Router::Unpublish(ClientId client, const std::string& name,
 
 v1::ListSharesResponse Router::ListShares(ClientId client, const v1::ListSharesRequest& request,
                                           const Broker::Cancelled& cancelled) const {
-  v1::ListSharesResponse response = broker_.ListShares(client, request);
-  if (far_.banks().empty() || (request.has_name() && !response.shares().empty())) return response;
+  if (far_.banks().empty()) return broker_.ListShares(client, request);
   const Credentials who = broker_.IdentityOf(client).credentials;
+  v1::ListSharesResponse response;
   std::vector<FarShares::Found> far;
   if (!request.has_name()) {
+    response = broker_.ListShares(client, request);
     far = far_.List(who, {cancelled}).found;
   } else if (const auto key = Resolve(ParseShareName(request.name()), who.uid)) {
-    far = far_.Find(*key, who, {cancelled}).found;
+    for (int left = kSearches; left > 0 && far.empty(); --left) {
+      response = broker_.ListShares(client, request);
+      if (!IsEmpty(response)) return response;
+      far = far_.Find(*key, who, {cancelled}).found;
+    }
     far.resize(std::min<size_t>(far.size(), 1));
   }
   Qualifier qualifier(who.uid);
-  for (auto& [share, seen] : far) {
+  for (auto& [share, seen, damaged] : far) {
     if (!access_.Administers(who) && !share.is_public() && share.uid() != who.uid) continue;
     qualifier.Qualify(share);
-    *response.add_shares() = std::move(share);
+    *(damaged ? response.add_damaged() : response.add_shares()) = std::move(share);
   }
   auto& shares = *response.mutable_shares();
   std::stable_sort(shares.pointer_begin(), shares.pointer_end(), [](auto* a, auto* b) {

@@ -33,6 +33,12 @@ ShareKey MustResolve(const std::string& text, UserId caller) {
   return *key;
 }
 
+void RequireRightToRemove(const Access& access, const Credentials& who, const ShareKey& key,
+                          const std::string& text) {
+  if (key.user == who.uid) return;
+  access.RequireAdministrator(who, fmt::format("remove another user's share, {}", Quote(text)));
+}
+
 void FailMissing(const std::string& text) {
   Fail(Code::kNotFound,
        "there is no share {}. Publish it, or see mtierctl shares; another user's is USER/NAME",

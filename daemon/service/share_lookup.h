@@ -7,6 +7,7 @@
 #include <string>
 
 #include "daemon/ledger/shares.h"
+#include "daemon/policy/access.h"
 #include "daemon/policy/share_name.h"
 #include "mtier/v1/service.pb.h"
 
@@ -21,6 +22,9 @@ std::optional<ShareKey> Resolve(const ShareName& parsed, UserId caller);
 ShareKey MustResolve(const std::string& text, UserId caller);
 
 /// In each, `text` is the name as the caller wrote it.
+void RequireRightToRemove(const Access& access, const Credentials& who, const ShareKey& key,
+                          const std::string& text);
+
 [[noreturn]] void FailMissing(const std::string& text);
 [[noreturn]] void FailPrivate(const std::string& text);
 [[noreturn]] void FailUnusable(const std::string& text, const std::string& bank,

@@ -2,9 +2,13 @@
 
 import os
 import signal
+import socket
+import struct
 
 from tests.agent.speaker import PAGE, Code, digest, refused
 from tests.agent.support import unread
+from tests.daemon.wire import open_descriptors
+from tests.dpu.support import stopped
 from tests.harness import MIB, until
 
 
@@ -77,6 +81,19 @@ def test_publish_ends_a_write_that_was_given_up(start_node, bank):
     holder.publish(lease, "whole")
     assert stalled.await_end() == b""
     assert lane.read(holder.attach("whole"), (0, 2 * PAGE)) == data
+
+
+def test_request_that_was_reset_before_it_began_is_dropped_quietly(node):
+    node.holder().share("w", bytes(PAGE))
+    before, log = open_descriptors(node.agent), node.agent.log()
+    node.reconnect()
+    with stopped(node.agent):
+        node.daemon.send(holder={"uid": 1000}, unpublish={"name": b"w"})
+        node.daemon.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        node.daemon.close()
+    until(lambda: open_descriptors(node.agent) <= before, "the connection to end")
+    node.reconnect()
+    assert (list(node.shares()), node.agent.log()) == (["w"], log)
 
 
 def test_transient_share_ends_with_its_holder(node):

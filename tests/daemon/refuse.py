@@ -8,14 +8,14 @@ import platform
 import struct
 import sys
 
-CALLS = ("madvise", "mbind", "pidfd_open", "openat", "fcntl", "fallocate")
+CALLS = ("madvise", "mbind", "pidfd_open", "openat", "fcntl", "fallocate", "fsync")
 NUMBERS = {
-    "x86_64": dict(zip(CALLS, (28, 237, 434, 257, 72, 285))),
-    "aarch64": dict(zip(CALLS, (233, 235, 434, 56, 25, 47))),
+    "x86_64": dict(zip(CALLS, (28, 237, 434, 257, 72, 285, 74))),
+    "aarch64": dict(zip(CALLS, (233, 235, 434, 56, 25, 47, 82))),
 }
 
 LOAD, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x15, 0x45, 0x06
-NUMBER, SECOND_ARGUMENT, THIRD_ARGUMENT = 0, 24, 32
+NUMBER, FIRST_ARGUMENT, SECOND_ARGUMENT, THIRD_ARGUMENT = 0, 16, 24, 32
 ALLOW, FAIL = 0x7FFF0000, 0x00050000
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
 
@@ -35,6 +35,9 @@ FEATURES = {
 
 def program(name):
     call, error, *tests = FEATURES.get(name, (name, errno.EPERM))
+    if ":" in name:  # CALL:DESCRIPTOR fails on that one alone, as on a bad drive
+        call, descriptor = name.split(":")
+        error, tests = errno.EIO, [(FIRST_ARGUMENT, JUMP_IF_EQUAL, int(descriptor))]
     steps = []
     for offset, jump, value in [(NUMBER, JUMP_IF_EQUAL, NUMBERS[platform.machine()][call]), *tests]:
         steps += [(LOAD, 0, 0, offset), (jump, 1, 0, value), (RETURN, 0, 0, ALLOW)]

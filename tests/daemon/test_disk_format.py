@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from tests.daemon.disks import PAGE, attach, disk, fetch, file_name, names_in, publish, read
+from tests.daemon.disks import (
+    HANDLES,
+    PAGE,
+    attach,
+    disk,
+    fetch,
+    file_name,
+    names_in,
+    publish,
+    read,
+)
+from tests.daemon.test_policy import ALICE, BOB, OPEN, user  # noqa: F401 (a fixture)
 from tests.daemon.wire import Code, refused
 
 # Root's public share "golden": one tensor, "ramp", of the int32 numbers from 0 to 1023.
@@ -104,6 +115,19 @@ def test_a_damaged_share_can_be_removed_or_replaced(start_daemon, connect, ssd):
     for name in ("removed", "replaced"):
         with refused(Code.NOT_FOUND):
             fetch(client, name)
+
+
+def test_other_users_are_not_told_of_a_damaged_shares_file(start_daemon, user, ssd):  # noqa: F811
+    (ssd / file_name("w", ALICE)).write_text("damaged")
+    daemon = start_daemon(disk(ssd), flags=OPEN)
+    alice, bob = user(daemon, ALICE), user(daemon, BOB)
+    with refused(Code.DATA_LOSS, str(ssd)):
+        fetch(alice, "w")
+    error = bob.start("Attach", lease_id=1, name=b"%d/w" % ALICE, **HANDLES).exception()
+    assert error.code() == Code.DATA_LOSS
+    assert str(ssd) not in error.details()
+    listings = [each.call("ListShares", name=b"%d/w" % ALICE) for each in (alice, bob)]
+    assert [len(listing.damaged) for listing in listings] == [1, 0]
 
 
 def test_many_damaged_files_make_a_short_log(start_daemon, ssd):

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,7 @@ from tests.daemon.disks import (
     read,
     write,
 )
+from tests.daemon.launchers import refusing
 from tests.daemon.wire import Code, open_descriptors, refused
 from tests.harness import MIB, until
 
@@ -223,6 +225,39 @@ def test_a_drive_that_fails_keeps_the_old_version(drive, start_daemon, connect):
     drive.remount()
     daemon.start()
     assert fetch(connect(daemon), "w") == b"old"
+
+
+def test_a_file_has_a_name_by_the_time_it_is_synced(start_daemon, connect, ssd):
+    client = connect(start_daemon(disk(ssd), prefix=refusing("fsync")))
+    with refused(Code.DATA_LOSS, "cannot store"):
+        publish(client, "w", b"data")
+    assert [path.suffix for path in ssd.iterdir()] == [".partial"]
+    client.close()
+    until(lambda: not names_in(ssd), "the file to go with its lease")
+
+
+def test_a_name_that_cannot_be_synced_is_taken_back(start_daemon, connect, ssd):
+    sound = start_daemon(disk(ssd))
+    open_files = Path(f"/proc/{sound.pid}/fd").iterdir()
+    (directory,) = (link.name for link in open_files if link.resolve() == ssd)
+    publish(connect(sound), "w", b"old")
+    sound.stop()
+
+    failing = start_daemon(disk(ssd), prefix=refusing(f"fsync:{directory}"))
+    client = connect(failing)
+    for lease_id, name in enumerate([b"w", b"fresh"], 1):
+        fill(client, lease_id, b"new")
+        for words in ("cannot sync", "Publish a new one"):
+            with refused(Code.DATA_LOSS, words):
+                client.call("Publish", lease_id=lease_id, name=name, replace=True)
+    client.release(1, 2)
+    client.await_leased(PAGE)
+    assert (names_in(ssd), fetch(client, "w")) == ([file_name("w")], b"old")
+    failing.stop()
+
+    sound.start()
+    client = connect(sound)
+    assert (list(client.shares()), fetch(client, "w")) == (["w"], b"old")
 
 
 def test_a_file_that_changes_under_the_daemon_is_not_served(daemon, connect, ssd):

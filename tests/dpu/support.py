@@ -88,6 +88,8 @@ class Relay:
     def __init__(self, agent):
         self.tamper = lambda data, to_agent: data
         self.passed = 0
+        self.node_endings = []  # "reset" or "close", for each connection that the node ended
+        self._marker = self._held = None
         self._agent = agent
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -114,12 +116,29 @@ class Relay:
             each.close()
 
     def _pass_on(self, source, sink, to_agent):
+        try:
+            data, ending = source.recv(1 << 16), "close"
+        except ConnectionError:
+            data, ending = b"", "reset"
+        if not data:
+            self.node_endings += [ending] * to_agent
+            return False
+        self.passed += 1
+        if to_agent and self._marker and self._marker in data:
+            self._marker, self._held = None, (sink, data)
+            return True
         with contextlib.suppress(ConnectionError):
-            if data := source.recv(1 << 16):
-                self.passed += 1
-                sink.sendall(self.tamper(data, to_agent))
-                return True
+            sink.sendall(self.tamper(data, to_agent))
+            return True
         return False
+
+    def hold(self, marker, start):
+        """Holds up the first request with `marker` that `start()` causes. Returns what that
+        returned, and a function that lets the request go on."""
+        self._marker, self._held = marker, None
+        started = start()
+        sink, data = until(lambda: self._held, "the request")
+        return started, lambda: sink.sendall(data)
 
     def close(self):
         self._rope.close()

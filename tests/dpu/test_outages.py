@@ -1,9 +1,11 @@
 """Agents that are down, stopped, restarted or behind a bad link."""
 
+import resource
 import signal
 
 import pytest
 
+from tests.agent import speaker
 from tests.daemon.wire import SCRATCH, Code, refused
 from tests.dpu.support import HOST, read, stopped, write
 from tests.harness import MIB, until
@@ -163,3 +165,30 @@ def test_a_lease_whose_reply_never_came_is_released(agent, relay, start_daemon, 
     assert far.bank().leased_bytes == MIB
     relay.tamper = passing
     far.await_leased(0)
+
+
+def test_a_request_that_is_given_up_ends_with_a_reset(agent, relay, start_daemon, connect):
+    """Only then does the kernel stop sending it."""
+    client = connect(start_daemon(agent.bank_spec(address=relay.address)))
+    call, _ = relay.hold(b"unheard", lambda: client.start("Unpublish", name=b"unheard"))
+    call.cancel()
+    assert until(lambda: relay.node_endings) == ["reset"]
+
+
+def test_an_agent_that_takes_no_more_connections_is_passed_over(agent, start_daemon, connect):
+    specs = agent.bank_spec(overflow="near"), HOST, agent.bank_spec("alone")
+    client = connect(start_daemon(*specs))
+    _, most = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (48, most))
+    assert client.lease(1, MIB).bank_id == 1
+    with refused(Code.UNAVAILABLE, '"alone"', "48 open files"):
+        client.lease(2, MIB, bank_id=2)
+
+
+def test_an_agent_of_another_version_is_named(agent, relay, start_daemon, connect):
+    later = speaker.frame("Challenge", protocol_version=7, nonce=b"of another size")
+    relay.tamper = lambda data, to_agent: b"" if to_agent else later
+    client = connect(start_daemon(agent.bank_spec(address=relay.address)))
+    with refused(Code.UNAVAILABLE, "protocol version 7", "node speaks version 1"):
+        client.lease(1, MIB)
+    assert "Upgrade mtier on the node" in client.bank().detail

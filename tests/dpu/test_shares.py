@@ -6,9 +6,10 @@ import pwd
 import pytest
 
 from tests.agent.support import RAM
+from tests.daemon.disks import disk, file_name, names_in
 from tests.daemon.test_policy import ADMINS, ALICE, BOB, OPEN, TEAM
 from tests.daemon.wire import MEMFD, SCRATCH, Code, refused
-from tests.dpu.support import HOST, PAGE, read, ticket_of
+from tests.dpu.support import HOST, PAGE, TICKET, read, ticket_of
 from tests.harness import MIB, until
 
 
@@ -115,6 +116,95 @@ def test_of_racing_publishers_in_two_banks_one_wins(other):
     calls = [other.start("Publish", lease_id=lease, name=b"w") for lease in range(1, 9)]
     assert [call.code() for call in calls].count(Code.ALREADY_EXISTS) == 7
     assert len(other.call("ListShares").shares) == 1
+
+
+SEARCHES = {
+    "Attach": {"lease_id": 1, "accepted_handles": [MEMFD, TICKET]},
+    "ListShares": {},
+    "Unpublish": {},
+}
+
+
+def banks_in(reply):
+    return [share.bank for share in getattr(reply, "shares", None) or [reply.share]]
+
+
+@pytest.mark.parametrize(
+    ("method", "marker"),
+    [("Attach", b"moving"), ("Attach", b"/moving"), ("ListShares", b"moving")],
+)
+def test_a_share_that_moves_to_the_node_during_a_search_is_found(
+    agent, relay, start_daemon, connect, method, marker
+):
+    node = start_daemon(agent.bank_spec(address=relay.address), HOST)
+    publisher, reader = connect(node), connect(node)
+    publisher.push(agent, "moving")
+    call, resume = relay.hold(
+        marker, lambda: reader.start(method, name=b"moving", **SEARCHES[method])
+    )
+    publisher.publish("moving", bank_id=1, replace=True)
+    resume()
+    assert banks_in(call.result()) == ["near"]
+
+
+@pytest.mark.parametrize("method", SEARCHES)
+def test_a_share_that_another_node_moves_between_agents_is_found(
+    agent, relay, start_agent, start_daemon, connect, method
+):
+    first = start_agent()
+    publisher = connect(start_daemon(first.bank_spec("a"), agent.bank_spec("b")))
+    reader = connect(start_daemon(first.bank_spec("a"), agent.bank_spec(address=relay.address)))
+    publisher.push(agent, "moving", bank_id=1)
+    call, resume = relay.hold(
+        b"moving", lambda: reader.start(method, name=b"moving", **SEARCHES[method])
+    )
+    publisher.push(first, "moving", replace=True)
+    resume()
+    if method == "Unpublish":
+        call.result()
+        assert not publisher.shares()
+    else:
+        assert banks_in(call.result()) == ["a"]
+
+
+def test_a_damaged_share_at_an_agent_is_data_loss_and_can_be_removed(
+    start_agent, start_daemon, user, tmp_path
+):
+    ssd = tmp_path / "ssd"
+    agent = start_agent(disk(ssd))
+    node = start_daemon(agent.bank_spec(), HOST, flags=OPEN)
+    alice, bob = user(node, ALICE), user(node, BOB)
+    for name in ("removed", "replaced", "moved"):
+        alice.push(agent, name)
+    agent.stop()
+    for path in ssd.iterdir():
+        os.truncate(path, path.stat().st_size - 1)
+    agent.start()
+    assert alice.shares() == alice.shares("removed") == {}
+    with refused(Code.DATA_LOSS, agent.address, file_name("removed", ALICE), "cut short"):
+        alice.attach(1, "removed")
+    with refused(Code.DATA_LOSS, "Ask its owner"):
+        bob.attach(1, f"{ALICE}/removed")
+    with refused(Code.PERMISSION_DENIED, "administrators"):
+        bob.unpublish(f"{ALICE}/removed")
+    with refused(Code.ALREADY_EXISTS, '"dpu"'):
+        alice.publish("moved", bank_id=1)
+    alice.call("Publish", lease_id=SCRATCH, name=b"moved", replace=True)
+    alice.unpublish("removed")
+    alice.push(agent, "replaced", b"new", replace=True)
+    assert alice.pull(agent, 1, "replaced") == b"new"
+    assert names_in(ssd) == [file_name("replaced", ALICE)]
+
+
+def test_a_damaged_share_on_the_node_keeps_its_name(agent, start_daemon, connect, tmp_path):
+    ssd = tmp_path / "ssd"
+    ssd.mkdir()
+    (ssd / file_name("w")).write_text("damaged")
+    client = connect(start_daemon(agent.bank_spec(), disk(ssd)))
+    with refused(Code.ALREADY_EXISTS, '"ssd"'):
+        client.push(agent, "w")
+    client.call("Publish", lease_id=SCRATCH, name=b"w", replace=True)
+    assert (client.pull(agent, 1, "w"), names_in(ssd)) == (b"data", [])
 
 
 def test_a_name_taken_during_an_outage_hides_the_far_share_and_spares_it(

@@ -188,11 +188,31 @@ std::string Directory::Link(const Fd& file) const {
   return name;
 }
 
-void Directory::Rename(const std::string& from, const std::string& to) const {
-  if (renameat(directory_.get(), from.c_str(), directory_.get(), to.c_str()) != 0) {
-    const int error = errno;
+std::string Directory::Spare(const std::string& name) const {
+  const std::string spare = TemporaryName();
+  return linkat(directory_.get(), name.c_str(), directory_.get(), spare.c_str(), 0) == 0 ? spare
+                                                                                         : "";
+}
+
+int Directory::Rename(const std::string& from, const std::string& to) const {
+  return renameat(directory_.get(), from.c_str(), directory_.get(), to.c_str()) == 0 ? 0 : errno;
+}
+
+void Directory::Install(const std::string& from, const std::string& to) const {
+  // A file that has lost its last name could not be put back.
+  const std::string earlier = Spare(to);
+  if (const int error = Rename(from, to)) {
+    if (!earlier.empty()) Unlink(earlier);
     FailErrno(error, "name a file in " + Quote(path()));
   }
+  try {
+    Sync();
+  } catch (const Failure&) {
+    if (earlier.empty() || Rename(earlier, to) != 0) Unlink(to);
+    fsync(directory_.get());  // in case the drive has recovered
+    throw;
+  }
+  if (!earlier.empty()) Unlink(earlier);
 }
 
 int Directory::Unlink(const std::string& name) const {

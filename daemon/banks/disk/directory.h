@@ -52,7 +52,9 @@ class Directory {
   NewFile Make();
   /// Gives a file from Make a temporary name, which is returned.
   std::string Link(const Fd& file) const;
-  void Rename(const std::string& from, const std::string& to) const;
+  /// Renames a file, lastingly. If the drive fails at that, the file loses both names, and `to`
+  /// goes back to the file that had it.
+  void Install(const std::string& from, const std::string& to) const;
   /// Returns 0 or an errno.
   int Unlink(const std::string& name) const;
   /// Makes the names as they now are survive a power cut.
@@ -71,6 +73,10 @@ class Directory {
   void Create() const;
   void Lock() const;
   NewFile Make(bool unnamed) const;
+  /// Returns a second, temporary name for a file, or "" if there is none or it cannot have one.
+  std::string Spare(const std::string& name) const;
+  /// Returns 0 or an errno.
+  int Rename(const std::string& from, const std::string& to) const;
 
   Setting setting_;
   BankRole role_;

@@ -115,17 +115,21 @@ void FileSegment::Seal() {
 void FileSegment::Store(const ShareRecord& record) {
   if (!directory_.durable()) return;
   const std::lock_guard lock(mutex_);
-  if (!stored_name_.empty()) {
+  if (drive_failed_) {
     Fail(Code::kDataLoss, "the drive failed as this lease was published. Publish a new one");
   }
   std::string name = ShareFileName(record.uid, record.name);
-  checksum_ = WriteRecord(Open(O_WRONLY), size_, record);
-  // A link cannot take the place of a file, and a rename can.
-  if (temporary_name_.empty()) temporary_name_ = directory_.Link(file_);
-  directory_.Rename(temporary_name_, name);
+  try {
+    // The name comes first, since btrfs skips the fsync of a file that has none.
+    if (temporary_name_.empty()) temporary_name_ = directory_.Link(file_);
+    checksum_ = WriteRecord(Open(O_WRONLY), size_, record);
+    directory_.Install(temporary_name_, name);
+  } catch (const Failure& failure) {
+    drive_failed_ = failure.code() == Code::kDataLoss;
+    throw;
+  }
   temporary_name_.clear();
   stored_name_ = std::move(name);
-  directory_.Sync();
   file_.Reset();
 }
 

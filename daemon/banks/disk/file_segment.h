@@ -44,6 +44,7 @@ class FileSegment final : public Segment {
   std::string stored_name_;
   uint64_t checksum_ = 0;  // of the stored record
   bool sealed_ = false;
+  bool drive_failed_ = false;  // a second fsync would succeed, though pages were lost
 };
 
 }  // namespace mtier::daemon

@@ -1,5 +1,7 @@
 #include "daemon/banks/dpu/agent_connection.h"
 
+#include <cerrno>
+
 #include "common/wire/greeting.h"
 
 namespace mtier::daemon {
@@ -10,7 +12,14 @@ constexpr std::chrono::milliseconds kWaitSlice{50};
 }  // namespace
 
 AgentConnection::AgentConnection(const wire::Address& address)
-    : address_(address), socket_(wire::NewSocket(address)), wire_(socket(), kAgentPatience) {}
+    : address_(address), socket_(wire::NewSocket(address)), wire_(socket(), kAgentPatience) {
+  // After a plain close the kernel goes on sending, and a request that was given up during a cut
+  // would be carried out when that heals, after later ones.
+  const linger reset{.l_onoff = 1, .l_linger = 0};
+  if (setsockopt(socket(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset) != 0) {
+    FailErrno(errno, "set up a TCP socket");
+  }
+}
 
 void AgentConnection::Open(const std::string& token) {
   wire::Connect(socket(), address_, kAgentPatience);

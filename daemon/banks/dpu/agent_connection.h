@@ -14,7 +14,8 @@ namespace mtier::daemon {
 inline constexpr wire::Patience kAgentPatience{2000};
 
 /// One connection to an agent, as a node's daemon. One thread uses it at a time, and any may Break
-/// it. It is of no more use once a call has thrown.
+/// it. It is of no more use once a call has thrown. It ends with a reset, which withdraws a request
+/// that the agent has not begun.
 class AgentConnection {
  public:
   /// Only makes the socket.

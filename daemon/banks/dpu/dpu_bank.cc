@@ -206,6 +206,10 @@ std::unique_ptr<FarSegment> DpuBank::Lease(uint64_t least, uint64_t preferred, c
     segment->Granted(Call(seen, request, wait).lease().size_bytes(), least);
   } catch (const Failure& failure) {
     if (failure.code() == Code::kOutOfMemory) segment->Disown();
+    // An agent that is stopping, or at its limit of connections, is passed over like an absent one.
+    if (failure.code() == Code::kUnavailable && !wait.cancelled()) {
+      throw Offline(failure.code(), failure.what());
+    }
     throw;
   }
   return segment;

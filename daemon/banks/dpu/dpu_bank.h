@@ -58,7 +58,8 @@ class DpuBank final : public Bank {
                       const Wait& wait) const;
   /// One that the agent has not been asked for yet.
   std::unique_ptr<FarSegment> NewSegment(const Sighting& seen, const Lessee& lessee) const;
-  /// The agent chooses the size, as for a LeaseRequest. Throws as Call does.
+  /// The agent chooses the size, as for a LeaseRequest. Throws as Call does, and Offline also
+  /// for an agent that is too busy.
   std::unique_ptr<FarSegment> Lease(uint64_t least, uint64_t preferred, const Lessee& lessee,
                                     const Wait& wait) const;
 
