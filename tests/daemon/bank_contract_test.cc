@@ -37,7 +37,7 @@ class Client : public testing::Environment {
   void SetUp() override {
     setenv("FAKE_CUDA_IMEX", "1", 1);
     std::array<int, 2> pair{};
-    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair.data()), 0);
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.data()), 0);
     pid_ = fork();
     ASSERT_GE(pid_, 0);
     socket_.Reset(pair.at(pid_ == 0 ? 0 : 1));
