@@ -46,7 +46,7 @@ void* ViewFromGpu(const Arena::Place& place, int device) {
 Session::Session(const Settings& settings)
     : connection_(settings, {.notice = [this](const auto& trim) { return Answer(trim); },
                              .closed = [this] { arena_.AbandonLost(); }}),
-      agents_({.trim = [this](const auto& bank_ids) { arena_.Trim(bank_ids); },
+      agents_({.notice = [this](const auto& trim) { return Answer(trim); },
                .lost = [this] { DropLost(); }}),
       supplier_(connection_, agents_),
       arena_(supplier_, sessions_made++, settings.timeout),

@@ -1,4 +1,4 @@
-// The link's thread, which keeps the anchor up and speaks on it.
+// The link's threads, which keep the anchor up and speak on it.
 #include <poll.h>
 #include <sys/eventfd.h>
 
@@ -15,6 +15,25 @@ using namespace std::chrono_literals;
 
 constexpr Clock::duration kFirstPause = 5ms;
 constexpr Clock::duration kLongestPause = 250ms;
+// Nothing answers a release, so only the next welcome shows whether it arrived.
+constexpr size_t kRememberedReleases = 4096;
+
+v1::Report ReportOn(const std::set<uint32_t>& banks, const v1::Notice& notice,
+                    const AgentLink::Handlers& handlers) {
+  v1::Report report;
+  report.set_sequence(notice.sequence());
+  try {
+    std::vector<uint32_t> trim;
+    if (!notice.trim_bank_ids().empty()) trim.assign(banks.begin(), banks.end());
+    const v1::Report all = handlers.notice(trim);
+    for (const v1::Holding& holding : all.holdings()) {
+      if (banks.contains(holding.bank_id())) *report.add_holdings() = holding;
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Nobody here can be told, and the agent sends no other notice until this one is answered.
+  }
+  return report;
+}
 
 }  // namespace
 
@@ -57,7 +76,14 @@ void AgentLink::Dial(AgentSocket& anchor, uint64_t epoch) {
   welcome_ = std::move(welcome);
   // None was adopted meanwhile, since that waits for the anchor.
   for (auto& [lease, held] : held_) {
-    if (!alive.contains(lease)) MarkLost(held);
+    if (alive.contains(lease)) {
+      held.boot_id = welcome_->boot_id();  // it may have been adopted just after a restart
+    } else {
+      MarkLost(held);
+    }
+  }
+  for (const uint64_t lease : std::exchange(released_, {})) {
+    if (alive.contains(lease)) unreleased_.insert(lease);
   }
   const bool lost =
       std::ranges::any_of(held_, [](const auto& entry) { return !entry.second.loss.empty(); });
@@ -81,40 +107,53 @@ void AgentLink::Listen(AgentSocket& anchor, uint64_t epoch) {
     } else if (epoch_ != epoch) {
       return;
     }
-    SendReleases(anchor);
+    Speak(anchor);
     std::array<pollfd, 2> watched = {{{anchor.descriptor(), POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
     poll(watched.data(), watched.size(), -1);
     if (watched.front().revents == 0) continue;
     const auto reply = wire::Receive<v1::AgentReply>(anchor.wire());
-    if (reply.has_notice()) Answer(anchor, reply.notice());
+    const Lock lock(mutex_);
+    if (reply.has_notice() && epoch_ == epoch) notice_ = reply.notice();
+    noticed_.notify_one();
   }
 }
 
-void AgentLink::Answer(AgentSocket& anchor, const v1::Notice& notice) {
-  if (!notice.trim_bank_ids().empty()) {
-    std::set<uint32_t> banks;
-    {
-      const Lock lock(mutex_);
-      for (const auto& [lease, held] : held_) banks.insert(held.bank_id);
-    }
-    handlers_.trim({banks.begin(), banks.end()});
-    SendReleases(anchor);
-  }
-  v1::AgentRequest request;
-  request.mutable_report()->set_sequence(notice.sequence());
-  wire::Send(anchor.wire(), request);
-}
-
-// The daemon releases them too, if it lives. If neither gets through, they last as long as the
-// link.
-void AgentLink::SendReleases(AgentSocket& anchor) {
+// Releases go first, so that the space is free when the agent reads the report. The daemon releases
+// them too, if it lives.
+void AgentLink::Speak(AgentSocket& anchor) {
   Lock lock(mutex_);
   const std::set<uint64_t> leases = std::exchange(unreleased_, {});
+  std::optional<v1::Report> report = std::exchange(report_, {});
+  released_.insert(released_.end(), leases.begin(), leases.end());
+  while (released_.size() > kRememberedReleases) released_.pop_front();
   lock.unlock();
-  if (leases.empty()) return;
   v1::AgentRequest request;
-  request.mutable_release()->mutable_lease_ids()->Add(leases.begin(), leases.end());
-  wire::Send(anchor.wire(), request);
+  if (!leases.empty()) {
+    request.mutable_release()->mutable_lease_ids()->Add(leases.begin(), leases.end());
+    wire::Send(anchor.wire(), request);
+  }
+  if (report) {
+    *request.mutable_report() = std::move(*report);
+    wire::Send(anchor.wire(), request);
+  }
+}
+
+// Trimming tells the local daemon, and waits if that is stopped. The anchor must not wait with it.
+void AgentLink::Answer() {
+  Lock lock(mutex_);
+  while (true) {
+    noticed_.wait(lock, [this] { return notice_ || stopping_; });
+    if (stopping_) return;
+    const v1::Notice notice = *std::exchange(notice_, {});
+    const uint64_t epoch = epoch_;
+    std::set<uint32_t> banks;
+    for (const auto& [lease, held] : held_) banks.insert(held.bank_id);
+    lock.unlock();
+    v1::Report report = ReportOn(banks, notice, handlers_);
+    lock.lock();
+    if (epoch == epoch_) report_ = std::move(report);
+    Wake();
+  }
 }
 
 }  // namespace mtier::client

@@ -93,21 +93,33 @@ AgentLink::AgentLink(const v1::Ticket& ticket, Handlers handlers)
       grace_(ticket.grace_ms()),
       // The daemon has just reached the agent. If this process cannot, it most likely never will.
       give_up_(Clock::now() + wire::PatienceWithin(grace_) + kSlack),
-      thread_(StartThread("mtier-anchor", [this] { Keep(); })) {}
+      keeper_(StartThread("mtier-anchor", [this] { Keep(); })) {
+  try {
+    answerer_ = StartThread("mtier-notice", [this] { Answer(); });
+  } catch (...) {
+    Stop();
+    throw;
+  }
+}
 
-AgentLink::~AgentLink() {
+AgentLink::~AgentLink() { Stop(); }
+
+void AgentLink::Stop() {
   {
     const Lock lock(mutex_);
     stopping_ = true;
     if (dialling_ != nullptr) dialling_->Break();
   }
   changed_.notify_all();
+  noticed_.notify_all();
   Wake();
-  thread_.join();
+  keeper_.join();
+  if (answerer_.joinable()) answerer_.join();
 }
 
 AgentLink::Terms AgentLink::Adopt(uint64_t lease, uint32_t bank_id) {
   Lock lock(mutex_);
+  banks_.insert(bank_id);
   // The daemon has just reached the agent, so the next dial deserves a wait.
   if (welcome_) give_up_ = std::max(give_up_, Clock::now() + kSlack);
   AwaitAnchor(lock);
@@ -150,14 +162,17 @@ std::string AgentLink::Loss(uint64_t lease) const {
   return held_.at(lease).loss;
 }
 
-bool AgentLink::HasPublished() const {
+// A bank has one holder for this client until the daemon restarts. The address would not tell,
+// since banks that give one agent different names have a holder each.
+bool AgentLink::IsReplacedBy(const v1::Ticket& ticket, uint32_t bank_id) const {
   const Lock lock(mutex_);
-  return published_;
+  return ticket.holder_id() != ticket_.holder_id() && banks_.contains(bank_id) && !published_;
 }
 
 void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wire&)>& exchange) {
   for (std::optional<Deadline> deadline;; std::this_thread::sleep_for(kPauseBeforeRetry)) {
-    const bool last = deadline && Clock::now() >= *deadline;
+    const Deadline began = Clock::now();
+    const bool last = deadline && began >= *deadline;
     Lane lane(*this, ticket);
     try {
       return lane.Run(exchange);
@@ -173,7 +188,8 @@ void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wir
              address(), broken.what());
       }
       const Lock lock(mutex_);
-      if (!deadline) deadline = Clock::now() + grace_;
+      // The caller's further tries make that up to a grace period.
+      if (!deadline) deadline = began + wire::PatienceWithin(grace_);
     }
   }
 }
@@ -194,6 +210,9 @@ void AgentLink::EndEpoch(uint64_t epoch, const std::string& cause) {
   if (epoch != epoch_) return;
   ++epoch_;
   trouble_ = cause;
+  // The next anchor is sent what is unanswered.
+  notice_.reset();
+  report_.reset();
   if (std::exchange(anchored_, false)) give_up_ = Clock::now() + grace_ + kSlack;
   for (const AgentSocket* socket : busy_) socket->Break();
   changed_.notify_all();

@@ -1,11 +1,13 @@
 // This client's tie to one agent, which needs no daemon: an anchor connection that keeps its leases
-// there alive, and lanes that move the data. A thread of its own keeps the anchor up.
+// there alive, and lanes that move the data. One thread keeps the anchor up, and another
+// answers the agent's notices, which may be slow.
 //
 // All connections belong to an epoch. When one breaks, the epoch ends and takes the others with it.
 // The agent welcomes the next only once nothing of the last can still write.
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -23,8 +25,8 @@ class AgentLink {
  public:
   /// Called with none of the link's locks held, and on any thread.
   struct Handlers {
-    /// The agent wants the cached segments of these banks.
-    std::function<void(const std::vector<uint32_t>& bank_ids)> trim;
+    /// Gives up the cached segments of these banks, and says what is active in every bank.
+    std::function<v1::Report(const std::vector<uint32_t>& trim)> notice;
     /// Some segment is gone.
     std::function<void()> lost;
   };
@@ -47,11 +49,13 @@ class AgentLink {
   void NoteLost(uint64_t lease);
   /// Why the lease is gone; empty if it is not known to be.
   std::string Loss(uint64_t lease) const;
-  /// Whether a share may depend on this client's being there.
-  bool HasPublished() const;
+  /// Whether this ticket from this bank shows that the link will be given no more leases, and no
+  /// share depends on it.
+  bool IsReplacedBy(const v1::Ticket& ticket, uint32_t bank_id) const;
 
   /// Runs `exchange` on a lane for the ticket's transport. If that breaks, runs it again on a new
-  /// one, for as long as a cut may last. Throws Failure: kDataLoss for a damaged frame.
+  /// one, waiting as long as a cut may last. Throws Failure: kDataLoss, which is worth another try,
+  /// if the agent answers and yet the exchange does not get through.
   void Use(const v1::Ticket& ticket, const std::function<void(wire::Wire&)>& exchange);
 
  private:
@@ -69,8 +73,9 @@ class AgentLink {
   void Keep();
   void Dial(AgentSocket& anchor, uint64_t epoch);
   void Listen(AgentSocket& anchor, uint64_t epoch);
-  void Answer(AgentSocket& anchor, const v1::Notice& notice);
-  void SendReleases(AgentSocket& anchor);
+  void Speak(AgentSocket& anchor);
+  void Answer();
+  void Stop();
   void Wake() const;
 
   // These are entered with the lock held.
@@ -85,6 +90,7 @@ class AgentLink {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
+  std::condition_variable noticed_;
   std::chrono::milliseconds grace_;
   std::optional<v1::AgentWelcome> welcome_;  // the latest
   uint64_t epoch_ = 1;
@@ -96,11 +102,16 @@ class AgentLink {
   bool published_ = false;
   bool stopping_ = false;
   std::map<uint64_t, Held> held_;
+  std::set<uint32_t> banks_;  // all that it has had a lease from
   std::set<uint64_t> unreleased_;
+  std::deque<uint64_t> released_;     // the latest on this anchor, which may not have arrived
+  std::optional<v1::Notice> notice_;  // both of this epoch
+  std::optional<v1::Report> report_;
   std::vector<std::unique_ptr<AgentSocket>> idle_;
   std::set<const AgentSocket*> busy_;
   const AgentSocket* dialling_ = nullptr;
-  std::thread thread_;
+  std::thread keeper_;
+  std::thread answerer_;
 };
 
 }  // namespace mtier::client

@@ -92,33 +92,30 @@ class AgentStore final : public Store {
 }  // namespace
 
 std::unique_ptr<Store> Agents::Redeem(const v1::Ticket& ticket, uint32_t bank_id) {
-  return std::make_unique<AgentStore>(LinkFor(ticket), ticket, bank_id);
+  return std::make_unique<AgentStore>(LinkFor(ticket, bank_id), ticket, bank_id);
 }
 
-std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket) {
+std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket, uint32_t bank_id) {
   std::vector<std::shared_ptr<AgentLink>> spent;  // destroyed after the lock
   const std::lock_guard lock(mutex_);
   const std::string key = ticket.holder_id() + ticket.address();
   if (const auto known = links_.find(key); known != links_.end()) return known->second;
 
-  // A daemon that has restarted makes a new holder of this client, and never uses the old again.
   std::erase_if(links_, [&](const auto& entry) {
     const std::shared_ptr<AgentLink>& link = entry.second;
-    if (link->address() != ticket.address() || link.use_count() > 1 || link->HasPublished()) {
-      return false;
-    }
+    if (link.use_count() > 1 || !link->IsReplacedBy(ticket, bank_id)) return false;
     spent.push_back(link);
     return true;
   });
-  const auto trim = [this](const std::vector<uint32_t>& bank_ids) {
+  const auto notice = [this](const std::vector<uint32_t>& trim) {
     const std::shared_lock handling(handling_);
-    if (handlers_.trim) handlers_.trim(bank_ids);
+    return handlers_.notice ? handlers_.notice(trim) : v1::Report();
   };
   const auto lost = [this] {
     const std::shared_lock handling(handling_);
     if (handlers_.lost) handlers_.lost();
   };
-  auto link = std::make_shared<AgentLink>(ticket, AgentLink::Handlers{trim, lost});
+  auto link = std::make_shared<AgentLink>(ticket, AgentLink::Handlers{notice, lost});
   return links_[key] = std::move(link);
 }
 

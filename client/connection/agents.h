@@ -22,7 +22,7 @@ class Agents {
   void Silence();
 
  private:
-  std::shared_ptr<AgentLink> LinkFor(const v1::Ticket& ticket);
+  std::shared_ptr<AgentLink> LinkFor(const v1::Ticket& ticket, uint32_t bank_id);
 
   std::shared_mutex handling_;
   AgentLink::Handlers handlers_;
