@@ -1,6 +1,7 @@
 """The far side of a Worker, and what the text that it runs may use."""
 
 import ast
+import ctypes
 import os
 import signal
 import textwrap
@@ -17,8 +18,8 @@ def pattern(size, seed):
     return (torch.arange(size // 8) * 1_000_003 + seed).view(torch.uint8)
 
 
-def store(count, size, seed=0):
-    return [mtier.offload(pattern(size, seed + i)) for i in range(count)]
+def store(count, size, seed=0, **options):
+    return [mtier.offload(pattern(size, seed + i), **options) for i in range(count)]
 
 
 def whole(remotes, seed=0):
@@ -43,6 +44,14 @@ def in_child(body):
 
 def succeeds(pid):
     return os.waitpid(pid, 0)[1] == 0
+
+
+def enter_namespaces(pid):
+    """Those of its network and its mounts. It must come before any thread is started."""
+    setns = ctypes.CDLL(None, use_errno=True).setns
+    for kind in ("net", "mnt"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            assert setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
 
 
 def serve(pipe, environment):
