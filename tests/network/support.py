@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 from tests.end_to_end.support import listing
 
@@ -10,6 +11,15 @@ def state(daemon, bank=0):
 def holding(agent, worker, figure="leased_bytes"):
     """What a client has at the agent, by the agent's own account."""
     return sum(row[figure] for row in listing(agent, "clients") if row["pid"] == worker.pid)
+
+
+def anchors(worker):
+    """How many links to agents a client has."""
+    try:
+        names = [path.read_text() for path in Path(f"/proc/{worker.pid}/task").glob("*/comm")]
+    except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        return anchors(worker)
+    return names.count("mtier-anchor\n")
 
 
 def flip(data):

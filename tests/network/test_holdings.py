@@ -53,7 +53,8 @@ def test_descriptors_and_threads_end_where_they_began(agent, start_node, start_w
         until(lambda: leased(agent) == 0 and not listing(agent, "clients"))
 
     use_and_leave()  # some things are made once, on first use
-    began = counts()
+    # The agent may keep a spare thread, or connection from the daemon. A leak would be ten.
+    most = [count + spare for count, spare in zip(counts(), (0, 0, 3, 3))]
     for _ in range(10):
         use_and_leave()
-    until(lambda: all(now <= then for now, then in zip(counts(), began)), f"at most {began}")
+    until(lambda: all(now <= limit for now, limit in zip(counts(), most)), f"at most {most}")

@@ -7,9 +7,9 @@ import pytest
 import mtier
 from tests.agent.support import RAM
 from tests.dpu.support import stopped
-from tests.end_to_end.support import leased, threads
+from tests.end_to_end.support import leased
 from tests.harness import KIB, MIB, until
-from tests.network.support import Damage, flip, holding, state
+from tests.network.support import Damage, anchors, flip, holding, state
 
 
 def test_killing_the_daemon_loses_nothing_held_at_the_agent(
@@ -34,13 +34,12 @@ def test_links_from_earlier_runs_of_the_daemon_do_not_pile_up(agent, start_node,
     worker = start_worker(daemon)
     use = "assert whole(store(1, KIB)); mtier.memory.clear_cache()"
     worker.run(use)
-    before = threads(worker.pid)
     for _ in range(3):
         daemon.stop(signal.SIGKILL)
         daemon.start()
         until(lambda: state(daemon) == "ready")
         worker.run(use)
-    until(lambda: threads(worker.pid) <= before)
+    until(lambda: anchors(worker) == 1, "the old links to end")
 
 
 def test_release_that_is_lost_on_the_way_is_sent_again(agent, relay, start_node, start_worker):
