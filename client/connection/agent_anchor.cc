@@ -99,20 +99,21 @@ void AgentLink::Listen(AgentSocket& anchor, uint64_t epoch) {
   while (true) {
     eventfd_t ignored = 0;
     eventfd_read(wake_.get(), &ignored);
-    if (Lock lock(mutex_); stopping_) {
-      lock.unlock();
+    Lock lock(mutex_);
+    const bool stopping = stopping_;
+    if (!stopping && epoch_ != epoch) return;
+    lock.unlock();
+    if (stopping) {
       v1::AgentRequest request;
       request.mutable_farewell();
       return wire::Send(anchor.wire(), request);
-    } else if (epoch_ != epoch) {
-      return;
     }
     Speak(anchor);
     std::array<pollfd, 2> watched = {{{anchor.descriptor(), POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
     poll(watched.data(), watched.size(), -1);
     if (watched.front().revents == 0) continue;
     const auto reply = wire::Receive<v1::AgentReply>(anchor.wire());
-    const Lock lock(mutex_);
+    lock.lock();
     if (reply.has_notice() && epoch_ == epoch) notice_ = reply.notice();
     noticed_.notify_one();
   }

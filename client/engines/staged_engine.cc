@@ -47,9 +47,9 @@ TransferPtr StagedEngine::Submit(Batch& batch) {
 
   batch.CheckSources();
   const auto job = std::make_shared<Job>();
-  const auto others = std::ranges::stable_partition(batch.pieces, is_staged);
-  job->chunks = CutIntoChunks({batch.pieces.begin(), others.begin()}, tuning_.chunk_bytes);
-  batch.pieces.erase(batch.pieces.begin(), others.begin());
+  const auto others = std::stable_partition(batch.pieces.begin(), batch.pieces.end(), is_staged);
+  job->chunks = CutIntoChunks({batch.pieces.begin(), others}, tuning_.chunk_bytes);
+  batch.pieces.erase(batch.pieces.begin(), others);
   job->batch = {.direction = batch.direction,
                 .device = batch.device,
                 .caller_waits = batch.caller_waits,

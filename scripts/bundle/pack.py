@@ -30,6 +30,8 @@ SOURCES = (
     "pyproject.toml",
     "python_client",
     "tests/__init__.py",
+    "tests/agent/__init__.py",
+    "tests/agent/support.py",
     "tests/conformance/answers",
     "tests/conftest.py",
     "tests/harness.py",
