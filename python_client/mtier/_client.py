@@ -106,7 +106,9 @@ class Client:
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit the kernel does it sooner.
         if self.handle and not finalizing():
-            self.lib.mtier_disconnect(self.handle)
+            # In a cycle of garbage, its blocks may be finalized after it.
+            handle, self.handle = self.handle, None
+            self.lib.mtier_disconnect(handle)
 
     def call(self, function: str, *arguments: Any, of_bank: bool = True) -> None:
         """Calls a function that takes the client first, and may wait for the daemon."""

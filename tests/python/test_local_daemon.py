@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 import mtier
+from mtier import _abi
 from tests.harness import MIB, MTIERCTL
 
 
@@ -43,3 +45,14 @@ def test_it_has_a_default_bank_and_ends_on_an_exception():
 def test_wrong_bank_is_explained(banks, cause):
     with pytest.raises(mtier.MTierInvalidArgumentError, match=cause), mtier.local_daemon(banks):
         pass
+
+
+def test_tensors_of_an_old_connection_may_be_collected_in_a_cycle(monkeypatch):
+    with mtier.local_daemon("kind=host,size=16MiB"):
+        cycle = [mtier.offload(torch.ones(4))]
+    cycle.append(cycle)
+    library, freed_through = _abi.library(), []
+    monkeypatch.setattr(library, "mtier_free", lambda client, *_: freed_through.append(client))
+    del cycle
+    gc.collect()
+    assert freed_through == [None]  # and not through the client, which went first

@@ -152,7 +152,7 @@ std::string DpuBank::Mismatch(const Sighting& seen) const {
   return "its transport is ucx, and its agent has no UCX plug-in (install that, or use tcp)";
 }
 
-std::string DpuBank::WhyNotUcx(const Sighting& seen) const {
+std::string DpuBank::WhyNotUcx(const Sighting& seen) {
   if (!wire::HasRdma()) return "this machine has no RDMA device";
   if (!wire::HasUcx()) return "the UCX plug-in is not installed";
   if (!seen.welcome.has_ucx()) return "the agent has no UCX plug-in";

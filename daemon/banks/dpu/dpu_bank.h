@@ -66,7 +66,7 @@ class DpuBank final : public Bank {
  private:
   Extent ExtentOf(const Sighting& seen) const;
   /// Why auto means TCP, or "".
-  std::string WhyNotUcx(const Sighting& seen) const;
+  static std::string WhyNotUcx(const Sighting& seen);
   v1::Transport TransportTo(const Sighting& seen) const;
 
   BankFacts facts_;
