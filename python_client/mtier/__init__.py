@@ -31,17 +31,24 @@ from mtier.errors import (
     MTierServiceUnavailableError,
     MTierTimeoutError,
     MTierUnsupportedError,
+    MTierWarning,
 )
 from mtier.pinned import PinnedMemoryPool
 from mtier.remote import RemoteTensor
 from mtier.sharing import ShareInfo, attach, publish, shares, unpublish
 from mtier.tensors import allocate, offload, offload_many, prefetch_many
+from mtier.training.activations import ActivationOffloader, offload_activations
+from mtier.training.optimizer import OffloadOptimizer
+from mtier.training.parking import Parked, park
+from mtier.training.stats import TransferStats
+from mtier.training.weights import OffloadedWeights, offload_weights
 
 _dynamo.exempt(__name__)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ActivationOffloader",
     "BankInfo",
     "LocalDaemon",
     "MTierAlreadyExistsError",
@@ -55,9 +62,14 @@ __all__ = [
     "MTierServiceUnavailableError",
     "MTierTimeoutError",
     "MTierUnsupportedError",
+    "MTierWarning",
+    "OffloadOptimizer",
+    "OffloadedWeights",
+    "Parked",
     "PinnedMemoryPool",
     "RemoteTensor",
     "ShareInfo",
+    "TransferStats",
     "allocate",
     "attach",
     "banks",
@@ -69,7 +81,10 @@ __all__ = [
     "memory_allocated",
     "memory_available",
     "offload",
+    "offload_activations",
     "offload_many",
+    "offload_weights",
+    "park",
     "prefetch_many",
     "publish",
     "reserve",

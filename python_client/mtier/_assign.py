@@ -124,7 +124,7 @@ def _plan(model: _Model, state: Mapping[str, Any]) -> list[tuple[_Slot, torch.Te
     return [(slot, chosen[id(slot.tensor)]) for slot in slots if id(slot.tensor) in chosen]
 
 
-def _set_parameter(owner: nn.Module, attribute: str, parameter: nn.Parameter) -> None:
+def set_parameter(owner: nn.Module, attribute: str, parameter: nn.Parameter) -> None:
     # The slow way is needed only by modules that watch their attributes, as RNNs do.
     if type(owner).__setattr__ is nn.Module.__setattr__:
         owner._parameters[attribute] = parameter
@@ -159,7 +159,7 @@ class Assignment:
             if id(tensor) not in parameters:
                 learns = own.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
                 parameters[id(tensor)] = nn.Parameter(tensor, learns)
-            _set_parameter(owner, attribute, parameters[id(tensor)])
+            set_parameter(owner, attribute, parameters[id(tensor)])
         for model in self._models:
             part = model.part_of(state)
             for prefix, owner in model.owners:

@@ -69,7 +69,8 @@ class Block:
             self._obtain(bank, size, device, "no")
 
     def note_place(self) -> None:
-        self.mapped = self.describe().address is not None
+        info = self.describe()
+        self.bank_id, self.mapped = info.bank_id, info.address is not None
 
     def _allocate(self, bank: bytes | None, size: int, options: bytes) -> int:
         client = self.client

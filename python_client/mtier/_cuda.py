@@ -93,6 +93,10 @@ def stream_for(tensor_device: torch.device, stream: Stream | None) -> Stream:
     return stream
 
 
+def current_stream_of(device: torch.device) -> Stream | None:
+    return None if device.type == "cpu" else torch.cuda.current_stream(device)
+
+
 def current_streams(devices: Iterable[torch.device]) -> list[Stream]:
     """Of these GPUs and of the likeliest; none if CUDA is not in use."""
     if not in_use():

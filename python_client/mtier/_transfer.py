@@ -45,13 +45,14 @@ def deadline_after(timeout: float | None) -> float:
 
 
 class Transfer:
-    __slots__ = ("handle", "lib", "on_host", "tensors")
+    __slots__ = ("handle", "lib", "on_host", "spare", "tensors")
 
     def __init__(self, lib: ctypes.CDLL, device: int, tensors: object) -> None:
         self.lib = lib
         #: Whether the host carries it out, so that no stream can wait for it.
         self.on_host = device == _abi.HOST
         self.tensors = tensors
+        self.spare: object = None
         self.handle = c_void_p()
 
     def __del__(self, leak: Callable[[object], object] = _LEAK) -> None:
@@ -66,7 +67,15 @@ class Transfer:
         status: int = self.lib.mtier_transfer_wait(self.handle, c_int64(int(seconds * 1e6)))
         if status != _abi.TIMEOUT:
             self.tensors = None
+        if not status:
+            self.spare = None
         return status
+
+    def keep_unless_it_succeeds(self, spare: object) -> None:
+        """For the source of a write, which may be the only copy."""
+        self.spare = spare
+        if self.tensors is None:  # nobody else will look again
+            self._status(0)
 
     def ended(self) -> bool:
         """Whether it is over, well or badly."""

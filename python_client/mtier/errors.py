@@ -45,6 +45,10 @@ class MTierUnsupportedError(MTierError):
     """This build, driver, GPU or daemon cannot do what was asked."""
 
 
+class MTierWarning(RuntimeWarning):
+    """A training helper has kept in memory what a bank would not take. The results are right."""
+
+
 class UnknownBankError(MTierNotFoundError, MTierInvalidArgumentError):
     """No bank has that name or number."""
 

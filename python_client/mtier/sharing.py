@@ -21,6 +21,7 @@ from mtier._manifest import Entry, Manifest
 from mtier._transfer import deadline_after
 from mtier.bank_info import describe_bank
 from mtier.errors import MTierAlreadyExistsError, MTierInvalidArgumentError, MTierTimeoutError
+from mtier.remote import RemoteTensor
 
 T = TypeVar("T")
 
@@ -248,6 +249,17 @@ def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Lat
         return _lazy.Later(lambda: flat.get().as_strided(shape, strides))
 
     return _tensors(entries, make_flat, give_shape)
+
+
+def hold_remotely(name: str, device: torch.device) -> tuple[dict[str, RemoteTensor], str | None]:
+    """A share's tensors, to be prefetched to `device`, and its tree. Tied ones are one object."""
+    block, manifest = _await(_name(name), _cuda.ordinal(device), None)
+    made: dict[Entry, RemoteTensor] = {}
+    for entry in manifest.entries.values():
+        offset, shape, strides, dtype = entry
+        made[entry] = RemoteTensor(block, torch.Size(shape), strides, dtype, dtype, device)
+        made[entry]._offset = offset
+    return {key: made[entry] for key, entry in manifest.entries.items()}, manifest.tree
 
 
 def attach(

@@ -36,6 +36,7 @@ SOURCES = (
     "tests/conftest.py",
     "tests/harness.py",
     "tests/python",
+    "tests/training",
 )
 # glibc works only with its own loader, and the CUDA driver only with its own kernel module.
 FROM_THE_MACHINE = re.compile(r"lib(c|m|mvec|dl|rt|pthread|resolv|util|anl|cuda)\.so\.\d+")

@@ -114,7 +114,7 @@ class Steps:
 
     def tests(self) -> str:
         pytest = [sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
-        choice = ["tests/python", "-m", "gpu", "--continue-on-collection-errors"]
+        choice = ["tests/python", "tests/training", "-m", "gpu", "--continue-on-collection-errors"]
         self._run([*pytest, *choice, "-v", "--timeout=120"], TESTS_LIMIT, log="pytest.log")
         totals = re.findall(r"^=+ (\d+ passed.*?) =+$", self._read("pytest.log"), re.MULTILINE)
         if not totals:

@@ -17,12 +17,14 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 import torch
 
 from mtier import _layout
+from mtier.training import _storage
 from tests.python.gpus import fake_driver as driver
 
 DEVICE = torch.device("cuda", 0)
 
-_VIEWS = {"__getitem__", "as_strided", "conj", "detach", "expand", "permute", "t", "view"}
+_VIEWS = {"__getitem__", "as_strided", "conj", "expand", "permute", "t", "view"}
 _FACTS = {"__get__", "element_size", "is_conj", "is_neg", "numel", "storage_offset", "stride"}
+_FACTS |= {"__set__", "dim", "is_inference", "untyped_storage"}
 
 _device_addresses = {}  # by the address of a storage's backing
 _recorded = set()  # backings that another stream uses too
@@ -96,6 +98,9 @@ class GpuTensor(torch.Tensor):
     def data_ptr(self):
         return _device_addresses[self._backing()] + self.storage_offset() * self.element_size()
 
+    def detach(self):
+        return torch.Tensor._make_subclass(GpuTensor, self)
+
     def record_stream(self, stream):
         _recorded.add(self._backing())
 
@@ -140,7 +145,7 @@ def _on(stream):
         _current.pop()
 
 
-class _Gate:
+class Gate:
     def __init__(self, stream):
         driver.fake_cuda_hold.restype = c_uint64
         self._gate = _call("fake_cuda_hold", c_void_p(stream.cuda_stream))
@@ -170,6 +175,7 @@ class FakeGpu:
             "current_device": lambda: 0,
             "current_stream": lambda device=None: _current[-1],
             "device_count": lambda: 1,
+            "empty_cache": lambda: None,
             "is_initialized": lambda: True,
             "stream": _on,
         }.items():
@@ -179,6 +185,18 @@ class FakeGpu:
         monkeypatch.setattr(torch, "as_tensor", self._as_tensor)
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda t: t.data_ptr() in self._pinned)
         monkeypatch.setattr(_layout, "PLAIN_TYPES", {*_layout.PLAIN_TYPES, GpuTensor})
+        view, is_foreign = _storage.view, _storage.is_foreign
+
+        def on_gpu(storage):
+            return storage.data_ptr() in _device_addresses
+
+        def view_anywhere(storage, *place):
+            plain = view(storage, *place)
+            return torch.Tensor._make_subclass(GpuTensor, plain) if on_gpu(storage) else plain
+
+        monkeypatch.setattr(_storage, "view", view_anywhere)
+        monkeypatch.setattr(_storage, "is_foreign", lambda s: not on_gpu(s) and is_foreign(s))
+        monkeypatch.setattr(_storage, "nothing_like", lambda t: torch.empty(0, dtype=t.dtype))
 
     def _empty_strided(self, shape, strides, *, dtype, device):
         if device.type == "cpu":
@@ -219,7 +237,7 @@ class FakeGpu:
         return Stream()
 
     def hold(self, stream=None):
-        self._gates.append(_Gate(stream or _current[-1]))
+        self._gates.append(Gate(stream or _current[-1]))
         return self._gates[-1]
 
     def close(self):

@@ -1,0 +1,1 @@
+"""Helpers that make a model fit: activations, optimizer state, weights and parking."""

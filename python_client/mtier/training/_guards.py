@@ -1,0 +1,76 @@
+"""What makes a parked model raise, where it would otherwise compute with empty tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from mtier.errors import MTierInvalidArgumentError
+
+_HARMLESS = {
+    *("__format__", "__hash__", "__len__", "data_ptr", "dim", "element_size", "is_complex"),
+    *("is_floating_point", "numel", "requires_grad_", "size", "untyped_storage"),
+}
+_DATA = {"data", "T", "mT", "H", "mH", "real", "imag"}
+
+_MODULE_HOOKS = ("_forward_pre_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+_OPTIMIZER_HOOKS = tuple(
+    f"_optimizer_{call}_pre_hooks" for call in ("step", "state_dict", "load_state_dict")
+)
+
+
+def refuse() -> NoReturn:
+    raise MTierInvalidArgumentError(
+        "this is parked, so its tensors are in a bank. Call restore() on what mtier.park returned"
+    )
+
+
+class Guard:
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        is_property = name in ("__get__", "__set__") and function.__self__.__name__ not in _DATA
+        if not (is_property or name in _HARMLESS):
+            refuse()
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+    __slots__ = ()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return "<parked>"
+
+
+class ParkedTensor(Guard, torch.Tensor):  # type: ignore[misc]
+    pass
+
+
+class ParkedParameter(Guard, nn.Parameter):  # type: ignore[misc]
+    pass
+
+
+def guard_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
+    own = type(tensor)
+    if parked := {torch.Tensor: ParkedTensor, nn.Parameter: ParkedParameter}.get(own):
+        undo.callback(setattr, tensor, "__class__", own)
+        tensor.__class__ = parked
+
+
+def guard_calls(
+    owners: Iterable[nn.Module | Optimizer], hook: Callable[..., None], undo: contextlib.ExitStack
+) -> None:
+    """The hook goes before all others, such as FSDP's, which would use the tensors."""
+    for owner in owners:
+        for name in _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS:
+            if (hooks := getattr(owner, name, None)) is not None:
+                handle = undo.enter_context(RemovableHandle(hooks))
+                hooks[handle.id] = hook
+                hooks.move_to_end(handle.id, last=False)

@@ -1,0 +1,109 @@
+"""Sends one forward pass's activations: a bounded number of bytes at a time, each to its bank."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from typing import NamedTuple
+
+import torch
+
+from mtier import bank_info
+from mtier._client import BankRef
+from mtier._transfer import Transfer
+from mtier.errors import MTierError, MTierOutOfMemoryError, MTierPermissionError
+from mtier.training._saved import Activation
+from mtier.training.stats import NO_ROOM, Complaint, TransferStats, stalling
+
+# What unequal tensors can fill of a bank.
+_USABLE = 0.9
+
+
+class Settings(NamedTuple):
+    bank: BankRef
+    dtype: torch.dtype | None
+    in_flight_bytes: int
+    #: What may stay is the first, and that part of all that is saved.
+    resident_bytes: int
+    resident_part: float
+
+
+def _rooms(bank: BankRef) -> list[tuple[int, float]]:
+    """The bank and each that it overflows to, with the room in it and those before it."""
+    banks = bank_info.banks()
+    rooms: list[tuple[int, float]] = []
+    following: int | None = bank_info.describe_bank(bank).id
+    while following is not None and len(rooms) < len(banks):
+        before = rooms[-1][1] if rooms else 0
+        rooms.append((following, before + _USABLE * bank_info.memory_available(following)))
+        following = banks[following].overflow
+    return rooms
+
+
+class Outbox:
+    def __init__(
+        self, settings: Settings, stats: TransferStats, complaint: Complaint, *, overflows: bool
+    ) -> None:
+        """If it is expected to overflow, this asks the daemon how much room there is."""
+        self._settings = settings
+        self._stats = stats
+        self._complaint = complaint
+        self._flying: collections.deque[tuple[Transfer, int]] = collections.deque()
+        self._flying_bytes = 0
+        # Each refusal is a call to the daemon, which may be a long one.
+        self._refused_size = math.inf
+        self._rooms: list[tuple[int, float]] = []
+        #: Those that took something.
+        self.bank_ids: set[int] = set()
+        if overflows:
+            with contextlib.suppress(MTierError):
+                self._rooms = _rooms(settings.bank)
+
+    def send(self, activation: Activation, stored_ahead: float) -> None:
+        """`stored_ahead` is the bytes in banks that backward will need before this."""
+        size = activation.size
+        self._land(self._settings.in_flight_bytes - size)
+        if size >= self._refused_size:
+            self._stats.refused_bytes += size
+            return
+        try:
+            write = self._place(activation, stored_ahead + size)
+        except NO_ROOM as error:
+            self._note_refusal(error, size)
+            return
+        if write is not None and activation.remote is not None:
+            self.bank_ids.add(activation.remote.bank_id)
+            self._flying.append((write, size))
+            self._flying_bytes += size
+
+    def flush(self) -> None:
+        self._land(-1)
+
+    def _place(self, activation: Activation, reach: float) -> Transfer | None:
+        """The faster banks are left for what is needed sooner, which is mostly made later."""
+        bank, dtype = self._settings.bank, self._settings.dtype
+        if self._rooms and reach > self._rooms[0][1]:
+            slower = next((each for each, room in self._rooms if reach <= room), self._rooms[-1][0])
+            with contextlib.suppress(MTierPermissionError, *NO_ROOM):
+                return activation.send(slower, dtype)
+            self._rooms = []
+        return activation.send(bank, dtype)
+
+    def _land(self, most_flying: int) -> None:
+        while self._flying and (self._flying_bytes > most_flying or self._flying[0][0].ended()):
+            write, size = self._flying[0]
+            with stalling(self._stats):
+                write.settle()
+            self._flying.popleft()
+            self._flying_bytes -= size
+            try:
+                write.wait()
+            except NO_ROOM as error:
+                self._note_refusal(error, size)
+
+    def _note_refusal(self, error: MTierError, size: int) -> None:
+        full = isinstance(error, MTierOutOfMemoryError)
+        self._refused_size = min(self._refused_size, size if full else 0)
+        self._stats.refused_bytes += size
+        self._complaint.make(error)

@@ -1,0 +1,62 @@
+"""Bytes in a bank that are read ahead of need, and may be read again."""
+
+from __future__ import annotations
+
+import torch
+
+from mtier import _cuda
+from mtier._batch import Pending, Reads
+from mtier.remote import RemoteTensor
+from mtier.training._storage import Storage
+from mtier.training.stats import TransferStats, stalling
+
+
+class Load:
+    """One read of a remote tensor into new memory. Dropping it abandons the read."""
+
+    __slots__ = ("_pending", "_stream", "_tensor")
+
+    def __init__(self, remote: RemoteTensor, reads: Reads) -> None:
+        """It begins with `reads.start()`."""
+        self._tensor = remote._target(None, None, None)
+        self._stream = _cuda.current_stream_of(self._tensor.device)
+        self._pending: Pending = reads.add(remote._stored(), self._tensor)
+
+    def tensor(self, stats: TransferStats) -> torch.Tensor:
+        """Waits for it. It is then safe on the current stream, which may be another by now."""
+        with stalling(stats):
+            self._pending.wait()
+        stream = _cuda.current_stream_of(self._tensor.device)
+        if stream is not None and stream != self._stream:
+            self._tensor.record_stream(stream)
+        return self._tensor
+
+
+class Stash:
+    """For one thread at a time."""
+
+    def __init__(self, remote: RemoteTensor | None, stats: TransferStats) -> None:
+        self.remote = remote
+        self._stats = stats
+        self._load: Load | None = None
+
+    def start_loading(self) -> None:
+        if self._load is None and self.remote is not None:
+            reads = Reads(None, blocking=False)
+            load = Load(self.remote, reads)
+            reads.start()
+            self._load = load
+            self._stats.prefetched_bytes += self.remote.size
+
+    def get(self) -> Storage:
+        self.start_loading()
+        assert self._load is not None
+        try:
+            return self._load.tensor(self._stats).untyped_storage()
+        except Exception:
+            self._load = None  # so that the next try reads afresh
+            raise
+
+    def drop(self) -> None:
+        """Lets go of what was loaded."""
+        self._load = None

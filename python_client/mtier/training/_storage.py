@@ -1,0 +1,91 @@
+"""Tensors as views of storages. Memory is freed only with a whole storage, so those are moved."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from mtier import _cuda, _layout
+
+Storage = torch.UntypedStorage
+
+# Before PyTorch 2.1 there is none.
+_use_count = getattr(torch._C, "_storage_Use_Count", None)
+CAN_COUNT = _use_count is not None
+
+
+def of(tensor: torch.Tensor) -> Storage | None:
+    """Its storage, if its elements simply lie there, on the CPU or a GPU."""
+    if (
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.is_quantized
+        or not (tensor.is_cpu or tensor.is_cuda)
+    ):
+        return None
+    try:
+        storage = tensor.untyped_storage()
+        return storage if storage.data_ptr() and storage.nbytes() else None
+    except RuntimeError:  # it is wrapped by a transform
+        return None
+
+
+def is_foreign(storage: Storage) -> bool:
+    """Whether the memory is another's, such as NumPy's or a file's, who may use it unseen."""
+    return not storage.resizable()
+
+
+def holders(storage: Storage) -> int:
+    """The tensors over it, or 0 if PyTorch cannot tell."""
+    return 0 if _use_count is None else int(_use_count(storage._cdata)) - 1
+
+
+def view(
+    storage: Storage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    return tensor.set_(storage, offset, shape, strides)
+
+
+def flat(storage: Storage, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return view(storage, dtype, 0, (storage.nbytes() // _layout.item_size(dtype),), (1,))
+
+
+def wrapped(tensor: Any) -> dict[str, Any] | None:
+    """By attribute, what a subclass such as DTensor is made of; None if it is not such."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return None
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+class Weak:
+    """Finds a storage again for as long as anything else keeps it."""
+
+    __slots__ = ("_reference",)
+
+    def __init__(self, storage: Storage) -> None:
+        self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+
+    def get(self) -> Storage | None:
+        found: Storage | None = Storage._new_with_weak_ptr(self._reference.cdata)
+        return found
+
+
+def nothing_like(tensor: torch.Tensor) -> torch.Tensor:
+    """What `tensor.data` can be set to, so that it has no memory."""
+    with torch.inference_mode(tensor.is_inference()):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+
+def give_back_memory() -> None:
+    """Both allocators keep what is freed, where no other process can use it."""
+    if _cuda.in_use():
+        torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError):  # it is glibc's
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,292 @@
+"""An optimizer whose state lives in a bank."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Callable
+
+import torch
+from torch.optim import Optimizer
+
+from mtier import _cuda, _layout, bank_info
+from mtier._client import BankRef
+from mtier.errors import MTierError, MTierInvalidArgumentError
+from mtier.training._state import Away, Mover, ParameterState
+from mtier.training.stats import TransferStats
+
+# Three buckets are resident at once.
+_BUCKETS = 32
+_LEAST_BUCKET = 64 << 10
+_LARGEST_BUCKET = 128 << 20
+
+_HOOKS = tuple(
+    f"_optimizer_{call}_{when}_hooks"
+    for call in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+)
+# GradScaler sets these for the step of a fused optimizer.
+_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+#: Parameters, each with the number of its group and its place there.
+_Bucket = list[tuple[int, int, torch.Tensor]]
+
+
+def _bytes(value: object) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_bytes, dict.values(value) if isinstance(value, dict) else value.values()))
+    if not isinstance(value, torch.Tensor):
+        return 0
+    local = value._local_tensor if _layout.is_distributed(value) else value  # type: ignore[attr-defined]
+    return int(local.numel() * local.element_size())
+
+
+def _in_buckets(sized: Iterable[tuple[Any, int]], most_bytes: int) -> list[list[Any]]:
+    """At least one. An item larger than a bucket is alone in its own."""
+    buckets: list[list[Any]] = [[]]
+    filled = 0
+    for item, size in sized:
+        if filled and size and filled + size > most_bytes:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(item)
+        filled += size
+    return buckets
+
+
+def _on_cpu(value: Any) -> Any:
+    """A copy, as plain data."""
+    if isinstance(value, Away):
+        value = value.copy_to_cpu() if value.remotes else _on_cpu(value.assemble({}))
+    elif isinstance(value, torch.Tensor):
+        value = value.detach().to(_cuda.CPU, copy=True)
+    elif isinstance(value, dict):
+        value = {key: _on_cpu(item) for key, item in dict.items(value)}
+    elif type(value) in (list, tuple):
+        value = type(value)(map(_on_cpu, value))
+    return value
+
+
+def _check(optimizer: object) -> None:
+    if isinstance(optimizer, OffloadOptimizer) or not isinstance(optimizer, Optimizer):
+        raise MTierInvalidArgumentError(
+            f"the optimizer is a {type(optimizer).__name__}. Give a plain torch.optim.Optimizer"
+        )
+    if isinstance(getattr(optimizer.state, "default_factory", None), functools.partial):
+        raise MTierInvalidArgumentError("this optimizer is offloaded already. Use that wrapper")
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        raise MTierInvalidArgumentError(
+            f"{type(optimizer).__name__} wraps another optimizer. Offload the inner one, and wrap "
+            "that"
+        )
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, torch.optim.LBFGS) or (closure and closure.default is closure.empty):
+        raise MTierInvalidArgumentError(
+            f"{type(optimizer).__name__} needs all parameters at once, so it cannot step a bucket "
+            "at a time. Use an optimizer that treats each parameter alone, such as AdamW"
+        )
+
+
+class OffloadOptimizer(Optimizer):
+    """Steps as the optimizer that it wraps does, bit for bit, with the state in a bank.
+
+        optimizer = mtier.OffloadOptimizer(torch.optim.AdamW(model.parameters()))
+
+    Parameters step whole, a bucket at a time, while the next bucket's state loads. So the wrapped
+    optimizer must treat each parameter alone. What a bank will not take stays, with a warning.
+
+    Args:
+        optimizer: Its groups, defaults, state and hooks are shared with this.
+        bank_id: As for `offload`.
+        bucket_bytes: Of the parameters that step together. By default a 32nd of them all, up to
+            128 MiB.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        bank_id: BankRef = None,
+        *,
+        bucket_bytes: int | str | None = None,
+    ) -> None:
+        _check(optimizer)
+        self._bucket_bytes = None if bucket_bytes is None else bank_info.parse_size(bucket_bytes)
+        bank_info.usage(bank_id)  # so that a wrong bank, or no daemon, is an error now
+        self._bank = bank_id
+        #: The one that it wraps.
+        self.optimizer = optimizer
+        self.stats = TransferStats()
+        self._mover = Mover(bank_id, self.stats)
+        self._mover.lending_bytes = self._bucket_size()
+        for name in _HOOKS:
+            setattr(self, name, vars(optimizer).setdefault(name, collections.OrderedDict()))
+        self._patch_step_function()
+        self._adopt(optimizer.state)
+        sized = ((parameter, _bytes(own)) for parameter, own in optimizer.state.items())
+        for parameters in _in_buckets(sized, self._bucket_size()):
+            self._mover.start_sending(self._states(parameters))
+        self._mover.finish_sending()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        shared = name in ("defaults", "param_groups", "state", *_SCALER_ATTRIBUTES)
+        object.__setattr__(self.optimizer if shared else self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self.optimizer if name in _SCALER_ATTRIBUTES else self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the wrapped one has plain dicts, in which its tensors are."""
+        return _rewrap, (type(self.optimizer), self._plain(), self._bank, self._bucket_bytes)
+
+    def _plain(self) -> dict[str, Any]:
+        state = {
+            key: dict(own) if isinstance(own, dict) else own for key, own in self.state.items()
+        }
+        return {**self.optimizer.__getstate__(), "state": collections.defaultdict(dict, state)}
+
+    def __repr__(self) -> str:
+        return f"OffloadOptimizer({self.optimizer!r})"
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """As the wrapped optimizer's."""
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As the wrapped optimizer's."""
+        self.optimizer.add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        """The closure and the hooks run once. If it raises, some parameters may have stepped."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():  # type: ignore[no-untyped-call]
+                loss = closure()
+        inner, groups = self.optimizer, self.param_groups
+        inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
+        self._mover.complaint.start_round()
+        try:
+            with self._unhooked():
+                self._step_buckets(groups, options)
+        finally:
+            stepped, inner.param_groups = inner.param_groups, groups
+            self._mover.finish_sending()
+        # Each bucket began from the same settings, so a count kept in a group has risen by one.
+        for group, part in zip(groups, stepped):
+            group.update({k: v for k, v in part.items() if k not in ("params", "param_names")})
+        return loss
+
+    def _step_buckets(self, groups: list[dict[str, Any]], options: dict[str, Any]) -> None:
+        inner, mover = self.optimizer, self._mover
+        step: Any = type(inner).step
+        step = step.__wrapped__ if getattr(step, "hooked", False) else step
+        places = (
+            ((number, place, parameter), 0 if parameter.grad is None else _bytes(parameter))
+            for number, group in enumerate(groups)
+            for place, parameter in enumerate(group["params"])
+        )
+        buckets: list[_Bucket] = _in_buckets(places, self._bucket_size())
+        for index, bucket in enumerate(buckets):
+            try:
+                for soon in buckets[index : index + 2]:
+                    mover.start_loading(away for own in self._due(soon) for _, away in own.away())
+                for own in self._due(bucket):
+                    for key, _ in own.away():
+                        mover.bring(own, key)
+            except MTierError as error:
+                done = sum(map(len, buckets[:index]))
+                raise type(error)(f"{error}. The first {done} parameters have stepped") from None
+            inner.param_groups = [_part(group, n, bucket) for n, group in enumerate(groups)]
+            step(inner, **options)
+            mover.start_sending(self._states(parameter for _, _, parameter in bucket))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy on the CPU, which the wrapped kind of optimizer loads without mtier."""
+        self._mover.finish_sending()
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        with self._unhooked():
+            packed = self.optimizer.state_dict()
+        packed["state"] = _on_cpu(packed["state"])
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            changed = post_hook(self, packed)
+            packed = packed if changed is None else changed
+        return packed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a bucket at a time. Groups that do not match raise, and change nothing."""
+        inner, packed = self.optimizer, dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            changed = hook(self, packed)
+            packed = packed if changed is None else changed
+        saved = packed["state"]
+        sized = ((key, _bytes(saved[key]) or _LEAST_BUCKET) for key in saved)
+        loaded: dict[Any, Any] = {}
+        with self._unhooked():
+            inner.load_state_dict({**packed, "state": {}})
+            try:
+                for keys in _in_buckets(sized, self._bucket_size()):
+                    inner.load_state_dict({**packed, "state": {key: saved[key] for key in keys}})
+                    self._adopt(inner.state)
+                    states = self._states(inner.state)
+                    loaded.update(inner.state)
+                    self._mover.start_sending(states, copy=True)
+            finally:
+                self._adopt(loaded)
+                self._mover.finish_sending()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _bucket_size(self) -> int:
+        if self._bucket_bytes is not None:
+            return self._bucket_bytes
+        total = sum(_bytes(p) for g in self.param_groups for p in g["params"] if p.requires_grad)
+        return min(max(total // _BUCKETS, _LEAST_BUCKET), _LARGEST_BUCKET)
+
+    def _adopt(self, state: Mapping[Any, Any]) -> None:
+        self.state = collections.defaultdict(functools.partial(ParameterState, self._mover), state)
+
+    def _states(self, parameters: Iterable[Any]) -> list[ParameterState]:
+        state, found = self.state, []
+        for parameter in list(parameters):
+            own = state.get(parameter)
+            if isinstance(own, dict) and not isinstance(own, ParameterState):
+                own = state[parameter] = ParameterState(self._mover, own)
+            if isinstance(own, ParameterState):
+                found.append(own)
+        return found
+
+    def _due(self, bucket: _Bucket) -> list[ParameterState]:
+        return self._states(parameter for _, _, parameter in bucket if parameter.grad is not None)
+
+    @contextlib.contextmanager
+    def _unhooked(self) -> Iterator[None]:
+        """The wrapped optimizer is called many times, and this runs the hooks once."""
+        own = vars(self.optimizer)
+        try:
+            own.update({name: collections.OrderedDict() for name in _HOOKS})
+            yield
+        finally:
+            own.update({name: getattr(self, name) for name in _HOOKS})
+
+
+def _part(group: dict[str, Any], number: int, bucket: _Bucket) -> dict[str, Any]:
+    """The group, with only the bucket's parameters."""
+    places = [place for own, place, _ in bucket if own == number]
+    listed = (key for key in ("params", "param_names") if key in group)
+    return {**group, **{key: [group[key][place] for place in places] for key in listed}}
+
+
+def _rewrap(
+    kind: type[Optimizer], state: dict[str, Any], bank: BankRef, bucket_bytes: int | None
+) -> OffloadOptimizer:
+    optimizer = object.__new__(kind)
+    optimizer.__setstate__(state)
+    return OffloadOptimizer(optimizer, bank, bucket_bytes=bucket_bytes)

@@ -1,0 +1,86 @@
+"""Run by torchrun: each helper under DDP or FSDP2, and a resume from a distributed checkpoint."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import mtier
+from tests.training.recipes import ALL, EACH, Helpers
+from tests.training.support import assert_same, batch, transformer
+
+
+def build(parallel, helpers):
+    model = helpers.model(transformer())
+    if parallel == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        for module in (*model.blocks, model):
+            fully_shard(module)
+    return model, helpers.optimizer(model)
+
+
+def train(helpers, model, optimizer, steps):
+    losses = []
+    for step in steps:
+        torch.manual_seed(step)
+        with helpers.forward():
+            loss = model(batch(2 * step + distributed.get_rank()))
+        loss.backward()
+        if freed := helpers.pause(model, optimizer):
+            shards = [p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()]
+            assert freed >= sum(shard.nbytes for shard in shards if shard.requires_grad)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    helpers.check()
+    return losses
+
+
+def state(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+
+
+def compare(parallel, names, directory):
+    plain = Helpers(names, used=False)
+    baseline = build(parallel, plain)
+    expected = train(plain, *baseline, range(4))
+
+    helpers = Helpers(names)
+    first = build(parallel, helpers)
+    assert train(helpers, *first, range(2)) == expected[:2]
+    checkpoint.save(state(*first), checkpoint_id=directory)
+    for used in (True, False):
+        helpers = Helpers(names, used)
+        resumed = build(parallel, helpers)
+        checkpoint.load(saved := state(*resumed), checkpoint_id=directory)
+        set_state_dict(
+            *resumed, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+        )
+        del saved
+        assert train(helpers, *resumed, range(2, 4)) == expected[2:]
+        assert_same(state(*resumed), state(*baseline))
+    print(f"{names}: the same as the baseline", flush=True)
+
+
+def main(parallel, directory):
+    warnings.simplefilter("error", mtier.MTierWarning)
+    distributed.init_process_group("gloo")
+    for names in (*EACH, ALL):
+        if parallel == "fsdp2" and names == "weights":
+            with pytest.raises(mtier.MTierInvalidArgumentError, match="sharded"):
+                mtier.offload_weights(build(parallel, Helpers(names, used=False))[0])
+        else:
+            usable = names.replace("weights+", "") if parallel == "fsdp2" else names
+            compare(parallel, usable, f"{directory}/{names}")
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,244 @@
+"""OffloadOptimizer, beside the optimizer that it wraps."""
+
+import copy
+import io
+import resource
+import warnings
+
+import pytest
+import torch
+from torch import optim
+
+import mtier
+from mtier.training import _storage
+from mtier.training._state import Away
+from tests.harness import MIB
+from tests.training.support import assert_same, batch, no_collection, train, transformer
+
+pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
+
+
+class Counting(optim.Optimizer):
+    """It counts steps in its groups, and makes its state anew each time, as some others do."""
+
+    def __init__(self, params):
+        super().__init__(params, {"count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in group["params"]:
+                old = self.state[p].get("sum", 0)
+                self.state[p] = {"sum": old + p.grad, "list": [p.grad.sum()], "text": "x"}
+                p.sub_(self.state[p]["sum"] / (100 * group["count"]))
+
+
+_PLAIN = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop"
+KINDS = {
+    **{name: getattr(optim, name) for name in _PLAIN.split()},
+    "SGD": lambda params: optim.SGD(params, 0.1, momentum=0.9),
+    "stateless": lambda params: optim.SGD(params, 0.1),
+    "foreach": lambda params: optim.AdamW(params, foreach=True, amsgrad=True),
+    "fused": lambda params: optim.AdamW(params, fused=True),
+    "Muon": lambda params: optim.Muon([p for p in params if p.dim() == 2]),
+    "Counting": Counting,
+}
+
+
+def pair(kind="AdamW", device="cpu", steps=0):
+    """A plain model and optimizer, and an offloaded one, after the same steps."""
+    plain, model = transformer(device), transformer(device)
+    baseline = KINDS[kind](plain.parameters())
+    optimizer = mtier.OffloadOptimizer(KINDS[kind](model.parameters()), bucket_bytes="10KiB")
+    assert train(model, optimizer, range(steps)) == train(plain, baseline, range(steps))
+    return plain, baseline, model, optimizer
+
+
+def state_bytes(model):
+    return 2 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+def resident(optimizer):
+    values = [value for own in optimizer.state.values() for value in dict.values(own)]
+    values += [t for value in values if isinstance(value, Away) for t in value.here.values()]
+    return sum(v.nbytes for v in values if isinstance(v, torch.Tensor) and v.dim())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_steps_the_same_with_no_state_resident(ram, device, kind):
+    plain, baseline, model, optimizer = pair(kind, device, steps=3)
+    assert resident(optimizer) == 0
+    assert (mtier.memory_allocated() > 0) == (kind != "stateless")
+    assert_same(model, plain)
+    assert_same(optimizer, baseline)
+
+
+def test_any_bank_will_do_and_dropping_it_frees_the_state(bank, device):
+    with no_collection():
+        plain, _, model, optimizer = pair(device=device, steps=4)
+        assert_same(model, plain)
+        assert mtier.memory_allocated() == state_bytes(model)
+        assert optimizer.stats.prefetched_bytes == 3 * state_bytes(model)
+        del optimizer
+        assert mtier.memory_allocated() == 0
+
+
+def test_three_buckets_are_resident_and_the_next_is_loading(late):
+    weights = [torch.nn.Parameter(torch.ones(MIB // 4)) for _ in range(8)]
+    alive, seen = [], []
+
+    class Watching(optim.SGD):
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            own = self.state[weight].setdefault("own", torch.ones_like(weight))
+            alive.append(_storage.Weak(own.untyped_storage()))
+            seen.append(
+                (sum(w.get() is not None for w in alive), optimizer.stats.prefetched_bytes // MIB)
+            )
+
+    optimizer = mtier.OffloadOptimizer(Watching(weights), bucket_bytes=MIB)
+    sum(weights).sum().backward()
+    optimizer.step()
+    optimizer.step()
+    assert max(count for count, _ in seen) <= 2
+    assert [read for _, read in seen[8:]] == [2, 3, 4, 5, 6, 7, 8, 8]
+
+
+def test_groups_frozen_parameters_and_a_scheduler_on_either_object(ram):
+    def run(wrap, schedule_inner=False):
+        model = transformer()
+        model.blocks[0].requires_grad_(False)
+        inner = optim.AdamW(model.blocks.named_parameters(), weight_decay=0.1)
+        scheduler = optim.lr_scheduler.OneCycleLR(inner, 0.1, 9) if schedule_inner else None
+        optimizer = wrap(inner)
+        scheduler = scheduler or optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9)
+        for step in range(4):
+            train(model, optimizer, [step])
+            scheduler.step()
+        optimizer.add_param_group({"params": model.embedding.named_parameters(), "lr": 0.5})
+        train(model, optimizer, [5, 6])
+        return model, optimizer
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for schedule_inner in (False, True):
+            assert_same(run(mtier.OffloadOptimizer, schedule_inner), run(lambda inner: inner))
+
+
+def test_the_closure_and_each_hook_run_once(ram):
+    _, _, model, optimizer = pair(steps=1)
+    calls = []
+
+    def closure():
+        calls.append("closure")
+        (loss := model(batch(0))).backward()
+        return loss
+
+    for owner in (optimizer, optimizer.optimizer):
+        owner.register_step_pre_hook(lambda *_: calls.append("pre"))
+        owner.register_step_post_hook(lambda *_: calls.append("post"))
+    optimizer.register_state_dict_post_hook(lambda *_: calls.append("saved"))
+    optimizer.register_load_state_dict_pre_hook(lambda *_: calls.append("loading"))
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    with register_optimizer_step_post_hook(lambda *_: calls.append("global")), torch.no_grad():
+        assert optimizer.step(closure).dim() == 0
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert calls == ["pre", "pre", "closure", "post", "post", "global", "saved", "loading"]
+
+
+def test_state_can_be_read_and_written_in_little_memory(bank, device):
+    plain, baseline, model, optimizer = pair(device=device, steps=2)
+    for own, theirs in zip(optimizer.state.values(), baseline.state.values()):
+        assert_same(dict(own), theirs)
+        assert own["exp_avg"].device == theirs["exp_avg"].device
+        for state in (own, theirs):
+            state["exp_avg"].data.mul_(0.5)
+            state["exp_avg_sq"] = state["exp_avg_sq"] * 2
+        assert resident(optimizer) < state_bytes(model) / 4
+    held = optimizer.state[model.embedding.weight]["exp_avg"]
+    view = optimizer.state[model.embedding.weight]["exp_avg_sq"][0]
+    assert train(model, optimizer, [2, 3]) == train(plain, baseline, [2, 3])
+    theirs = baseline.state[plain.embedding.weight]
+    assert_same([held, view, optimizer], [theirs["exp_avg"], theirs["exp_avg_sq"][0], baseline])
+
+
+def test_a_checkpoint_is_plain_data_that_loads_with_or_without_mtier(bank, device):
+    plain, baseline, model, optimizer = pair(device=device, steps=2)
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    assert b"mtier" not in file.getvalue()
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    assert all(t.is_cpu for own in saved["state"].values() for t in own.values())
+    expected = train(plain, baseline, [2, 3])
+    for wrap in (mtier.OffloadOptimizer, lambda inner: inner):
+        resumed = copy.deepcopy(model)
+        again = wrap(optim.AdamW(resumed.parameters(), lr=7))
+        again.load_state_dict(saved)
+        assert resident(again) == (0 if wrap is mtier.OffloadOptimizer else state_bytes(model))
+        assert train(resumed, again, [2, 3]) == expected
+        assert_same(again, baseline)
+
+
+def test_a_checkpoint_that_does_not_fit_the_groups_changes_nothing(ram):
+    _, baseline, model, optimizer = pair(steps=1)
+    with pytest.raises(ValueError, match="doesn't match"):
+        optimizer.load_state_dict(optim.AdamW(model.blocks.parameters()).state_dict())
+    assert_same(optimizer, baseline)
+
+
+def test_wrapping_late_and_copying_keep_the_state(ram):
+    plain, model = transformer(), transformer()
+    baseline, inner = optim.AdamW(plain.parameters()), optim.AdamW(model.parameters())
+    train(plain, baseline), train(model, inner)
+    optimizer = mtier.OffloadOptimizer(inner)
+    assert resident(optimizer) == 0
+    twin = copy.deepcopy((model, optimizer))
+    expected = train(plain, baseline, [4])
+    assert train(*twin, [4]) == train(model, inner, [4]) == expected
+    assert_same([twin[1], optimizer], [baseline, baseline])
+
+
+def test_an_error_in_the_step_loses_no_state(bank):
+    plain, baseline, model, optimizer = pair(steps=2)
+    for each, own in ((plain, baseline), (model, optimizer)):
+        each(batch(0)).backward()
+        weight = each.blocks[1].up.weight
+        weight.grad = weight.grad.to_sparse()
+        with pytest.raises(RuntimeError, match="sparse"):
+            own.step()
+    stepped = [own["step"] == 3 for own in optimizer.state.values()]
+    assert 0 < sum(stepped) < len(stepped)
+    for done, own, theirs in zip(stepped, optimizer.state.values(), baseline.state.values()):
+        assert done or assert_same(dict(own), theirs) is None
+
+
+@pytest.mark.parametrize("trouble", ["full", "failing"])
+def test_state_that_a_bank_refuses_stays_with_one_warning(connect, disk, trouble):
+    connect(disk)
+    plain, baseline, model, optimizer = pair(steps=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if trouble == "full":
+        mtier.memory.set_memory_limit(state_bytes(model) // 2)
+    else:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with pytest.warns(mtier.MTierWarning, match="stays resident") as caught:
+            train(model, optimizer, [1, 2])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (len(caught), resident(optimizer) > 0) == (1, True)
+    mtier.memory.set_memory_limit(mtier.memory.NO_LIMIT)
+    train(model, optimizer, [3]), train(plain, baseline, [1, 2, 3])
+    assert resident(optimizer) == 0
+    assert_same([model, optimizer], [plain, baseline])
+
+
+def test_what_cannot_step_by_buckets_is_refused(ram):
+    parameters = list(transformer().parameters())
+    wrapped = mtier.OffloadOptimizer(optim.AdamW(parameters))
+    for bad in (optim.LBFGS(parameters), parameters, wrapped, wrapped.optimizer):
+        with pytest.raises(mtier.MTierInvalidArgumentError):
+            mtier.OffloadOptimizer(bad)
+    with pytest.raises(mtier.MTierNotFoundError):
+        mtier.OffloadOptimizer(optim.AdamW(parameters), "nvme")

@@ -1,0 +1,128 @@
+"""park and restore."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+
+import mtier
+from mtier.training import _storage
+from tests.training.support import assert_same, batch, train, transformer
+
+
+def trained(device="cpu", wrap=lambda optimizer: optimizer):
+    """With state, and with gradients that are yet to be applied."""
+    model = transformer(device)
+    optimizer = wrap(torch.optim.AdamW(model.parameters()))
+    train(model, optimizer, range(2))
+    model(batch(2, device)).backward()
+    return model, optimizer
+
+
+def parked_error():
+    return pytest.raises(mtier.MTierInvalidArgumentError, match="is parked")
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_all_memory_goes_and_training_goes_on_the_same(bank, device, offloaded):
+    plain, baseline = trained(device)
+    model, optimizer = trained(device, mtier.OffloadOptimizer) if offloaded else trained(device)
+    objects = [*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())]
+    objects += [] if offloaded else [t for own in optimizer.state.values() for t in own.values()]
+    memory = [_storage.Weak(tensor.untyped_storage()) for tensor in objects]
+    size = sum(tensor.nbytes for tensor in objects)
+    with mtier.park(model, optimizer) as parked:
+        assert not any(weak.get() for weak in memory)
+        assert size <= parked.size < size + 1000
+    assert all(a is b for a, b in zip(objects, model.parameters()))
+    assert {type(tensor) for tensor in objects} == {torch.Tensor, torch.nn.Parameter}
+    assert train(model, optimizer) == train(plain, baseline)
+    assert_same([model, optimizer], [plain, baseline])
+    assert (mtier.memory_allocated() > 0) == offloaded
+
+
+def test_nothing_computes_with_or_saves_empty_tensors(ram):
+    model, optimizer = trained()
+    loss, weight = model(batch(0)), model.embedding.weight
+    saved = copy.deepcopy(model.state_dict())
+    parked = mtier.park(model, optimizer)
+    for use in (
+        *(model.state_dict, model.blocks[0].state_dict, optimizer.step, optimizer.state_dict),
+        *(lambda: model(batch(0)), lambda: model.load_state_dict(saved), model.half),
+        *(lambda: weight * 2, lambda: weight.data, weight.grad.sum),
+        *(lambda x=x: torch.save(x, io.BytesIO()) for x in (model, weight, optimizer)),
+        lambda: copy.deepcopy(model),
+    ):
+        with parked_error():
+            use()
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward(retain_graph=True)
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="parked already"):
+        mtier.park(model)
+    assert (repr(weight), weight.numel(), weight.dtype) == ("<parked>", 0, torch.float32)
+    parked.restore(), parked.restore()
+    loss.backward()
+    assert_same(model.state_dict(), saved)
+
+
+def test_ties_views_and_mapped_files_come_back(ram, tmp_path):
+    safetensors.torch.save_file({"weight": torch.randn(9, 5)}, tmp_path / "w")
+    model = torch.nn.ModuleList(torch.nn.Linear(5, 9, bias=False) for _ in range(3))
+    model[0].load_state_dict(safetensors.torch.load_file(tmp_path / "w"), assign=True)
+    assert not model[0].weight.untyped_storage().resizable()
+    model[1].weight = model[0].weight
+    model.row = model[2].weight.detach()[3, ::2]
+    with torch.inference_mode():
+        model.register_buffer("cache", torch.ones(4))
+    before = copy.deepcopy(model.state_dict())
+    with mtier.park(model) as parked:
+        assert parked.size == mtier.memory_allocated() == 2 * 9 * 5 * 4 + 16
+    assert_same(model.state_dict(), before)
+    assert model[1].weight is model[0].weight
+    model.row.fill_(7)
+    assert model[2].weight[3, 2] == 7
+
+
+def test_memory_that_others_view_is_not_counted_and_stays_shared(ram):
+    model = torch.nn.Linear(100, 100)
+    alias = model.weight.detach()
+    with mtier.park(model) as parked:
+        assert parked.size == model.out_features * 4
+        assert alias.isfinite().all()
+    assert alias.data_ptr() == model.weight.data_ptr()
+
+
+def test_the_model_keeps_the_handle_alive(ram):
+    model = transformer()
+    handle = weakref.ref(mtier.park(model))
+    gc.collect()
+    handle().restore()
+    assert_same(model, transformer())
+    assert handle() is None
+    mtier.park(model)
+    del model
+    gc.collect()
+    assert mtier.memory_allocated() == 0
+
+
+def test_a_failure_either_way_loses_nothing(ram, monkeypatch):
+    (plain, baseline), (model, optimizer) = trained(), trained()
+    mtier.memory.set_memory_limit("100KiB")
+    with pytest.raises(mtier.MTierOutOfMemoryError):
+        mtier.park(model, optimizer)
+    assert mtier.memory_allocated() == 0
+    assert_same([model, optimizer], [plain, baseline])
+    mtier.memory.set_memory_limit(mtier.memory.NO_LIMIT)
+    parked = mtier.park(model, optimizer)
+    with monkeypatch.context() as short:
+        short.setattr(torch, "empty_strided", lambda *_, **__: torch.empty(1 << 60))
+        with pytest.raises(RuntimeError, match="allocate"):
+            parked.restore()
+    with parked_error():
+        model(batch(0))
+    parked.restore()
+    assert train(model, optimizer) == train(plain, baseline)

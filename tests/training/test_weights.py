@@ -1,0 +1,173 @@
+"""offload_weights, for inference and for training over frozen weights."""
+
+import contextlib
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import mtier
+from mtier.training import _stash, _storage
+from tests.python.samples import same
+from tests.training.support import (
+    Transformer,
+    assert_same,
+    batch,
+    no_collection,
+    train,
+    transformer,
+    tune_little,
+)
+
+
+def matrices(module):
+    return sum(p.nbytes for p in module.parameters() if p.dim() > 1)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The memory of each load so far, and the most bytes of them that have been alive at once."""
+
+    class Watch(list):
+        peak = 0
+
+    watch, make = Watch(), _stash.Load.__init__
+
+    def record(load, *arguments):
+        make(load, *arguments)
+        watch.append((_storage.Weak(load._tensor.untyped_storage()), load._tensor.nbytes))
+        watch.peak = max(watch.peak, sum(size for weak, size in watch if weak.get() is not None))
+
+    monkeypatch.setattr(_stash.Load, "__init__", record)
+    return watch
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
+def test_inference_is_the_same(bank, device, mode):
+    plain, model = transformer(device).eval().requires_grad_(False), transformer(device).eval()
+    original = _storage.Weak(model.blocks[0].up.weight.untyped_storage())
+    weights = mtier.offload_weights(model)
+    assert original.get() is None
+    assert weights.size == mtier.memory_allocated() == matrices(plain)
+    with mode():
+        for step in range(2):
+            assert same(model(batch(step, device)), plain(batch(step, device)))
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_training_is_the_same_with_three_layers_resident(bank, device, loads, reentrant):
+    plain, model = (tune_little(transformer(device, layers=8, reentrant=reentrant)) for _ in "ab")
+    optimizer = torch.optim.AdamW(model.parameters())
+    mtier.offload_weights(model)
+    assert train(model, optimizer) == train(plain, torch.optim.AdamW(plain.parameters()))
+    assert_same(model, plain)
+    assert 0 < loads.peak <= 3 * matrices(plain.blocks[0])
+    assert all(a is b for a, b in zip(model.parameters(), optimizer.param_groups[0]["params"]))
+
+
+def test_once_the_order_is_known_each_weight_is_loading_before_its_use(ram, monkeypatch):
+    model = tune_little(transformer(layers=6))
+    model.blocks = nn.ModuleList(model.blocks[i] for i in range(6))
+    model.embedding.register_forward_hook(lambda _, __, x: model.blocks[4](x))
+    weights = mtier.offload_weights(model)
+    model(batch(0)).backward(), model(batch(0))
+    missed, use = [], weights._streamer.use
+
+    def watch(numbers):
+        missed.extend(set(numbers) - weights._streamer._loaded)
+        return use(numbers)
+
+    model(batch(0)).backward(), model(batch(0)).backward()
+    monkeypatch.setattr(weights._streamer, "use", watch)
+    model(batch(0)).backward()
+    assert len(missed) <= 4  # where the layer that is used twice is left
+
+
+def test_a_model_on_meta_streams_from_a_share(bank, device, loads):
+    plain = tune_little(transformer(device, layers=6))
+    mtier.publish("base", plain)
+    with torch.device("meta"):
+        model = tune_little(Transformer(layers=6))
+    mtier.offload_weights(model, share="base", device=device)
+    assert mtier.memory_allocated() == 0
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="cannot be written"):
+        model.embedding.weight.zero_()
+    losses = [train(each, torch.optim.AdamW(each.parameters())) for each in (model, plain)]
+    assert losses[0] == losses[1]
+    assert loads.peak <= 3 * matrices(plain.blocks[0])
+
+
+def test_a_tie_is_stored_once_and_survives_the_restore(ram):
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)).eval()
+    weight = model[1].weight = model[0].weight
+    weight.note, before = "kept", weight.detach().clone()
+    weights = mtier.offload_weights(model)
+    assert mtier.memory_allocated() == before.nbytes
+    state = model.state_dict()
+    assert state["0.weight"] is state["1.weight"]
+    weights.restore(), weights.restore()
+    assert model[0].weight is model[1].weight is weight
+    assert (type(weight), weight.note, mtier.memory_allocated()) == (nn.Parameter, "kept", 0)
+    assert same(weight, before)
+
+
+def test_saving_copying_and_writing_see_real_weights(ram):
+    plain, model = transformer().eval(), transformer().eval()
+    mtier.offload_weights(model)
+    for each in (plain, model):
+        each.load_state_dict({key: value * 2 for key, value in each.state_dict().items()})
+        with torch.no_grad():
+            each.embedding.weight[3] = 5
+            each.blocks[0].up.weight.data.t().add_(1)
+    torch.save([model.state_dict(), model.blocks[0].state_dict()], file := io.BytesIO())
+    assert b"mtier" not in file.getvalue()
+    assert_same(
+        torch.load(io.BytesIO(file.getvalue())), [plain.state_dict(), plain.blocks[0].state_dict()]
+    )
+    assert_same(copy.deepcopy(model), plain)
+    assert model.embedding.weight[3].tolist() == [5] * 32
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="exclude="):
+        model.embedding.weight.data_ptr()
+
+
+def test_modules_that_reach_into_their_children_work(ram):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+            self.encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+            self.lstm = nn.LSTM(16, 8)
+
+        def forward(self, x):
+            return self.lstm(self.encoder(self.conv(x).flatten(2)))[0]
+
+    plain, x = Mixed().eval().requires_grad_(False), torch.randn(2, 4, 6, 6)
+    model = copy.deepcopy(plain)
+    weights = mtier.offload_weights(model, exclude=model.encoder.linear1)
+    assert weights.size == matrices(plain) - matrices(plain.lstm) - matrices(plain.encoder.linear1)
+    assert same(model(x), plain(x))
+
+
+def test_dropping_the_model_frees_its_room(ram):
+    with no_collection():
+        model = transformer().eval()
+        mtier.offload_weights(model)
+        model(batch(0))
+        del model
+        assert mtier.memory_allocated() == 0
+
+
+def test_a_refusal_leaves_the_model_as_it_was(ram):
+    plain, model = transformer(), transformer()
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="no parameter is frozen"):
+        mtier.offload_weights(model)
+    mtier.memory.set_memory_limit(matrices(model) // 2)
+    with pytest.raises(mtier.MTierOutOfMemoryError) as refusal:
+        mtier.offload_weights(model.eval())
+    assert (bool(refusal.traceback), mtier.memory_allocated()) == (True, 0)
+    assert all(type(p) is nn.Parameter and p.requires_grad for p in model.parameters())
+    assert_same(model, plain)
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="share="):
+        mtier.offload_weights(model.to("meta"))
