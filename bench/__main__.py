@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench import blocks, cache, gpu, idle, round_trips, shares, staged
+from bench import blocks, cache, gpu, idle, round_trips, shares, staged, training
 from bench.measure import BUILD, Effort, Result
 
 _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
@@ -28,6 +28,11 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "disk": staged.disk,
     "dpu": staged.dpu,
     "footprint": staged.footprint,
+    "activations": training.activations,
+    "optimizer": training.optimizer,
+    "weights": training.weights,
+    "parking": training.parking,
+    "hooks": training.hooks,
     "idle": idle.idle_daemon,
 }
 

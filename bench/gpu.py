@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import mtier
+from bench import gpu_training
 from bench.measure import GIB, MIB, Effort, Result, Timings, alternate, size_text
 
 # Copies are queued this many at a time, as in training, so that the link is what is timed.
@@ -94,3 +95,6 @@ def on_gpu(effort: Effort) -> Iterator[Result]:
             for bank, plain in (("host", tensor.cpu().pin_memory()), ("gpu", tensor.clone())):
                 yield from rates(tensor, plain, bank, torch.cuda.synchronize, effort)
         yield _overlap(effort)
+        del tensor, plain
+    with mtier.local_daemon("kind=host,size=24GiB,reserve=0"):
+        yield from gpu_training.activations(effort)

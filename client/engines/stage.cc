@@ -64,6 +64,14 @@ bool Stage::MoveDirectly(const Chunk& chunk, Direction direction, int device) {
     move(Memory::kCpu);
     return true;
   }
+  if (device == kHost && reinterpret_cast<uintptr_t>(own.data()) % kPageBytes == 0) {
+    try {
+      move(Memory::kCpu);
+      return true;
+    } catch (const Failure&) {
+      return false;  // O_DIRECT cannot use all memory, such as some that a driver has mapped
+    }
+  }
   if (device == kHost || !segment.traits().takes_gpu_memory ||
       (direction == Direction::kRead && segment.Written(chunk.ranges) < chunk.bytes)) {
     return false;

@@ -149,15 +149,16 @@ def allocate_many(client: Client, bank: bytes | None, sizes: Sequence[int]) -> l
     wanted, count = array.array("Q", sizes).tobytes(), len(sizes)
 
     def attempt(flags: int) -> list[Block]:
-        ids, bank_ids = (c_uint64 * count)(), (c_uint32 * count)()
+        ids, bank_ids = array.array("Q", [0]) * count, array.array("I", [0]) * count
+        places = (c_void_p(each.buffer_info()[0]) for each in (ids, bank_ids))
         options = allocate_options(_abi.HOST, flags)
         status = client.lib.mtier_allocate_many(
-            client.handle, bank, wanted, c_size_t(count), options, ids, bank_ids
+            client.handle, bank, wanted, c_size_t(count), options, *places
         )
         if status == _abi.WOULD_BLOCK:
             return []
         _abi.check(status, of_bank=True)
-        return _adopt(client, ids[:], bank_ids[:])
+        return _adopt(client, ids.tolist(), bank_ids.tolist())
 
     return attempt(_abi.NO_WAIT) or _asking_daemon(client, lambda: attempt(0))
 

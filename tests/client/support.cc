@@ -69,6 +69,7 @@ bool Holds(const Block& block, uint64_t seed) {
   return bytes == Pattern(block.size(), seed);
 }
 
+// NOLINTBEGIN(misc-no-recursion): an agent has no agent of its own.
 Daemon::Daemon(const std::vector<std::string>& banks, bool is_agent) {
   for (const std::string& bank : banks) {
     const bool far = bank.find("{agent}") != std::string::npos;
@@ -97,10 +98,11 @@ std::string Daemon::Log() const {
 
 std::string Daemon::KeysOfAgent() {
   if (!agent_) {
-    agent_ = std::make_unique<Daemon>(
+    agent_.reset(new Daemon(  // NOLINT(modernize-make-unique): the lint would follow it
+
         std::vector<std::string>{"name=ram,kind=host,size=128MiB,reserve=0",
                                  "name=ssd,kind=disk,size=128MiB,path={dir}/ssd"},
-        true);
+        true));
   }
   const std::string log = agent_->Log();
   const std::string_view host = "127.0.0.1:";
@@ -108,6 +110,7 @@ std::string Daemon::KeysOfAgent() {
                      std::stoi(log.substr(log.find(host) + host.size())),
                      agent_->directory_.path().string());
 }
+// NOLINTEND(misc-no-recursion)
 
 Client Daemon::Connect(std::chrono::milliseconds timeout) const {
   const std::string path = socket();

@@ -78,7 +78,7 @@ class Agent {
     supervisor_.Reset(ends[0]);
     const Fd theirs(ends[1]);
     std::vector<std::string> command = {
-        MTIER_BUILD_DIR "/bin/mtierd",
+        std::string(MTIER_BUILD_DIR) + "/bin/mtierd",
         "--config=/dev/null",
         "--socket=" + (directory_.path() / "socket").string(),
         "--bank=kind=host,size=128MiB,reserve=0",

@@ -378,3 +378,20 @@ def test_sparse_and_nested_tensors_pass_through(ram):
         loss = torch.sparse.mm(torch.eye(40).to_sparse(), dense).sum() + nested.sin().values().sum()
     loss.backward()
     assert torch.equal(dense.grad[20], torch.ones(40))
+
+
+def test_a_change_made_by_backward_itself_is_noticed(ram):
+    with everything():
+        loss = save(torch.ones(1000), seen=lambda tensor: tensor.mul_(2))
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_discarded_passes_do_not_raise_what_may_stay(ram):
+    offloader = mtier.offload_activations()
+    for _ in range(40):
+        before = offloader.stats.offloaded_bytes
+        with offloader:
+            _loss = chain(8, 64 * KIB)
+    assert offloader.stats.offloaded_bytes - before >= 4 * 64 * KIB

@@ -19,15 +19,18 @@ pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
 
 
 class Counting(optim.Optimizer):
-    """It counts steps in its groups, and makes its state anew each time, as some others do."""
+    """It counts steps wherever others are known to, and makes its state anew each time."""
 
     def __init__(self, params):
         super().__init__(params, {"count": 0})
+        self.count = 0
 
     @torch.no_grad()
     def step(self, closure=None):
+        self.count += 1
+        self.state.setdefault("count", torch.zeros(1)).add_(self.count)
         for group in self.param_groups:
-            group["count"] += 1
+            group["count"] += self.state["count"].item()
             for p in group["params"]:
                 old = self.state[p].get("sum", 0)
                 self.state[p] = {"sum": old + p.grad, "list": [p.grad.sum()], "text": "x"}
@@ -60,7 +63,9 @@ def state_bytes(model):
 
 
 def resident(optimizer):
-    values = [value for own in optimizer.state.values() for value in dict.values(own)]
+    values = [
+        v for own in optimizer.state.values() if isinstance(own, dict) for v in dict.values(own)
+    ]
     values += [t for value in values if isinstance(value, Away) for t in value.here.values()]
     return sum(v.nbytes for v in values if isinstance(v, torch.Tensor) and v.dim())
 
@@ -237,8 +242,35 @@ def test_state_that_a_bank_refuses_stays_with_one_warning(connect, disk, trouble
 def test_what_cannot_step_by_buckets_is_refused(ram):
     parameters = list(transformer().parameters())
     wrapped = mtier.OffloadOptimizer(optim.AdamW(parameters))
-    for bad in (optim.LBFGS(parameters), parameters, wrapped, wrapped.optimizer):
+    patched = optim.AdamW(parameters)
+    patched.step = lambda: None
+    for bad in (patched, optim.LBFGS(parameters), parameters, wrapped, wrapped.optimizer):
         with pytest.raises(mtier.MTierInvalidArgumentError):
             mtier.OffloadOptimizer(bad)
     with pytest.raises(mtier.MTierNotFoundError):
         mtier.OffloadOptimizer(optim.AdamW(parameters), "nvme")
+
+
+def test_state_read_in_inference_mode_still_steps(ram):
+    plain, baseline, model, optimizer = pair(steps=1)
+    with torch.inference_mode():
+        assert all(own["exp_avg"].norm() > 0 for own in optimizer.state.values())
+    assert train(model, optimizer) == train(plain, baseline)
+
+
+def test_a_setting_made_on_the_wrapper_reaches_the_optimizer(ram):
+    _, _, _, optimizer = pair("Counting")
+    optimizer.count = 5
+    assert optimizer.optimizer.count == 5
+
+
+def test_large_state_goes_through_pages_of_its_own(connect, disk):
+    connect(disk)
+    weights = [torch.nn.Parameter(torch.ones(1025, 777).t()) for _ in "ab"]
+    optimizers = [optim.AdamW(weights[:1]), mtier.OffloadOptimizer(optim.AdamW(weights[1:]))]
+    for _ in range(3):
+        weights[0].grad = weights[1].grad = torch.randn_like(weights[0])
+        for optimizer in optimizers:
+            optimizer.step()
+    assert resident(optimizers[1]) == 0
+    assert_same(*zip(weights, optimizers))

@@ -53,16 +53,15 @@ def test_nothing_computes_with_or_saves_empty_tensors(ram):
     for use in (
         *(model.state_dict, model.blocks[0].state_dict, optimizer.step, optimizer.state_dict),
         *(lambda: model(batch(0)), lambda: model.load_state_dict(saved), model.half),
-        *(lambda: weight * 2, lambda: weight.data, weight.grad.sum),
+        *(lambda: weight * 2, lambda: weight.data, lambda: weight.grad),
         *(lambda x=x: torch.save(x, io.BytesIO()) for x in (model, weight, optimizer)),
-        lambda: copy.deepcopy(model),
+        *(lambda: copy.deepcopy(model), lambda: mtier.park(model.children())),
+        *(lambda: mtier.offload_weights(model), lambda: mtier.OffloadOptimizer(optimizer)),
     ):
         with parked_error():
             use()
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward(retain_graph=True)
-    with pytest.raises(mtier.MTierInvalidArgumentError, match="parked already"):
-        mtier.park(model)
     assert (repr(weight), weight.numel(), weight.dtype) == ("<parked>", 0, torch.float32)
     parked.restore(), parked.restore()
     loss.backward()

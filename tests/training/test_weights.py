@@ -171,3 +171,40 @@ def test_a_refusal_leaves_the_model_as_it_was(ram):
     assert_same(model, plain)
     with pytest.raises(mtier.MTierInvalidArgumentError, match="share="):
         mtier.offload_weights(model.to("meta"))
+
+
+def test_converting_a_model_or_assigning_data_streams_the_new_weights(ram):
+    plain, model = transformer().eval(), transformer().eval()
+    weights = mtier.offload_weights(model)
+    stale = model.blocks[0].up.weight.t()
+    for each in (plain, model):
+        each.blocks[0].up.weight.data = each.blocks[0].up.weight.data + 1
+        each.embedding.weight.data = torch.cat([each.embedding.weight, torch.ones(8, 32)])
+        each.double()
+    assert weights.size == mtier.memory_allocated() == matrices(plain)
+    assert same(model(batch(0)), plain(batch(0)))
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="other data"):
+        stale.sum()
+    assert {type(value) for value in model.blocks.state_dict().values()} == {torch.Tensor}
+    weights.restore()
+    assert_same(model, plain)
+
+
+def test_attention_splits_its_weight_in_inference_mode(ram):
+    plain, inputs = nn.MultiheadAttention(8, 2).eval().requires_grad_(False), torch.randn(3, 5, 8)
+    model = copy.deepcopy(plain)
+    mtier.offload_weights(model)
+    with torch.inference_mode():
+        assert_same(model(*inputs), plain(*inputs))
+    for use in (model.share_memory, lambda: torch.from_dlpack(model.in_proj_weight)):
+        with pytest.raises(mtier.MTierInvalidArgumentError, match="no address"):
+            use()
+
+
+def test_the_casts_that_autocast_saves_hold_no_memory(ram):
+    model, saved = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval(), []
+    mtier.offload_weights(model)
+    noting = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with noting, torch.autocast("cpu"):
+        model(torch.ones(3, 8, requires_grad=True))
+    assert [(t.dtype, _storage.of(t)) for t in saved] == [(torch.bfloat16, None)] * 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -32,6 +33,8 @@ def refuse() -> NoReturn:
 
 
 class Guard:
+    __slots__ = ()
+
     @classmethod
     def __torch_function__(
         cls, function: Any, _: object, args: Any = (), kwargs: Any = None
@@ -41,27 +44,29 @@ class Guard:
         if not (is_property or name in _HARMLESS):
             refuse()
         with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **(kwargs or {}))
-
-    __slots__ = ()
+            result = function(*args, **(kwargs or {}))
+        # An optimizer that was not parked would otherwise count a step before it met the error.
+        if name == "__get__" and isinstance(result, Guard):
+            refuse()
+        return result
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return "<parked>"
 
 
-class ParkedTensor(Guard, torch.Tensor):  # type: ignore[misc]
-    pass
+def check_unparked(values: Iterable[object]) -> None:
+    if any(isinstance(value, Guard) for value in values):
+        refuse()
 
 
-class ParkedParameter(Guard, nn.Parameter):  # type: ignore[misc]
-    pass
+@functools.cache
+def _guarded(kind: type) -> Any:
+    return type(f"Parked{kind.__name__}", (Guard, kind), {})
 
 
 def guard_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
-    own = type(tensor)
-    if parked := {torch.Tensor: ParkedTensor, nn.Parameter: ParkedParameter}.get(own):
-        undo.callback(setattr, tensor, "__class__", own)
-        tensor.__class__ = parked
+    undo.callback(setattr, tensor, "__class__", type(tensor))
+    tensor.__class__ = _guarded(type(tensor))
 
 
 def guard_calls(

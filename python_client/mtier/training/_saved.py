@@ -127,4 +127,7 @@ class SavedView:
         tensor = _storage.view(storage, dtype, offset, shape, strides)
         conjugate, negative = self._bits
         tensor = tensor.conj() if conjugate else tensor
-        return torch._neg_view(tensor) if negative else tensor
+        # With the original's version counter, so that a change in backward is noticed too.
+        restored = self._witness.detach()
+        restored.data = torch._neg_view(tensor) if negative else tensor
+        return restored

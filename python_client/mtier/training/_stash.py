@@ -7,6 +7,7 @@ import torch
 from mtier import _cuda
 from mtier._batch import Pending, Reads
 from mtier.remote import RemoteTensor
+from mtier.training import _pages
 from mtier.training._storage import Storage
 from mtier.training.stats import TransferStats, stalling
 
@@ -18,7 +19,8 @@ class Load:
 
     def __init__(self, remote: RemoteTensor, reads: Reads) -> None:
         """It begins with `reads.start()`."""
-        self._tensor = remote._target(None, None, None)
+        with torch.inference_mode(False):  # it may outlast the mode, as an optimizer's state does
+            self._tensor = _pages.passing_target(remote)
         self._stream = _cuda.current_stream_of(self._tensor.device)
         self._pending: Pending = reads.add(remote._stored(), self._tensor)
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mtier import _cuda, _layout
+from mtier import _layout
 
 Storage = torch.UntypedStorage
 
@@ -81,11 +79,3 @@ def nothing_like(tensor: torch.Tensor) -> torch.Tensor:
     """What `tensor.data` can be set to, so that it has no memory."""
     with torch.inference_mode(tensor.is_inference()):
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-
-
-def give_back_memory() -> None:
-    """Both allocators keep what is freed, where no other process can use it."""
-    if _cuda.in_use():
-        torch.cuda.empty_cache()
-    with contextlib.suppress(AttributeError):  # it is glibc's
-        ctypes.CDLL(None).malloc_trim(0)

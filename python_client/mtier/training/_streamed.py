@@ -6,15 +6,17 @@ recomputation load it again with no hooks.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree
 
 from mtier import _cuda
 from mtier.errors import MTierInvalidArgumentError
 from mtier.training import _storage
 from mtier.training._streamer import Streamer
+
+OWN_ATTRIBUTES = ("streamer", "number", "outline", "cast")
 
 # Those that never copy.
 _VIEWS = {
@@ -22,6 +24,7 @@ _VIEWS = {
     for name in (
         *("alias", "as_strided", "detach", "diagonal", "expand", "permute", "select", "slice"),
         *("split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unsqueeze", "view"),
+        *("chunk", "narrow", "unfold"),
     )
 }
 
@@ -31,10 +34,15 @@ class StreamedTensor(torch.Tensor):
     number: int
     #: On the meta device: where its elements lie in the weight's storage.
     outline: torch.Tensor
+    #: If it stands for autocast's copy of the weight: that copy's type.
+    cast: torch.dtype | None
 
     @staticmethod
     def over(
-        streamer: Streamer, number: int, outline: torch.Tensor | None = None
+        streamer: Streamer,
+        number: int,
+        outline: torch.Tensor | None = None,
+        cast: torch.dtype | None = None,
     ) -> StreamedTensor:
         remote = streamer.remote(number)
         if outline is None:
@@ -49,7 +57,7 @@ class StreamedTensor(torch.Tensor):
             dtype=outline.dtype,
             device=remote.device,
         )
-        made.streamer, made.number, made.outline = streamer, number, outline
+        made.streamer, made.number, made.outline, made.cast = streamer, number, outline, cast
         return made
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -61,16 +69,17 @@ class StreamedTensor(torch.Tensor):
         kwargs = kwargs or {}
         if function._schema.name in _VIEWS and isinstance(args[0], cls):
             return args[0]._viewed(function(args[0].outline, *args[1:], **kwargs))
+        if function is torch.ops.aten._to_copy.default and args[0]._is_autocast(kwargs):
+            outline = args[0].outline.to(kwargs["dtype"])
+            return cls.over(args[0].streamer, args[0].number, outline, outline.dtype)
         written = _written(function, args, kwargs)
-        leaves, structure = _pytree.tree_flatten((args, kwargs))
-        storages = _load([leaf for leaf in leaves if isinstance(leaf, cls)])
-        real = {
-            id(leaf): leaf._over(storages[leaf.streamer, leaf.number])
-            for leaf in leaves
-            if isinstance(leaf, cls)
-        }
-        args, kwargs = _pytree.tree_unflatten([real.get(id(x), x) for x in leaves], structure)
-        result = function(*args, **kwargs)
+        streamed = list(_among([*args, *kwargs.values()]))
+        storages = _load(streamed)
+        real = {id(each): each._over(storages[each.streamer, each.number]) for each in streamed}
+        result = function(
+            *(_made_real(value, real) for value in args),
+            **{key: _made_real(value, real) for key, value in kwargs.items()},
+        )
         for tensor in written:
             tensor.streamer.store(tensor.number, storages[tensor.streamer, tensor.number])
         return next((tensor for tensor in written if real[id(tensor)] is result), result)
@@ -80,17 +89,33 @@ class StreamedTensor(torch.Tensor):
         whole = self.streamer.remote(self.number).prefetch(device=device, reuse=True)
         return self._over(whole.untyped_storage())
 
-    def data_ptr(self) -> NoReturn:
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """As `Module.to` does. The new value is streamed in the old one's place."""
+        if not isinstance(value, StreamedTensor):
+            value = self.over(self.streamer, self.streamer.replace(self.number, value))
+        torch._C._TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
+        vars(self).update({name: getattr(value, name) for name in OWN_ATTRIBUTES})
+
+    def data_ptr(self, *_: object, **__: object) -> NoReturn:
         raise MTierInvalidArgumentError(
-            "this weight is streamed by offload_weights, so it has no address for a custom kernel. "
-            "Name its module in exclude=, or give the kernel weight.clone()"
+            "this weight is streamed by offload_weights, so it has no address to share or to give "
+            "a custom kernel. Name its module in exclude=, or use weight.clone()"
         )
+
+    share_memory_ = __dlpack__ = data_ptr
 
     def tolist(self) -> Any:
         return self.fetch(_cuda.CPU).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.fetch().numpy(force=force)
+        array = self.fetch().numpy(force=force)
+        array.flags.writeable = False  # a write would not reach the weight
+        return array
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -108,7 +133,24 @@ class StreamedTensor(torch.Tensor):
         is_parameter = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
+    def _is_autocast(self, options: dict[str, Any]) -> bool:
+        """Backward would save the copy, so it too is made only when it is needed."""
+        # Autocast switches itself off while it casts, and only its depth shows that it is at work.
+        depth = torch.autocast_increment_nesting() - 1  # type: ignore[attr-defined]
+        torch.autocast_decrement_nesting()  # type: ignore[attr-defined]
+        remote = self.streamer.remote(self.number)
+        return (
+            depth > 0
+            and options.keys() == {"dtype"}
+            and options["dtype"] in (torch.float16, torch.bfloat16)
+            and (self.cast, self.dtype, self.shape) == (None, remote.dtype, remote.shape)
+            and self.stride() == remote._strides
+        )
+
     def _over(self, storage: _storage.Storage) -> torch.Tensor:
+        if self.cast is not None:
+            whole = _storage.flat(storage, self.streamer.remote(self.number).dtype)
+            storage = whole.to(self.cast).untyped_storage()
         return _storage.view(
             storage, self.dtype, int(self.storage_offset()), self.shape, self.stride()
         )
@@ -117,8 +159,25 @@ class StreamedTensor(torch.Tensor):
         # A view shares its base's version counter, which an inference tensor lacks.
         with torch.inference_mode(self.is_inference()):
             if isinstance(outlines, torch.Tensor):
-                return self.over(self.streamer, self.number, outlines)
-            return [self.over(self.streamer, self.number, outline) for outline in outlines]
+                return self.over(self.streamer, self.number, outlines, self.cast)
+            return [
+                self.over(self.streamer, self.number, outline, self.cast) for outline in outlines
+            ]
+
+
+# PyTorch's own tree functions make cycles, which would keep each operand until a collection.
+def _among(values: Iterable[object]) -> Iterator[StreamedTensor]:
+    for value in values:
+        if isinstance(value, StreamedTensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _among(value)
+
+
+def _made_real(value: object, real: dict[int, torch.Tensor]) -> object:
+    if isinstance(value, (list, tuple)):
+        return [real.get(id(item), item) for item in value]
+    return real.get(id(value), value)
 
 
 def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> list[StreamedTensor]:
@@ -129,9 +188,13 @@ def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> list[StreamedT
         for place, argument in enumerate(function._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
-    written = [x for x in _pytree.tree_flatten(given)[0] if isinstance(x, StreamedTensor)]
+    written = list(_among(given))
     for tensor in written:
         tensor.streamer.check_writable()
+        if tensor.cast is not None:
+            raise MTierInvalidArgumentError(
+                "this is a streamed weight's cast under autocast. To write it, clone it first"
+            )
     if written and torch.Tag.inplace_view in function.tags:
         raise MTierInvalidArgumentError(
             f"{function} would reshape a streamed weight in place. Do that before offload_weights"

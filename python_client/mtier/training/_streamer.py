@@ -50,13 +50,29 @@ class Streamer:
 
     def remote(self, number: int) -> RemoteTensor:
         remote = self._stashes[number].remote
-        assert remote is not None
+        if remote is None:
+            raise MTierInvalidArgumentError(
+                "this views a streamed weight that has since been given other data"
+            )
         return remote
+
+    def replace(self, number: int, tensor: torch.Tensor) -> int:
+        """Stores another weight instead, and returns its number."""
+        with self._lock:
+            new = self.add(offload(tensor, self._bank))
+            self.stats.offloaded_bytes += self.remote(new).size
+            self.drop_all()
+            self._stashes[number].remote = None
+            self.expect([new if each == number else each for each in self._order])
+            self._follows.clear()
+            self._latest = (-1, -1)
+            return new
 
     def use(self, numbers: Sequence[int]) -> list[Storage]:
         """For one operation. The others that were used before it leave memory."""
         with self._lock:
             for number in numbers:
+                self.remote(number)  # which may have been replaced
                 self._note(number)
             wanted = dict.fromkeys([*numbers, *self._guess()])
             for number in self._loaded - wanted.keys():

@@ -58,7 +58,9 @@ class Tape:
         self._outbox = Outbox(settings, stats, history.complaint, overflows=plan.overflowed)
         self._lock = threading.RLock()
         self._live: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
-        self._count = self._bytes = self._saves = 0
+        self._count = self._saves = 0
+        #: Of so many activations, some of which may have gone.
+        self._bytes = self._counted = 0
         #: By storage. They hold theirs, so no other can take its address.
         self._unsent: weakref.WeakValueDictionary[object, Activation] = (
             weakref.WeakValueDictionary()
@@ -85,7 +87,7 @@ class Tape:
                 self._unsent[key] = self._live[activation.index] = activation
                 self._held[self._saves + 1].append((activation.index, 1))
                 self._count += 1
-                self._bytes += activation.size
+                self._note_size(activation.size)
             activation.add_saver(tensor, computed=computed)
             for index, pause in self._held.pop(self._saves, ()):
                 if (other := self._live.get(index)) is None:
@@ -128,6 +130,13 @@ class Tape:
                 self._begin_backward(task)
             assert self._backward is not None
             return self._backward.use(activation)
+
+    def _note_size(self, size: int) -> None:
+        self._bytes += size
+        self._counted += 1
+        if self._counted > 2 * len(self._live):  # forward passes are being discarded
+            self._bytes = sum(activation.size for activation in self._live.values())
+            self._counted = len(self._live)
 
     def _budget(self, saved_bytes: int) -> float:
         return self._settings.resident_bytes + self._settings.resident_part * saved_bytes

@@ -12,9 +12,11 @@ from typing import Any, Callable
 import torch
 from torch.optim import Optimizer
 
-from mtier import _cuda, _layout, bank_info
+from mtier import _cuda, bank_info
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError
+from mtier.training import _guards, _pages
+from mtier.training._buckets import Bucket, Counters, bytes_of, in_buckets, part_of
 from mtier.training._state import Away, Mover, ParameterState
 from mtier.training.stats import TransferStats
 
@@ -30,31 +32,6 @@ _HOOKS = tuple(
 )
 # GradScaler sets these for the step of a fused optimizer.
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
-
-#: Parameters, each with the number of its group and its place there.
-_Bucket = list[tuple[int, int, torch.Tensor]]
-
-
-def _bytes(value: object) -> int:
-    if isinstance(value, Mapping):
-        return sum(map(_bytes, dict.values(value) if isinstance(value, dict) else value.values()))
-    if not isinstance(value, torch.Tensor):
-        return 0
-    local = value._local_tensor if _layout.is_distributed(value) else value  # type: ignore[attr-defined]
-    return int(local.numel() * local.element_size())
-
-
-def _in_buckets(sized: Iterable[tuple[Any, int]], most_bytes: int) -> list[list[Any]]:
-    """At least one. An item larger than a bucket is alone in its own."""
-    buckets: list[list[Any]] = [[]]
-    filled = 0
-    for item, size in sized:
-        if filled and size and filled + size > most_bytes:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(item)
-        filled += size
-    return buckets
 
 
 def _on_cpu(value: Any) -> Any:
@@ -81,6 +58,13 @@ def _check(optimizer: object) -> None:
         raise MTierInvalidArgumentError(
             f"{type(optimizer).__name__} wraps another optimizer. Offload the inner one, and wrap "
             "that"
+        )
+    _guards.check_unparked(p for group in optimizer.param_groups for p in group["params"])
+    patched = vars(optimizer).get("step")
+    if patched and not {"_wrapped_by_lr_sched", "_with_counter"} & set(dir(patched)):
+        raise MTierInvalidArgumentError(
+            "this optimizer's step has been replaced, and would be skipped. Wrap it first, and "
+            "replace the wrapper's step, or use a step hook"
         )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, torch.optim.LBFGS) or (closure and closure.default is closure.empty):
@@ -116,19 +100,20 @@ class OffloadOptimizer(Optimizer):
         self._bucket_bytes = None if bucket_bytes is None else bank_info.parse_size(bucket_bytes)
         bank_info.usage(bank_id)  # so that a wrong bank, or no daemon, is an error now
         self._bank = bank_id
-        #: The one that it wraps.
-        self.optimizer = optimizer
         self.stats = TransferStats()
         self._mover = Mover(bank_id, self.stats)
+        #: The one that it wraps.
+        self.optimizer = optimizer
         self._mover.lending_bytes = self._bucket_size()
         for name in _HOOKS:
             setattr(self, name, vars(optimizer).setdefault(name, collections.OrderedDict()))
         self._patch_step_function()
         self._adopt(optimizer.state)
-        sized = ((parameter, _bytes(own)) for parameter, own in optimizer.state.items())
-        for parameters in _in_buckets(sized, self._bucket_size()):
+        sized = ((parameter, bytes_of(own)) for parameter, own in optimizer.state.items())
+        for parameters in in_buckets(sized, self._bucket_size()):
             self._mover.start_sending(self._states(parameters))
         self._mover.finish_sending()
+        _pages.trim_heap()
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":
@@ -136,7 +121,11 @@ class OffloadOptimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        shared = name in ("defaults", "param_groups", "state", *_SCALER_ATTRIBUTES)
+        # A scheduler replaces `step`, and means this one's.
+        inner = vars(self).get("optimizer")
+        shared = name in _SCALER_ATTRIBUTES or (
+            inner is not None and name in vars(inner) and name not in ("step", *_HOOKS)
+        )
         object.__setattr__(self.optimizer if shared else self, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -172,12 +161,15 @@ class OffloadOptimizer(Optimizer):
         inner, groups = self.optimizer, self.param_groups
         inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
         self._mover.complaint.start_round()
+        known = len(self.state)
         try:
             with self._unhooked():
                 self._step_buckets(groups, options)
         finally:
             stepped, inner.param_groups = inner.param_groups, groups
             self._mover.finish_sending()
+        if len(self.state) > known:
+            _pages.trim_heap()
         # Each bucket began from the same settings, so a count kept in a group has risen by one.
         for group, part in zip(groups, stepped):
             group.update({k: v for k, v in part.items() if k not in ("params", "param_names")})
@@ -188,11 +180,12 @@ class OffloadOptimizer(Optimizer):
         step: Any = type(inner).step
         step = step.__wrapped__ if getattr(step, "hooked", False) else step
         places = (
-            ((number, place, parameter), 0 if parameter.grad is None else _bytes(parameter))
+            ((number, place, parameter), 0 if parameter.grad is None else bytes_of(parameter))
             for number, group in enumerate(groups)
             for place, parameter in enumerate(group["params"])
         )
-        buckets: list[_Bucket] = _in_buckets(places, self._bucket_size())
+        buckets: list[Bucket] = in_buckets(places, self._bucket_size())
+        counters = Counters(inner)
         for index, bucket in enumerate(buckets):
             try:
                 for soon in buckets[index : index + 2]:
@@ -203,7 +196,9 @@ class OffloadOptimizer(Optimizer):
             except MTierError as error:
                 done = sum(map(len, buckets[:index]))
                 raise type(error)(f"{error}. The first {done} parameters have stepped") from None
-            inner.param_groups = [_part(group, n, bucket) for n, group in enumerate(groups)]
+            inner.param_groups = [part_of(group, n, bucket) for n, group in enumerate(groups)]
+            if index:
+                counters.rewind()
             step(inner, **options)
             mover.start_sending(self._states(parameter for _, _, parameter in bucket))
 
@@ -227,12 +222,12 @@ class OffloadOptimizer(Optimizer):
             changed = hook(self, packed)
             packed = packed if changed is None else changed
         saved = packed["state"]
-        sized = ((key, _bytes(saved[key]) or _LEAST_BUCKET) for key in saved)
+        sized = ((key, bytes_of(saved[key]) or _LEAST_BUCKET) for key in saved)
         loaded: dict[Any, Any] = {}
         with self._unhooked():
             inner.load_state_dict({**packed, "state": {}})
             try:
-                for keys in _in_buckets(sized, self._bucket_size()):
+                for keys in in_buckets(sized, self._bucket_size()):
                     inner.load_state_dict({**packed, "state": {key: saved[key] for key in keys}})
                     self._adopt(inner.state)
                     states = self._states(inner.state)
@@ -247,7 +242,7 @@ class OffloadOptimizer(Optimizer):
     def _bucket_size(self) -> int:
         if self._bucket_bytes is not None:
             return self._bucket_bytes
-        total = sum(_bytes(p) for g in self.param_groups for p in g["params"] if p.requires_grad)
+        total = sum(bytes_of(p) for g in self.param_groups for p in g["params"] if p.requires_grad)
         return min(max(total // _BUCKETS, _LEAST_BUCKET), _LARGEST_BUCKET)
 
     def _adopt(self, state: Mapping[Any, Any]) -> None:
@@ -263,7 +258,7 @@ class OffloadOptimizer(Optimizer):
                 found.append(own)
         return found
 
-    def _due(self, bucket: _Bucket) -> list[ParameterState]:
+    def _due(self, bucket: Bucket) -> list[ParameterState]:
         return self._states(parameter for _, _, parameter in bucket if parameter.grad is not None)
 
     @contextlib.contextmanager
@@ -275,13 +270,6 @@ class OffloadOptimizer(Optimizer):
             yield
         finally:
             own.update({name: getattr(self, name) for name in _HOOKS})
-
-
-def _part(group: dict[str, Any], number: int, bucket: _Bucket) -> dict[str, Any]:
-    """The group, with only the bucket's parameters."""
-    places = [place for own, place, _ in bucket if own == number]
-    listed = (key for key in ("params", "param_names") if key in group)
-    return {**group, **{key: [group[key][place] for place in places] for key in listed}}
 
 
 def _rewrap(

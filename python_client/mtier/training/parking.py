@@ -15,7 +15,7 @@ from mtier._client import BankRef
 from mtier.errors import MTierInvalidArgumentError
 from mtier.remote import RemoteTensor
 from mtier.tensors import offload_many, prefetch_many
-from mtier.training import _guards, _storage
+from mtier.training import _guards, _pages, _storage
 from mtier.training._streamed import StreamedTensor
 
 
@@ -33,7 +33,7 @@ class _Lot(NamedTuple):
 
 
 def _listed(given: Any, kind: type, name: str) -> list[Any]:
-    items = list(given) if isinstance(given, (list, tuple)) else [given]
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, kind) else [given]
     if not all(item is None or isinstance(item, kind) for item in items):
         raise MTierInvalidArgumentError(
             f"{name} is a {type(given).__name__}. Give a {kind.__name__}, a list of them, or None"
@@ -48,8 +48,7 @@ def _innermost(optimizer: Optimizer) -> Optimizer:
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """With all that keeps their memory: a subclass's parts, a view's base, a gradient."""
-    if isinstance(value, _guards.Guard):
-        raise MTierInvalidArgumentError("some of these tensors are parked already")
+    _guards.check_unparked([value])
     if isinstance(value, (dict, list, tuple)):
         # Past any override, which would load the state of an OffloadOptimizer.
         for item in dict.values(value) if isinstance(value, dict) else value:
@@ -126,7 +125,9 @@ class Parked:
         # Memory that was never freed is used again, so that its other views are still views of it.
         storages = [lot.original.get() for lot in self._lots]
         gone = {n: lot.remote for n, lot in enumerate(self._lots) if storages[n] is None}
-        fetched = prefetch_many(gone, reuse=True)
+        with torch.inference_mode(False):
+            targets = {number: _pages.lasting_target(remote) for number, remote in gone.items()}
+        fetched = prefetch_many(gone, targets, reuse=True)
         with torch._C.DisableTorchFunctionSubclass():
             for number, (lot, kept) in enumerate(zip(self._lots, storages)):
                 storage = fetched[number].untyped_storage() if kept is None else kept
@@ -181,5 +182,5 @@ def park(
     modules = list({id(module): module for each in models for module in each.modules()}.values())
     optimizers = list(map(_innermost, _listed(optimizer, Optimizer, "optimizer")))
     parked = Parked(_store(_by_storage(modules, optimizers), bank_id), [*modules, *optimizers])
-    _storage.give_back_memory()
+    _pages.give_back()
     return parked

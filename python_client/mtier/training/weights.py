@@ -14,12 +14,10 @@ from mtier._assign import Assignment, set_parameter
 from mtier._client import BankRef
 from mtier.errors import MTierInvalidArgumentError
 from mtier.tensors import offload
-from mtier.training import _storage
-from mtier.training._streamed import StreamedTensor
+from mtier.training import _guards, _pages, _storage
+from mtier.training._streamed import OWN_ATTRIBUTES, StreamedTensor
 from mtier.training._streamer import Streamer
 from mtier.training.stats import TransferStats
-
-_OWN_ATTRIBUTES = ("streamer", "number", "outline", "_is_param")
 
 #: By id, each parameter and the places that hold it.
 _Places = dict[int, tuple[torch.Tensor, list[tuple[nn.Module, str]]]]
@@ -37,7 +35,9 @@ def _places(model: nn.Module) -> _Places:
 def _replace(old: torch.Tensor, owners: list[tuple[nn.Module, str]], data: torch.Tensor) -> None:
     """In the same object if PyTorch allows, or an optimizer that lists it would keep its memory."""
     new = nn.Parameter(data, old.requires_grad)
-    vars(new).update({k: v for k, v in vars(old).items() if k not in _OWN_ATTRIBUTES})
+    vars(new).update(
+        {k: v for k, v in vars(old).items() if k not in (*OWN_ATTRIBUTES, "_is_param")}
+    )
     with contextlib.suppress(AttributeError, RuntimeError):
         torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
         new = old  # type: ignore[assignment]
@@ -79,13 +79,26 @@ def _read_into_state_dict(_: object, state: dict[str, Any], prefix: str, __: obj
             state[key] = copies[weight]
 
 
+def _read_if_outermost(
+    module: object, state: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    """An inner module leaves it to the outer one, which sees the ties."""
+    if not prefix:
+        _read_into_state_dict(module, state, prefix, metadata)
+
+
 class OffloadedWeights:
     """What `offload_weights` returns. The weights stay offloaded without it."""
 
     def __init__(self, model: nn.Module, streamer: Streamer) -> None:
         self._model = model
         self._streamer = streamer
-        self._hook = model._register_state_dict_hook(_read_into_state_dict)  # type: ignore[no-untyped-call]
+        self._hooks = [
+            module._register_state_dict_hook(  # type: ignore[no-untyped-call]
+                _read_into_state_dict if module is model else _read_if_outermost
+            )
+            for module in model.modules()
+        ]
 
     @property
     def stats(self) -> TransferStats:
@@ -102,7 +115,8 @@ class OffloadedWeights:
         self._streamer.drop_all()
         for weight, owners in self._streamed():
             _replace(weight, owners, weight.fetch())
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         stats, self._streamer = self.stats, Streamer(None, writable=False)
         self._streamer.stats = stats
 
@@ -124,6 +138,7 @@ class _Choice:
                 "the model, and each that is excluded, must be a Module"
             )
         parameters = list(model.parameters())
+        _guards.check_unparked(parameters)
         if any(isinstance(parameter, StreamedTensor) for parameter in parameters):
             raise MTierInvalidArgumentError("this model's weights are offloaded already")
         if any(map(_layout.is_distributed, parameters)):
@@ -243,5 +258,5 @@ def offload_weights(
     streamer.expect([p.number for p in model.parameters() if isinstance(p, StreamedTensor)])
     streamer.drop_all()
     streamer.ahead_bytes = _layer_bytes(model) if ahead is None else ahead
-    _storage.give_back_memory()
+    _pages.give_back()
     return OffloadedWeights(model, streamer)
