@@ -32,6 +32,7 @@ def build(*, quick: bool) -> tuple[Any, torch.Tensor]:
     torch.manual_seed(0)
     config = transformers.GPT2Config(use_cache=False, **(tiny if quick else {}))
     tokens = torch.randint(config.vocab_size, (4, 64 if quick else 512))
+    transformers.logging.set_verbosity_error()
     return transformers.GPT2LMHeadModel(config), tokens
 
 
@@ -71,13 +72,18 @@ def _activations(how: str, model: Any, tokens: torch.Tensor) -> Callable[[], Fig
     if how == "checkpointing":
         model.gradient_checkpointing_enable()
 
+    idle = _resident()
+    kept: list[int] = []
+
     def step() -> Figures:
-        figures: Figures = {"saved": saved}
+        figures: Figures = {"saved": saved, "idle": idle}
         torch.manual_seed(1)
         with _measured(figures):
             with mtier.offload_activations() if how == "mtier" else contextlib.nullcontext():
                 loss = model(tokens, labels=tokens).loss
+            kept[:] = kept or [_resident() - idle]  # in the first step, which is not timed
             loss.backward()
+        figures["kept"] = kept[0]
         figures["result"] = sum(p.grad.double().sum().item() for p in model.parameters())
         model.zero_grad()
         return figures

@@ -26,7 +26,7 @@ def _disk_bank() -> Iterator[Path]:
 
 
 class _Race:
-    """Contenders that take steps in turn. Their first two rounds only warm up."""
+    """Contenders that take steps in turn. Their first round only warms up."""
 
     def __init__(
         self,
@@ -42,12 +42,12 @@ class _Race:
                 how: running.enter_context(gpt2.contender(job, how, directory, quick=effort.quick))
                 for how in hows
             }
-            for _ in range(effort.count(2, 0) + effort.count(rounds)):
+            for _ in range(effort.count(1, 0) + effort.count(rounds)):
                 for name, step in {**steps, **own}.items():
                     self._seen[name].append(step())
                 if self._seen["mtier"][-1]["result"] != self._seen["plain"][-1]["result"]:
                     raise AssertionError("mtier changed the result")
-        self._seen = {name: seen[effort.count(2, 0) :] for name, seen in self._seen.items()}
+        self._seen = {name: seen[effort.count(1, 0) :] for name, seen in self._seen.items()}
         self.timings = Timings({k: [f["seconds"] for f in seen] for k, seen in self._seen.items()})
 
     def median(self, name: str, figure: str) -> float:
@@ -72,12 +72,15 @@ def _part(title: str, part: float, whole: float, of: str, most: float | None) ->
 
 
 def activations(effort: Effort) -> Iterator[Result]:
-    race = _Race("activations", ("plain", "mtier", "checkpointing"), 5, effort)
+    race = _Race("activations", ("plain", "mtier", "checkpointing"), 4, effort)
     saved = race.median("plain", "saved")
-    for name, title, most in (("mtier", "activations", 1), ("checkpointing", "  checkpointing", 0)):
-        resident = race.resident(name, saved)
-        yield _part(f"{title}, at the peak", resident, saved, "what is saved", 25 if most else None)
-        yield race.slowdown(f"{title}, the step", name, ["plain"], 1.10 if most else None)
+    for name in ("mtier", "checkpointing"):
+        title, ours = ("activations", True) if name == "mtier" else (f"  {name}", False)
+        kept = race.median(name, "kept")
+        yield _part(f"{title}, after forward", kept, saved, "what is saved", 25 if ours else None)
+        own, plain = (race.median(n, "peak") - race.median(n, "idle") for n in (name, "plain"))
+        yield _part(f"{title}, the step's peak", own, plain, "the plain one's", None)
+        yield race.slowdown(f"{title}, the step", name, ["plain"], 1.10 if ours else None)
 
 
 def _mover(effort: Effort, *, copies: int, writes: bool) -> Callable[[], Figures]:

@@ -1,78 +1,114 @@
-"""Three processes train a transformer each, keeping its state in one daemon's banks between steps.
+"""Two processes fine-tune a small transformer, with activations and optimizer state in one daemon.
 
-After each step a process offloads its weights and optimizer state, wipes its own copies, fetches
-them back, and checks every bit.
+Each then trains again with plain PyTorch, and compares the memory, the time and the losses.
 """
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 import mtier
 
-JOBS = 3
+JOBS = 2
 STEPS = 4
-VOCABULARY = 8192
-WIDTH = 384
+VOCABULARY = 1024
+WIDTH = 512
+LAYERS = 6
 
 
-def transformer() -> torch.nn.Module:
-    layer = torch.nn.TransformerEncoderLayer(WIDTH, 6, 4 * WIDTH, batch_first=True)
-    return torch.nn.Sequential(
-        torch.nn.Embedding(VOCABULARY, WIDTH),
-        torch.nn.TransformerEncoder(layer, 4),
-        torch.nn.Linear(WIDTH, VOCABULARY),
+class Run(NamedTuple):
+    losses: list[float]
+    step_seconds: float
+    peak_bytes: int
+
+
+def transformer() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, batch_first=True, norm_first=True)
+    return nn.Sequential(
+        nn.Embedding(VOCABULARY, WIDTH),
+        nn.TransformerEncoder(layer, LAYERS, enable_nested_tensor=False),
+        nn.Linear(WIDTH, VOCABULARY),
     )
 
 
-def train(job: int, device: str, parent: Connection) -> None:
-    os.environ["MTIER_JOB"] = f"trainer-{job}"
-    torch.manual_seed(job)
-    torch.set_num_threads(max(1, torch.get_num_threads() // JOBS))
+def peak_since_last(device: str) -> int:
+    """The most memory in use since the last call: the GPU's, or as the kernel counts it."""
+    if device == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
+def train(seed: int, device: str, bank: str | None, midway: Callable[[], None]) -> Run:
+    """With no bank, this is plain PyTorch."""
+    torch.manual_seed(seed)
     model = transformer().to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters())
+    offloading: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if bank is not None:
+        optimizer = mtier.OffloadOptimizer(optimizer, bank)
+        offloading = mtier.offload_activations(bank, in_flight_bytes="32MiB")
+
+    tokens = torch.randint(VOCABULARY, (8, 129), device=device)
+    losses, seconds = [], []
+    peak_since_last(device)
+    before = peak_since_last(device)
     for step in range(STEPS):
-        tokens = torch.randint(VOCABULARY, (2, 33), device=device)
-        logits = model(tokens[:, :-1]).transpose(1, 2)
-        torch.nn.functional.cross_entropy(logits, tokens[:, 1:]).backward()  # type: ignore[no-untyped-call]
+        start = time.perf_counter()
+        with offloading:
+            loss = nn.functional.cross_entropy(
+                model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
+            )
+        if step == 1:
+            midway()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         optimizer.zero_grad()
+        losses.append(loss.item())
+        seconds.append(time.perf_counter() - start)
+    return Run(losses, min(seconds[2:]), peak_since_last(device) - before)
 
-        state = [p.data for p in model.parameters()]
-        state += [t for own in optimizer.state.values() for t in own.values()]
-        expected = [tensor.clone() for tensor in state]
-        last = step == STEPS - 1
-        if last:  # the rates are taken one process at a time
-            parent.send("ready")
-            parent.recv()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        remotes = mtier.offload_many(state)
-        offloading = time.perf_counter() - start
-        for tensor in state:
-            tensor.zero_()
-        start = time.perf_counter()
-        mtier.prefetch_many(remotes, state, reuse=last)
-        prefetching = time.perf_counter() - start
-        if not all(map(torch.equal, state, expected)):
-            sys.exit(f"trainer-{job}: a tensor came back changed")
 
-    size = sum(remote.size for remote in remotes)
+def job(number: int, device: str, bank: str, parent: Connection) -> None:
+    os.environ["MTIER_JOB"] = name = f"trainer-{number}"
+    # Some GPU kernels would otherwise differ from one run to the next, with or without mtier.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(device == "cuda")
+    torch.set_num_threads(max(1, torch.get_num_threads() // JOBS))
+
+    def wait_to_be_listed() -> None:
+        parent.send("between forward and backward")
+        parent.recv()
+
+    ours = train(number, device, bank, wait_to_be_listed)
+    plain = train(number, device, None, lambda: None)
+    if ours.losses != plain.losses:
+        sys.exit(f"{name}: the losses {ours.losses} differ from plain PyTorch's {plain.losses}")
+    memory = f"{ours.peak_bytes >> 20} MiB at the peak, against {plain.peak_bytes >> 20} MiB"
+    seconds = f"{ours.step_seconds:.2f} s a step, against {plain.step_seconds:.2f} s"
+    losses = " ".join(f"{loss:.4f}" for loss in ours.losses)
     parent.send(
-        f"trainer-{job}: {len(state)} tensors, {size / 2**20:.0f} MiB, equal bit for bit after "
-        f"each of {STEPS} steps; offload {size / offloading / 1e9:.1f} GB/s, "
-        f"prefetch {size / prefetching / 1e9:.1f} GB/s"
+        f"\n{name}\n"
+        f"  memory  {memory}: {1 - ours.peak_bytes / plain.peak_bytes:.0%} saved\n"
+        f"  time    {seconds}: {ours.step_seconds / plain.step_seconds - 1:+.0%}\n"
+        f"  losses  {losses}, equal to plain PyTorch's bit for bit"
     )
-    parent.recv()  # the tensors are held until mtierctl has shown them
 
 
 def mtierctl(verb: str) -> None:
@@ -83,31 +119,31 @@ def mtierctl(verb: str) -> None:
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print(
-        f"Training {JOBS} transformers on the {'GPU' if device == 'cuda' else 'CPU'}.\n", flush=True
-    )
     context = multiprocessing.get_context("spawn")
-    with mtier.local_daemon("name=ram,kind=host,size=1GiB"):
+    with mtier.local_daemon():
+        # From a CPU, only a drive saves any memory.
+        bank = mtier.banks()[0 if device == "cuda" else -1].name
+        where = "GPU" if device == "cuda" else "CPU"
+        print(f'Training {JOBS} transformers on the {where}, offloading to "{bank}".', flush=True)
         jobs = []
-        for job in range(JOBS):
+        for number in range(JOBS):
             ours, theirs = context.Pipe()
-            process = context.Process(target=train, args=(job, device, theirs), daemon=True)
+            process = context.Process(target=job, args=(number, device, bank, theirs), daemon=True)
             process.start()
             theirs.close()
             jobs.append((process, ours))
         try:
             for _, pipe in jobs:
                 pipe.recv()
+            mtierctl("status")
+            mtierctl("clients")
             for _, pipe in jobs:
-                pipe.send("go")
-                print(pipe.recv())
+                pipe.send("go on")
+            for process, pipe in jobs:
+                print(pipe.recv(), flush=True)
+                process.join()
         except EOFError:
             sys.exit("A trainer failed; see above.")
-        mtierctl("status")
-        mtierctl("clients")
-        for process, pipe in jobs:
-            pipe.send("done")
-            process.join()
 
 
 if __name__ == "__main__":

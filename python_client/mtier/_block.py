@@ -70,7 +70,8 @@ class Block:
 
     def note_place(self) -> None:
         info = self.describe()
-        self.bank_id, self.mapped = info.bank_id, info.address is not None
+        self.bank_id: int = info.bank_id
+        self.mapped = info.address is not None
 
     def _allocate(self, bank: bytes | None, size: int, options: bytes) -> int:
         client = self.client

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mtier
-from bench import gpu
+from bench import gpu, gpu_training
 from bench.measure import Effort
 from tests.harness import BUILD, MTIERCTL, ROOT
 
@@ -33,11 +33,17 @@ def test_readme_example():
     assert "RemoteTensor" in run(MTIERCTL, "run", "--", sys.executable, "-c", program)
 
 
-def test_demo_verifies_three_trainers_and_shows_their_holdings():
+def test_demo_saves_memory_for_the_same_losses_and_shows_who_holds_what():
     printed = run(sys.executable, "examples/demo.py")
-    assert printed.count("equal bit for bit") == 3
-    assert "3 clients" in printed or "4 clients" in printed
-    assert len(re.findall(r"trainer-\d +ram .* MiB", printed)) == 3
+    assert printed.count("equal to plain PyTorch's bit for bit") == 2
+    assert len(re.findall(r"MiB: \d+% saved\n  time ", printed)) == 2
+    assert len(re.findall(r"trainer-\d +(disk|host) .* MiB", printed)) == 2
+
+
+def test_a_pretrained_model_is_fine_tuned_to_the_same_losses():
+    small = ["--model=distilbert/distilgpt2", "--length=32", "--steps=2"]
+    printed = run(MTIERCTL, "run", "--", sys.executable, "examples/finetune_gpt2.py", *small)
+    assert "The losses are equal" in printed
 
 
 def test_workers_serve_one_copy_of_a_pretrained_model():
@@ -60,6 +66,7 @@ def test_benchmarks_run_at_a_tiny_size():
     groups = {result["group"] for result in results if result["met"] is not None}
     assert groups >= {"round-trip", "first-offload", "allocation", "packing", "idle"}
     assert groups >= {"cache", "shares", "disk", "dpu", "footprint"}
+    assert groups >= {"activations", "optimizer", "weights", "parking", "hooks"}
 
 
 def test_gpu_rate_benchmark_runs_on_cpu_tensors_too():
@@ -67,3 +74,9 @@ def test_gpu_rate_benchmark_runs_on_cpu_tensors_too():
         tensor = torch.randn(1024)
         results = list(gpu.rates(tensor, tensor.clone(), "host", lambda: None, Effort(quick=True)))
     assert [result.value > 0 for result in results] == [True, True]
+
+
+def test_gpu_activation_benchmark_runs_on_the_cpu_too():
+    with mtier.local_daemon("kind=host,size=256MiB"):
+        results = list(gpu_training.activations(Effort(quick=True), "cpu"))
+    assert [result.met is not None for result in results] == [True] * 2 + [False] * 4

@@ -6,7 +6,6 @@ import io
 import weakref
 
 import pytest
-import safetensors.torch
 import torch
 
 import mtier
@@ -69,6 +68,8 @@ def test_nothing_computes_with_or_saves_empty_tensors(ram):
 
 
 def test_ties_views_and_mapped_files_come_back(ram, tmp_path):
+    import safetensors.torch  # which a machine that only checks its GPU may lack
+
     safetensors.torch.save_file({"weight": torch.randn(9, 5)}, tmp_path / "w")
     model = torch.nn.ModuleList(torch.nn.Linear(5, 9, bias=False) for _ in range(3))
     model[0].load_state_dict(safetensors.torch.load_file(tmp_path / "w"), assign=True)

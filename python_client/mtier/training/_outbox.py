@@ -13,6 +13,7 @@ from mtier import bank_info
 from mtier._client import BankRef
 from mtier._transfer import Transfer
 from mtier.errors import MTierError, MTierOutOfMemoryError, MTierPermissionError
+from mtier.training._pages import Trimmer
 from mtier.training._saved import Activation
 from mtier.training.stats import NO_ROOM, Complaint, TransferStats, stalling
 
@@ -51,6 +52,7 @@ class Outbox:
         self._complaint = complaint
         self._flying: collections.deque[tuple[Transfer, int]] = collections.deque()
         self._flying_bytes = 0
+        self._trimmer = Trimmer(settings.in_flight_bytes)
         # Each refusal is a call to the daemon, which may be a long one.
         self._refused_size = math.inf
         self._rooms: list[tuple[int, float]] = []
@@ -76,6 +78,7 @@ class Outbox:
             self.bank_ids.add(activation.remote.bank_id)
             self._flying.append((write, size))
             self._flying_bytes += size
+            self._trimmer.note(size * activation.on_cpu)
 
     def flush(self) -> None:
         self._land(-1)

@@ -15,6 +15,7 @@ from mtier import _abi, _cuda, _layout
 from mtier.remote import RemoteTensor
 
 _HUGE_PAGE = 2 << 20
+_LEAST_BETWEEN_TRIMS = 32 << 20
 
 
 def lasting_target(remote: RemoteTensor) -> torch.Tensor:
@@ -43,6 +44,24 @@ def trim_heap() -> None:
     """malloc keeps what is freed between blocks that live on, where it saves nobody anything."""
     with contextlib.suppress(AttributeError):  # it is glibc's, which libmtier links
         _abi.library().malloc_trim(0)
+
+
+class Trimmer:
+    """Trims the heap each time that enough of it has been freed.
+
+    Aligned blocks, as PyTorch's are, mostly do not fit the holes that their like leave, so the heap
+    would only grow.
+    """
+
+    def __init__(self, slack: int) -> None:
+        self._slack = max(slack, _LEAST_BETWEEN_TRIMS)
+        self._bytes = 0
+
+    def note(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= self._slack:
+            self._bytes = 0
+            trim_heap()
 
 
 def give_back() -> None:

@@ -110,7 +110,7 @@ class SavedView:
     def __init__(self, tensor: torch.Tensor, activation: Activation, tape: Tape) -> None:
         self._activation = activation
         self._tape = tape
-        self._place = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._place = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
         self._bits = tensor.is_conj(), tensor.is_neg()
         self._version = tensor._version
         # It shares the tensor's version counter, and none of its bytes.

@@ -123,7 +123,7 @@ class StreamedTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return self._plain()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"StreamedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
         )
@@ -136,8 +136,8 @@ class StreamedTensor(torch.Tensor):
     def _is_autocast(self, options: dict[str, Any]) -> bool:
         """Backward would save the copy, so it too is made only when it is needed."""
         # Autocast switches itself off while it casts, and only its depth shows that it is at work.
-        depth = torch.autocast_increment_nesting() - 1  # type: ignore[attr-defined]
-        torch.autocast_decrement_nesting()  # type: ignore[attr-defined]
+        depth = torch.autocast_increment_nesting() - 1
+        torch.autocast_decrement_nesting()
         remote = self.streamer.remote(self.number)
         return (
             depth > 0
@@ -203,7 +203,7 @@ def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> list[StreamedT
 
 
 def _load(tensors: list[StreamedTensor]) -> dict[tuple[Streamer, int], _storage.Storage]:
-    storages = {}
+    storages: dict[tuple[Streamer, int], _storage.Storage] = {}
     for streamer in dict.fromkeys(tensor.streamer for tensor in tensors):
         numbers = list(dict.fromkeys(t.number for t in tensors if t.streamer is streamer))
         storages.update(zip(((streamer, n) for n in numbers), streamer.use(numbers)))

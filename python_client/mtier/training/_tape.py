@@ -18,6 +18,7 @@ import torch
 
 from mtier.errors import MTierError
 from mtier.training._outbox import Outbox, Settings
+from mtier.training._pages import Trimmer
 from mtier.training._saved import Activation
 from mtier.training._storage import Storage
 from mtier.training.stats import Complaint, TransferStats
@@ -197,6 +198,7 @@ class _Backward:
         self._live = live
         self._window = window
         self._used_bytes = 0
+        self._trimmer = Trimmer(window)
         #: Asked for and not yet used, the oldest first: sizes by index.
         self._coming: dict[int, int] = {}
 
@@ -204,6 +206,7 @@ class _Backward:
         if activation.index not in self.ahead:
             self.ahead[activation.index] = self._used_bytes
             self._used_bytes += activation.size
+            self._trimmer.note(activation.size * activation.on_cpu)
             self._coming.pop(activation.index, None)
             # If there is no memory to spare, or a read fails, the use itself will say so.
             with contextlib.suppress(MTierError, torch.cuda.OutOfMemoryError):

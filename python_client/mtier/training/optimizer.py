@@ -156,7 +156,7 @@ class OffloadOptimizer(Optimizer):
         """The closure and the hooks run once. If it raises, some parameters may have stepped."""
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         inner, groups = self.optimizer, self.param_groups
         inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
