@@ -123,7 +123,11 @@ def _weights(how: str, model: Any, tokens: torch.Tensor) -> Callable[[], Figures
         mtier.offload_weights(model)
     elif how == "accelerate":
         importlib.import_module("accelerate").disk_offload(model, "accelerate", torch.device("cpu"))
-    _resident()
+    # A few tokens, so that nothing but the weights takes memory.
+    idle = _resident()
+    with _measured(short := dict[str, float]()), torch.no_grad():
+        model(tokens[:1, :2])
+    sizes["resident"] = short["peak"] - idle
 
     def step() -> Figures:
         figures: Figures = dict(sizes)

@@ -114,12 +114,12 @@ def optimizer(effort: Effort) -> Iterator[Result]:
 
 def weights(effort: Effort) -> Iterator[Result]:
     hows = ["plain", "mtier", *filter(importlib.util.find_spec, ["accelerate"])]
-    race = _Race("weights", hows, 5, effort, loading=_mover(effort, copies=1, writes=False))
+    race = _Race("weights", hows, 4, effort, loading=_mover(effort, copies=1, writes=False))
     layer, whole = race.median("plain", "layer"), race.median("plain", "weights")
     yield Result("GPT-2's embedding", race.median("plain", "largest") / layer, "layers")
     for name in hows[1:]:
         title = "weights" if name == "mtier" else "  Accelerate's disk offload"
-        resident = race.resident(name, whole)
+        resident = race.median(name, "resident")
         detail = f"{resident / 1e6:.0f} of {whole / 1e6:.0f} MB"
         ours = name == "mtier"
         yield Result(

@@ -37,7 +37,7 @@ def rigged(bundle, tmp_path):
 
     def rig(*, test, bench):
         copy = shutil.copytree(bundle, tmp_path / "rigged", symlinks=True)
-        for directory in ("tests/python", "bench"):
+        for directory in ("tests/python", "tests/training", "bench"):
             shutil.rmtree(copy / directory)
             (copy / directory).mkdir()
         (copy / "tests/python/test_one.py").write_text(
