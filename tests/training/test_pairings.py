@@ -68,11 +68,9 @@ def test_with(bank, device, names, habit):
 @each_helper
 @pytest.mark.parametrize("bank", ["late"], indirect=True)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # Dynamo's own
-def test_with_torch_compile(bank, device, names, request):
-    # On several threads, Inductor's gradient of an embedding differs from run to run.
-    threads = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))
-    torch.set_num_threads(1)
+def test_with_torch_compile(bank, device, names):
+    # Or Inductor's gradient of an embedding differs from run to run. The fixture switches it off.
+    torch.use_deterministic_algorithms(True)
     # Streamed weights break the graph, and Inductor rounds otherwise when it cannot fuse.
     backend = "aot_eager" if "weights" in names else "inductor"
     results = []
