@@ -11,8 +11,8 @@ build_packages=(
 # shellcheck disable=SC2034
 test_packages=(
   libbenchmark-dev libgmock-dev libgtest-dev
-  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 patchelf shellcheck strace systemd
-  ucx-utils util-linux util-linux-extra
+  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 patchelf python3-dev shellcheck strace
+  systemd ucx-utils util-linux util-linux-extra
 )
 
 install_packages() {
