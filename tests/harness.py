@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -29,6 +30,17 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
     return result
+
+
+def run_python(program, **variables):
+    """Runs Python text to its end, in a new process that can import mtier."""
+    return subprocess.run(
+        [sys.executable, "-c", program],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "python_client"), **variables},
+        capture_output=True,
+        timeout=PATIENCE,
+        check=False,
+    )
 
 
 def on_fake_driver(**settings):

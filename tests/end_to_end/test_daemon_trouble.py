@@ -2,14 +2,12 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
 import mtier
 from tests.end_to_end.support import leased
-from tests.harness import PATIENCE, ROOT, until
+from tests.harness import run_python, until
 
 BANK = "name=ram,kind=host,size=256MiB,reserve=0"
 
@@ -79,17 +77,5 @@ held = [mtier.offload(torch.ones(1 << 22), non_blocking=True) for _ in range(10)
 for remote in held:
     remote.prefetch(non_blocking=True)
 """
-    environment = {
-        **os.environ,
-        "MTIER_SOCKET": daemon.socket,
-        "MTIER_TIMEOUT": "3600",
-        "PYTHONPATH": str(ROOT / "python_client"),
-    }
-    ran = subprocess.run(
-        [sys.executable, "-c", program],
-        env=environment,
-        capture_output=True,
-        timeout=PATIENCE,
-        check=False,
-    )
+    ran = run_python(program, MTIER_SOCKET=daemon.socket, MTIER_TIMEOUT="3600")
     assert (ran.returncode, ran.stderr) == (0, b"")

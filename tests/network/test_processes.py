@@ -2,13 +2,11 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from tests.end_to_end.support import leased
-from tests.harness import PATIENCE, ROOT, until
+from tests.harness import run_python, until
 
 
 def test_forks_under_load_harm_nobody(start_agent, start_node, start_worker, transport):
@@ -73,19 +71,7 @@ held = [mtier.offload(torch.ones(1 << 20), non_blocking=True) for _ in range(10)
 for remote in held:
     remote.prefetch(non_blocking=True)
 """
-    environment = {
-        **os.environ,
-        "MTIER_SOCKET": daemon.socket,
-        "MTIER_TIMEOUT": "3600",
-        "PYTHONPATH": str(ROOT / "python_client"),
-    }
-    ran = subprocess.run(
-        [sys.executable, "-c", program],
-        env=environment,
-        capture_output=True,
-        timeout=PATIENCE,
-        check=False,
-    )
+    ran = run_python(program, MTIER_SOCKET=daemon.socket, MTIER_TIMEOUT="3600")
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, b"", b"")
     if not trouble:
         until(lambda: leased(agent) == 0)

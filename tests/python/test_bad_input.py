@@ -1,15 +1,12 @@
 """Each mistake gives a typed error that names it, and costs no tensor."""
 
-import os
-import subprocess
-import sys
 import warnings
 
 import pytest
 import torch
 
 import mtier
-from tests.harness import ROOT
+from tests.harness import run_python
 
 
 class Tagged(torch.Tensor):
@@ -140,19 +137,8 @@ def test_no_daemon_names_the_socket_and_how_to_start_one(connect, monkeypatch, t
 
 def test_missing_library_fails_at_the_first_call_and_not_at_import():
     program = "import mtier; assert not mtier.is_available(); mtier.banks()"
-    environment = {
-        **os.environ,
-        "MTIER_LIB_PATH": "/absent/libmtier.so",
-        "PYTHONPATH": str(ROOT / "python_client"),
-    }
-    ran = subprocess.run(
-        [sys.executable, "-c", program],
-        env=environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert "MTierNotInitializedError: cannot load libmtier: /absent/libmtier.so" in ran.stderr
+    ran = run_python(program, MTIER_LIB_PATH="/absent/libmtier.so")
+    assert b"MTierNotInitializedError: cannot load libmtier: /absent/libmtier.so" in ran.stderr
 
 
 def test_errors_share_one_base():

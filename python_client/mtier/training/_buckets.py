@@ -7,23 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from mtier import _layout
-
 T = TypeVar("T")
 
 #: Parameters, each with the number of its group and its place there.
 Bucket = list[tuple[int, int, torch.Tensor]]
-
-
-def bytes_of(value: Any) -> int:
-    """Of a tensor, or of those in a dict that are in memory."""
-    if isinstance(value, Mapping):
-        return sum(map(bytes_of, dict.values(value) if isinstance(value, dict) else value.values()))
-    if not isinstance(value, torch.Tensor):
-        return 0
-    local: Any = value
-    local = local._local_tensor if _layout.is_distributed(local) else local
-    return int(local.numel() * local.element_size())
 
 
 def in_buckets(sized: Iterable[tuple[T, int]], most_bytes: int) -> list[list[T]]:

@@ -46,6 +46,7 @@ class Activation(Stash):
         #: Until it has been sent, and again while the original is in use.
         self._storage: Storage | None = storage
         self._original: _storage.Weak | None = None
+        #: Kept because, if it fails, it keeps the original.
         self._write: Transfer | None = None
         self._exact = True
         self._dtype = tensor.dtype

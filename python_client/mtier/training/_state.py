@@ -105,7 +105,7 @@ class Mover:
         try:
             remotes = offload_many(parts, self._bank, non_blocking=True)
         except NO_ROOM as error:
-            self._stats.refused_bytes += sum(t.numel() * t.element_size() for t in parts.values())
+            self._stats.refused_bytes += _storage.bytes_of(parts)
             self.complaint.make(error)
             return
         self._sending = [away for away in taken if away]

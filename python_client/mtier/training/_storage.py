@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,17 @@ def of(tensor: torch.Tensor) -> Storage | None:
         return storage if storage.data_ptr() and storage.nbytes() else None
     except RuntimeError:  # it is wrapped by a transform
         return None
+
+
+def bytes_of(value: Any) -> int:
+    """Of a tensor's own elements, or of those of a dict's tensors that are in memory."""
+    if isinstance(value, Mapping):
+        return sum(map(bytes_of, dict.values(value) if isinstance(value, dict) else value.values()))
+    if not isinstance(value, torch.Tensor):
+        return 0
+    local: Any = value
+    local = local._local_tensor if _layout.is_distributed(local) else local
+    return int(local.numel() * local.element_size())
 
 
 def is_foreign(storage: Storage) -> bool:

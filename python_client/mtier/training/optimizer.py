@@ -16,8 +16,9 @@ from mtier import _cuda, bank_info
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError
 from mtier.training import _guards, _pages
-from mtier.training._buckets import Bucket, Counters, bytes_of, in_buckets, part_of
+from mtier.training._buckets import Bucket, Counters, in_buckets, part_of
 from mtier.training._state import Away, Mover, ParameterState
+from mtier.training._storage import bytes_of
 from mtier.training.stats import TransferStats
 
 # Three buckets are resident at once.

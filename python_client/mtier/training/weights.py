@@ -45,10 +45,6 @@ def _replace(old: torch.Tensor, owners: list[tuple[nn.Module, str]], data: torch
         set_parameter(owner, name, new)
 
 
-def _bytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
     """The members of its outermost lists of modules."""
     if isinstance(module, (nn.ModuleList, nn.Sequential)):
@@ -63,7 +59,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 def _layer_bytes(model: nn.Module) -> int:
     """Of the middle one, since an embedding may be far larger than the rest."""
     sizes = [
-        sum(_bytes(p) for p in layer.parameters() if isinstance(p, StreamedTensor))
+        sum(_storage.bytes_of(p) for p in layer.parameters() if isinstance(p, StreamedTensor))
         for layer in _layers(model)
     ]
     sizes = sorted(filter(None, sizes))
@@ -108,7 +104,7 @@ class OffloadedWeights:
     @property
     def size(self) -> int:
         """The bytes of the weights that are streamed."""
-        return sum(_bytes(weight) for weight, _ in self._streamed())
+        return sum(_storage.bytes_of(weight) for weight, _ in self._streamed())
 
     def restore(self) -> None:
         """Makes them ordinary frozen parameters again. If it fails, the rest are still streamed."""
@@ -162,7 +158,7 @@ class _Choice:
         return (
             (self.freezes or not weight.requires_grad)
             and weight.dim() > 1
-            and _bytes(weight) >= self._min_bytes
+            and _storage.bytes_of(weight) >= self._min_bytes
             and not any(id(owner) in self._staying for owner, _ in owners)
         )
 
