@@ -5,6 +5,7 @@ option(MTIER_TESTS "Build the tests, examples and benchmarks" OFF)
 option(MTIER_CUDA "Build GPU support if cuda.h is found" ON)
 option(MTIER_UCX "Build the UCX plug-in if UCX is found" ON)
 option(MTIER_WERROR "Treat warnings as errors" OFF)
+set(MTIER_SANITIZE "" CACHE STRING "What -fsanitize is given, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -27,9 +28,20 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   add_compile_options(-Wno-restrict)  # false alarms on std::string, GCC bug 105329
 endif()
 add_link_options(-Wl,--as-needed)
+if(MTIER_SANITIZE)
+  add_compile_options(-fsanitize=${MTIER_SANITIZE} -fno-sanitize-recover=undefined -g1)
+  add_link_options(-fsanitize=${MTIER_SANITIZE})
+  if(MTIER_SANITIZE MATCHES undefined)
+    add_compile_options(-fno-sanitize=vptr) # it needs a pipe, and tests use up all descriptors
+  endif()
+endif()
 include_directories(${PROJECT_SOURCE_DIR})
 
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
 include(cmake/Dependencies.cmake)
+include(cmake/Embed.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)

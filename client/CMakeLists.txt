@@ -1,34 +1,55 @@
+# A library that programs link, which exports only what its map names. It is never unloaded, since
+# its threads and fork handlers may outlive a dlclose.
+function(publish_library target exports)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/client/include>
+                                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}" "LINKER:-z,nodelete"
+                                        "LINKER:--no-undefined")
+  set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                                             LINK_DEPENDS ${exports})
+  install(TARGETS ${target} EXPORT mtier LIBRARY NAMELINK_COMPONENT dev)
+endfunction()
+
+# What libmtier and libmtier_kernels both have.
+add_library(mtier_client_common STATIC base/dtypes.cc base/guard.cc base/variables.cc)
+target_include_directories(mtier_client_common PUBLIC include)
+target_link_libraries(mtier_client_common PUBLIC mtier_common)
+
 # Apart from libmtier, so that tests can reach inside.
 add_library(mtier_client STATIC
-  arena/arena.cc arena/arena_cache.cc arena/arena_use.cc arena/blocks.cc arena/file_store.cc
-  arena/heap.cc arena/host_segment.cc arena/staged_segment.cc arena/tidier.cc arena/wiring.cc
+  allocator.cc arena/arena.cc arena/arena_cache.cc arena/arena_routes.cc arena/arena_use.cc
+  arena/blocks.cc arena/heap.cc arena/tidier.cc base/fork.cc base/kernel_library.cc base/nvtx.cc
   connection/agent_anchor.cc connection/agent_link.cc connection/agent_socket.cc
-  connection/agents.cc connection/channel.cc connection/connection.cc
-  connection/daemon_supplier.cc connection/link.cc connection/settings.cc
-  engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/crew.cc engines/stage.cc
-  engines/staged_engine.cc engines/usher.cc fork.cc session.cc shares/manifest.cc variables.cc)
+  connection/agents.cc connection/channel.cc connection/connection.cc connection/daemon_supplier.cc
+  connection/holdings.cc connection/link.cc connection/settings.cc engines/cast.cc
+  engines/cast_loops.cc engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/crew.cc
+  engines/stage.cc engines/staged_engine.cc engines/usher.cc segments/file_store.cc
+  segments/host_segment.cc segments/staged_segment.cc segments/wiring.cc session.cc
+  shares/manifest.cc)
 if(MTIER_HAS_CUDA)
-  target_sources(mtier_client PRIVATE arena/gpu_segment.cc arena/pinning.cc engines/cuda_engine.cc)
+  set_source_files_properties(base/nvtx.cc PROPERTIES COMPILE_DEFINITIONS MTIER_HAS_NVTX)
+  target_sources(mtier_client PRIVATE engines/cuda_engine.cc engines/gpu_copies.cc
+                                      segments/gpu_segment.cc segments/pinning.cc)
 else()
   target_sources(mtier_client PRIVATE without_cuda.cc)
 endif()
-target_include_directories(mtier_client PUBLIC include)
-target_link_libraries(mtier_client PUBLIC mtier_wire mtier_proto_lite PRIVATE PkgConfig::nghttp2)
-set_target_properties(mtier_client PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(mtier_client PUBLIC mtier_client_common mtier_wire mtier_proto_lite
+                                   PRIVATE PkgConfig::nghttp2)
+set_target_properties(mtier_client mtier_client_common PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# Vectorised in every kind of build. Nothing looks at floating-point exceptions.
+set_source_files_properties(engines/cast_loops.cc PROPERTIES COMPILE_OPTIONS
+                            "-O3;-fno-trapping-math;-fno-strict-aliasing")
 
-add_library(mtier SHARED abi/admin.cc abi/blocks.cc abi/edge.cc abi/figures.cc abi/memory.cc
-                         abi/shares.cc abi/transfers.cc)
+add_library(mtier SHARED abi/admin.cc abi/allocator.cc abi/blocks.cc abi/edge.cc abi/figures.cc
+                         abi/memory.cc abi/shares.cc abi/transfers.cc)
 add_library(mtier::mtier ALIAS mtier)
-target_include_directories(mtier PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
-                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(mtier PRIVATE mtier_client)
-# Never unloaded, since its threads and its fork handler may outlive a dlclose.
-set(exports ${CMAKE_CURRENT_SOURCE_DIR}/abi/libmtier.map)
-target_link_options(mtier PRIVATE "LINKER:--version-script=${exports}" "LINKER:-z,nodelete"
-                                  "LINKER:--no-undefined")
-set_target_properties(mtier PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
-                                       LINK_DEPENDS ${exports})
+publish_library(mtier ${CMAKE_CURRENT_SOURCE_DIR}/abi/libmtier.map)
 
+if(MTIER_HAS_CUDA)
+  add_subdirectory(kernels)
+  add_dependencies(mtier mtier_kernels)
+endif()
 add_subdirectory(ctl)
 
 include(CMakePackageConfigHelpers)
@@ -36,10 +57,10 @@ write_basic_package_version_file(mtierConfigVersion.cmake COMPATIBILITY AnyNewer
 file(RELATIVE_PATH pc_to_prefix /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
 configure_file(mtier.pc.in mtier.pc @ONLY)
 
-install(TARGETS mtier EXPORT mtier)
-install(DIRECTORY include/mtier TYPE INCLUDE)
+install(DIRECTORY include/mtier TYPE INCLUDE COMPONENT dev)
 install(EXPORT mtier NAMESPACE mtier:: FILE mtierConfig.cmake
-        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/mtier)
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/mtier COMPONENT dev)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/mtierConfigVersion.cmake
-        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/mtier)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/mtier.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/mtier COMPONENT dev)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/mtier.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig
+        COMPONENT dev)

@@ -44,9 +44,15 @@ void* ViewFromGpu(const Arena::Place& place, int device) {
 }  // namespace
 
 Session::Session(const Settings& settings)
-    : connection_(settings, {.notice = [this](const auto& trim) { return Answer(trim); },
-                             .closed = [this] { arena_.AbandonLost(); }}),
-      agents_({.notice = [this](const auto& trim) { return Answer(trim); },
+    : connection_(settings, {.notice = [this](const auto& notice) { Heed(notice); },
+                             .report = [this] { return Report(); },
+                             .moved = [this] { return arena_.HasMoved(); },
+                             .closed = [this] { arena_.AbandonLost(); },
+                             .restarted =
+                                 [this](const auto& list, uint64_t epoch) {
+                                   arena_.Renumber(DaemonSupplier::BanksOf(list.banks()), epoch);
+                                 }}),
+      agents_({.notice = [this](const auto& banks, bool trim) { return HeedAgent(banks, trim); },
                .lost = [this] { DropLost(); }}),
       supplier_(connection_, agents_),
       arena_(supplier_, sessions_made++, settings.timeout),
@@ -55,6 +61,7 @@ Session::Session(const Settings& settings)
       staged_engine_(StagedEngine::Tuning::FromEnvironment(), cpu_engine_, *cuda_engine_) {}
 
 Session::~Session() {
+  connection_.ReportTraffic();
   connection_.Silence();
   agents_.Silence();
 }
@@ -75,13 +82,26 @@ void Session::Retire(std::unique_ptr<Session> session) {
   }).detach();
 }
 
-v1::Report Session::Answer(const std::vector<uint32_t>& trim) {
-  if (!trim.empty()) arena_.Trim(trim);
+void Session::Heed(const v1::Notice& notice) {
+  if (notice.reloaded()) arena_.ForgetRoutes();
+  const auto& trim = notice.trim_bank_ids();
+  if (!trim.empty()) arena_.Trim({trim.begin(), trim.end()});
+}
+
+uint64_t Session::HeedAgent(const std::set<std::string>& banks, bool trim) {
+  const auto [numbers, active_bytes] = arena_.Survey(banks);
+  if (trim) arena_.Trim(numbers);
+  return active_bytes;
+}
+
+v1::Report Session::Report() {
   v1::Report report;
-  for (const auto& [bank_id, bytes] : arena_.ActiveBytes()) {
+  for (const auto& [bank_id, activity] : arena_.TakeActivity()) {
     v1::Holding& holding = *report.add_holdings();
     holding.set_bank_id(bank_id);
-    holding.set_active_bytes(bytes);
+    holding.set_active_bytes(activity.active_bytes);
+    holding.set_written_bytes(activity.written_bytes);
+    holding.set_read_bytes(activity.read_bytes);
   }
   return report;
 }
@@ -124,11 +144,18 @@ void* Session::View(BlockId id, int device) {
 }
 
 TransferPtr Session::Start(Direction direction, std::span<const mtier_span> spans, int device,
-                           std::span<const mtier_stream> streams, bool caller_waits) {
+                           const Cast& cast, std::span<const mtier_stream> streams,
+                           bool caller_waits) {
+  if (cast) {
+    for (const mtier_span& span : spans) cast.CheckSpan(span.offset, span.pointer, span.length);
+    // Here, so that a missing compiler fails the call, while the caller still has its data.
+    if (device != kHost) cast.Prepare(direction, device);
+  }
   const mtier_stream default_stream = {nullptr, device};
   if (device != kHost && streams.empty()) streams = {&default_stream, 1};
   Batch batch{.direction = direction,
               .device = device,
+              .cast = cast,
               .origin = streams.empty() ? nullptr : streams.front().handle,
               .caller_waits = caller_waits,
               .after = Fences(streams)};

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "client/allocator.h"
 #include "client/arena/arena.h"
 #include "client/arena/tidier.h"
 #include "client/connection/daemon_supplier.h"
@@ -24,9 +25,10 @@ class Session {
   /// True in a child forked since it was made, where nothing else of it may be used.
   bool Inherited() const { return born_ != ForkCount(); }
 
-  std::shared_ptr<Link> link() { return connection_.Get().link; }
+  Connection& connection() { return connection_; }
   DaemonSupplier& supplier() { return supplier_; }
   Arena& arena() { return arena_; }
+  Allocator& allocator() { return allocator_; }
 
   void Free(BlockId id, std::span<const mtier_stream> streams);
   void Reserve(Arena::Request request);
@@ -35,10 +37,12 @@ class Session {
   void* View(BlockId id, int device);
   /// Null if it is already done.
   TransferPtr Start(Direction direction, std::span<const mtier_span> spans, int device,
-                    std::span<const mtier_stream> streams, bool caller_waits);
+                    const Cast& cast, std::span<const mtier_stream> streams, bool caller_waits);
 
  private:
-  v1::Report Answer(const std::vector<uint32_t>& trim);
+  void Heed(const v1::Notice& notice);
+  uint64_t HeedAgent(const std::set<std::string>& banks, bool trim);
+  v1::Report Report();
   void DropLost();
 
   const uint64_t born_ = ForkCount();
@@ -51,6 +55,7 @@ class Session {
   CpuEngine cpu_engine_;
   std::unique_ptr<Engine> cuda_engine_;
   StagedEngine staged_engine_;
+  Allocator allocator_{*this};
 };
 
 }  // namespace mtier::client

@@ -1,6 +1,6 @@
 // Stands in for the files that call CUDA, in a build that had no headers for it.
-#include "client/arena/gpu.h"
 #include "client/engines/cuda_engine.h"
+#include "client/segments/gpu.h"
 
 namespace mtier::client {
 namespace {
@@ -30,6 +30,10 @@ std::unique_ptr<Segment> MapGpuSegment(std::shared_ptr<Lease>, uint64_t, const G
 
 std::unique_ptr<Engine> NewCudaEngine() { return std::make_unique<NoEngine>(); }
 
+bool IsCapturing(const Stream&) { Refuse(); }
+
 TransferPtr Fence(const Stream&) { Refuse(); }
+
+void AwaitDevice(const Stream&) { Refuse(); }
 
 }  // namespace mtier::client

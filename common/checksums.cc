@@ -15,8 +15,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "checksums are stored as they lie");
 
-constexpr uint64_t kChecksumsInPage = kPageBytes / sizeof(Checksum);
-
 }  // namespace
 
 uint64_t Hash(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }

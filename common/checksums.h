@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 namespace mtier {
 
@@ -12,9 +13,11 @@ namespace mtier {
 inline constexpr uint64_t kPageBytes = 4096;
 
 using Checksum = uint32_t;
+inline constexpr uint64_t kChecksumsInPage = kPageBytes / sizeof(Checksum);
 
 /// XXH3-64.
 uint64_t Hash(std::span<const std::byte> bytes);
+inline uint64_t Hash(std::string_view text) { return Hash(std::as_bytes(std::span(text))); }
 
 /// `pages` holds as many whole pages as there are `checksums`.
 void ChecksumPages(const std::byte* pages, std::span<Checksum> checksums);

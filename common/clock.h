@@ -9,6 +9,9 @@ namespace mtier {
 using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
 
+/// A caller that hangs up wakes no condition variable, so whoever waits for it looks this often.
+inline constexpr std::chrono::milliseconds kWaitSlice{50};
+
 /// The time left, rounded up, as poll() takes it.
 inline int MillisecondsUntil(Deadline deadline) {
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());

@@ -9,7 +9,7 @@
 
 namespace mtier {
 
-uint64_t PageBytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
+uint64_t MachinePageBytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
 
 Mapping::Mapping(int fd, uint64_t size, Access access) : size_(size) {
   const auto fail = [size](int error) { FailErrno(error, "map " + FormatSize(size)); };

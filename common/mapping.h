@@ -8,8 +8,10 @@
 namespace mtier {
 
 inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
+/// MADV_COLLAPSE, from Linux 6.1, which is newer than some C libraries.
+inline constexpr int kCollapse = 25;
 
-uint64_t PageBytes();
+uint64_t MachinePageBytes();
 
 /// A mapping of a whole file, aligned so that its huge pages map as such.
 class Mapping {

@@ -20,6 +20,8 @@ inline constexpr size_t kMaxCommandBytes = 1024;
 inline constexpr size_t kMaxBankNameBytes = 64;
 inline constexpr size_t kMaxShareNameBytes = 255;
 inline constexpr size_t kMaxManifestBytes = size_t{32} << 20;
+/// Of each kind, in one DeclareRequest.
+inline constexpr int kMaxDeclarations = 256;
 
 /// Of agent.proto. It changes apart from kProtocolVersion, so that agents are upgraded apart.
 inline constexpr uint32_t kAgentProtocolVersion = 1;

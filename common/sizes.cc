@@ -32,7 +32,10 @@ std::optional<double> UnitBytes(std::string_view unit) {
 }  // namespace
 
 uint64_t ParseSize(std::string_view text, std::optional<uint64_t> whole) {
-  if (text.size() > kMaxSizeText) FailSize(text, whole.has_value());
+  if (text.size() > kMaxSizeText) {
+    Fail(Code::kInvalidArgument, "{} is not a size, which has at most {} bytes", Quote(text),
+         kMaxSizeText);
+  }
   const std::string_view trimmed = Trim(text);
   const std::string_view digits = trimmed.substr(0, trimmed.find_first_not_of("0123456789."));
   double number = 0;

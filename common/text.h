@@ -8,6 +8,8 @@
 
 namespace mtier {
 
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
 /// Drops ASCII white space and no-break spaces from both ends.
 std::string_view Trim(std::string_view text);
 

@@ -11,29 +11,27 @@
 
 namespace mtier {
 
-std::thread StartThread(const char* name, std::function<void()> body) {
+SignalsBlocked::SignalsBlocked() {
   sigset_t blocked;
-  sigset_t before;
   sigfillset(&blocked);
   // A blocked fault would kill the process without running its crash handler.
   for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-  pthread_sigmask(SIG_SETMASK, &blocked, &before);
-  std::thread thread;
-  std::error_code error;
+  pthread_sigmask(SIG_SETMASK, &blocked, &before_);
+}
+
+SignalsBlocked::~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+std::thread StartThread(const char* name, std::function<void()> body) {
+  const SignalsBlocked blocked;
   try {
-    thread = std::thread([name, body = std::move(body)] {
+    return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
       body();
     });
   } catch (const std::system_error& refused) {
-    error = refused.code();
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error) {
     Fail(Code::kOutOfMemory, "cannot start a thread: {}. Raise ulimit -u, or TasksMax in a unit",
-         error.message());
+         refused.code().message());
   }
-  return thread;
 }
 
 unsigned UsableCpus() {

@@ -1,4 +1,4 @@
-// Unix sockets at paths of any length, and packets that may carry a descriptor. Nothing here
+// Unix sockets at paths of any length, and packets that may carry a descriptor. Only AwaitFd
 // blocks.
 #pragma once
 

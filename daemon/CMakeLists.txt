@@ -1,5 +1,5 @@
 add_library(mtier_config STATIC config/accounts.cc config/config.cc config/settings.cc
-                                config/toml_file.cc)
+                                config/token.cc config/toml_file.cc)
 target_link_libraries(mtier_config PUBLIC mtier_common PRIVATE tomlplusplus::tomlplusplus)
 
 add_library(mtier_ledger STATIC ledger/ledger.cc ledger/shares.cc)
@@ -9,8 +9,9 @@ add_library(mtier_policy STATIC policy/access.cc policy/allowance.cc policy/refu
                                 policy/share_name.cc)
 target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger)
 
-add_library(mtier_banks STATIC banks/bank.cc banks/host/host_bank.cc banks/host/memory_budget.cc
-                               banks/host/pager.cc banks/host/reserve.cc)
+add_library(mtier_banks STATIC banks/bank.cc banks/host/host_bank.cc banks/host/pager.cc
+                               banks/host/reserve.cc banks/inherited.cc banks/memory_budget.cc
+                               banks/open.cc banks/record.cc)
 target_link_libraries(mtier_banks PUBLIC mtier_config mtier_proto PRIVATE PkgConfig::numa
                                                                 PkgConfig::sodium)
 if(MTIER_HAS_CUDA)
@@ -31,16 +32,20 @@ target_include_directories(mtier_health SYSTEM PUBLIC ${out})
 target_compile_options(mtier_health PRIVATE -w)
 target_link_libraries(mtier_health PUBLIC protobuf::libprotobuf PkgConfig::grpcpp)
 
-add_executable(mtierd main.cc service/broker.cc service/broker_leases.cc
-                      service/broker_shares.cc service/broker_storage.cc
-                      service/catalog.cc service/delivery.cc
-                      service/event_loop.cc service/grpc_server.cc service/listeners.cc
-                      service/reaper.cc service/roster.cc service/side_server.cc)
-target_sources(mtierd PRIVATE service/far_shares.cc service/router.cc service/router_shares.cc
-                              service/share_lookup.cc)
-target_link_libraries(mtierd PRIVATE mtier_banks mtier_policy mtier_grpc mtier_health spdlog::spdlog
-                                     CLI11::CLI11 PkgConfig::numa PkgConfig::systemd
-                                     ${GRPC_REFLECTION})
+# All that is served, but for gRPC itself.
+add_library(mtier_service STATIC
+  loop/event_loop.cc loop/listeners.cc service/broker.cc service/broker_figures.cc
+  service/broker_leases.cc service/broker_reload.cc service/broker_restart.cc
+  service/broker_shares.cc service/broker_storage.cc service/catalog.cc service/delivery.cc
+  service/far_shares.cc service/reaper.cc service/revise.cc service/roster.cc service/router.cc
+  service/router_shares.cc service/share_lookup.cc service/side_server.cc
+  systemd/descriptor_store.cc systemd/manager.cc)
+target_link_libraries(mtier_service PUBLIC mtier_banks mtier_policy spdlog::spdlog PkgConfig::systemd
+                                    PRIVATE PkgConfig::numa)
+
+add_executable(mtierd main.cc metrics/metrics.cc serve.cc service/grpc_server.cc setup.cc)
+target_link_libraries(mtierd PRIVATE mtier_service mtier_grpc mtier_health CLI11::CLI11
+                                     PkgConfig::prometheus ${GRPC_REFLECTION})
 add_subdirectory(agent)
 add_subdirectory(banks/disk)
 add_subdirectory(banks/dpu)

@@ -90,6 +90,7 @@ def job(number: int, device: str, bank: str, parent: Connection) -> None:
     # Some GPU kernels would otherwise differ from one run to the next, with or without mtier.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(device == "cuda")
+    torch.ones(1).sqrt()  # so would MKL's first call, if several threads made it
     torch.set_num_threads(max(1, torch.get_num_threads() // JOBS))
 
     def wait_to_be_listed() -> None:

@@ -72,6 +72,7 @@ def main() -> None:
     # Some GPU kernels would otherwise differ from one run to the next, with or without mtier.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(DEVICE == "cuda")
+    torch.ones(1).tanh().sqrt()  # so would MKL's first calls, if several threads made them
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model)
     text = tokenizer(Path(__file__).read_text(), verbose=False).input_ids

@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("--die-at", type=int, metavar="STEP", help="send itself SIGKILL there")
     arguments = parser.parse_args()
 
+    torch.ones(1).sqrt()  # MKL's first call can be inexact if several threads make it
     torch.manual_seed(0)
     model = torch.nn.Sequential(
         torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Dropout(0.1), torch.nn.Linear(256, 64)

@@ -34,4 +34,4 @@ add_library(mtier_grpc STATIC ${out}/mtier/v1/service.grpc.pb.cc)
 target_compile_options(mtier_grpc PRIVATE -w)
 target_link_libraries(mtier_grpc PUBLIC mtier_proto PkgConfig::grpcpp)
 
-install(DIRECTORY mtier DESTINATION ${CMAKE_INSTALL_DATADIR}/mtier/proto)
+install(DIRECTORY mtier DESTINATION ${CMAKE_INSTALL_DATADIR}/mtier/proto COMPONENT dev)

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +22,15 @@ from pathlib import Path
 ROOT = Path.cwd()
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtier" / "clang-tidy"
 JOBS = 2
+# It passes over system headers, which makes it four times as fast as version 14.
+PROGRAM = shutil.which("clang-tidy-22") or "clang-tidy"
 
 # The analyzer takes minutes over GoogleTest's and Google Benchmark's macros.
 NOT_ANALYZED = ("tests", "bench")
 # The flags were chosen for GCC.
 TOLERANCE = ("-Wno-unknown-warning-option", "-Wno-ignored-optimization-argument")
+# Most of the analyzer's time would go to the few functions in which it gives up anyway.
+BUDGET = ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=25000")
 LINE_MARKER = re.compile(rb'^# \d+ "(/[^"]+)"', re.MULTILINE)
 
 
@@ -90,7 +95,7 @@ def check(source: Path, command: Command | None, version: bytes) -> tuple[str, s
             "failed",
             f"{source}: the build compiles no {source.suffix} file to take flags from\n",
         )
-    tidy = ["clang-tidy", "--quiet", str(source)]
+    tidy = [PROGRAM, "--quiet", str(source)]
     if source.relative_to(ROOT).parts[0] in NOT_ANALYZED:
         tidy.append("--checks=-clang-analyzer-*")
     config = subprocess.check_output([*tidy, "--dump-config", "--"])
@@ -99,7 +104,7 @@ def check(source: Path, command: Command | None, version: bytes) -> tuple[str, s
     if key and (CACHE / key).exists():
         return "cached", ""
     result = subprocess.run(
-        [*tidy, "--", *command.flags, *TOLERANCE],
+        [*tidy, "--", *command.flags, *TOLERANCE, *BUDGET],
         cwd=command.directory,
         capture_output=True,
         text=True,
@@ -123,7 +128,7 @@ def main() -> int:
         parser.error(f"{arguments.build} has no compile_commands.json. Run scripts/setup --tests")
 
     commands = read_commands(arguments.build)
-    version = re.sub(rb"Host CPU:.*", b"", subprocess.check_output(["clang-tidy", "--version"]))
+    version = re.sub(rb"Host CPU:.*", b"", subprocess.check_output([PROGRAM, "--version"]))
     CACHE.mkdir(parents=True, exist_ok=True)
     counts = {"cached": 0, "passed": 0, "failed": 0}
     sources = [ROOT / source for source in arguments.sources]

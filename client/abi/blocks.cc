@@ -9,9 +9,9 @@ namespace {
 constexpr mtier_connect_options kConnectDefaults = MTIER_CONNECT_OPTIONS_INIT;
 constexpr mtier_allocate_options kAllocateDefaults = MTIER_ALLOCATE_OPTIONS_INIT;
 
-const mtier_allocate_options& CheckedAllocateOptions(const mtier_allocate_options* options,
-                                                     uint32_t flags) {
-  const auto& given = CheckedOptions(options, kAllocateDefaults, flags);
+mtier_allocate_options CheckedAllocateOptions(const mtier_allocate_options* options,
+                                              uint32_t flags) {
+  const auto given = CheckedOptions(options, kAllocateDefaults, flags);
   // If rubbish passed here, the field could never be given a meaning.
   if (given.reserved != 0) RefuseUnknownOption();
   return given;
@@ -28,17 +28,20 @@ mtier_status mtier_parse_size(const char* text, uint64_t* bytes) {
 mtier_status mtier_connect(const mtier_connect_options* options, mtier_client** client) {
   return Guard([&] {
     *Required(client, "client") = nullptr;
-    const auto& given = CheckedOptions(options, kConnectDefaults, MTIER_OBSERVER);
+    const auto given = CheckedOptions(options, kConnectDefaults, MTIER_OBSERVER);
     Settings settings = ReadSettings(given.socket, given.job, given.timeout_ms,
                                      (given.flags & MTIER_OBSERVER) != 0);
     auto session = std::make_unique<Session>(settings);
-    settings.sockets = {session->link()->path()};
+    const std::shared_ptr<Link> link = session->connection().Open().link;
+    settings.sockets = {link->path()};
+    settings.expects_daemon = !link->temporary();  // for forked children
     *client = new mtier_client{std::move(settings), session.release()};
   });
 }
 
 void mtier_disconnect(mtier_client* client) {
   if (client == nullptr) return;
+  DisownAllocators(client);
   Session* session = client->session;
   delete client;
   if (!session->Inherited()) Guard([&] { Session::Retire(std::unique_ptr<Session>(session)); });
@@ -49,7 +52,7 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
                             uint32_t* bank_id) {
   return Guard([&] {
     *Required(block, "block") = kNoBlock;
-    const auto& given =
+    const auto given =
         CheckedAllocateOptions(options, MTIER_NO_WAIT | MTIER_FOR_SHARE | MTIER_ADDRESSABLE);
     const Arena::Request request = {.bank = BankText(bank),
                                     .size = bytes,
@@ -92,6 +95,16 @@ mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_str
   return Guard([&] { SessionOf(client).Free(block, CheckedStreams(streams, stream_count)); });
 }
 
+mtier_status mtier_free_many(mtier_client* client, const mtier_block* blocks, size_t count) {
+  return Guard([&] {
+    mtier_status last = MTIER_OK;
+    for (const mtier_block block : CheckedArray(blocks, count, Blocks::kMaxBlocks, "blocks")) {
+      if (const mtier_status status = mtier_free(client, block, nullptr, 0)) last = status;
+    }
+    return last;
+  });
+}
+
 mtier_status mtier_block_describe(mtier_client* client, mtier_block block, mtier_block_info* info) {
   return Guard([&] {
     const Arena::Place place = SessionOf(client).arena().Locate(block);
@@ -114,7 +127,7 @@ mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t d
 mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
                            const mtier_allocate_options* options) {
   return Guard([&] {
-    const auto& given = CheckedAllocateOptions(options, 0);
+    const auto given = CheckedAllocateOptions(options, 0);
     SessionOf(client).Reserve({BankText(bank), bytes, CheckedDevice(given.device)});
   });
 }

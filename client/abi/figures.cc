@@ -31,7 +31,9 @@ void Visit(const v1::Bank& bank, void (*visit)(const mtier_bank_info*, void*), v
       .fallbacks = fallbacks.data(),
       .fallback_count = static_cast<uint32_t>(fallbacks.size()),
       .overflow_bank_id =
-          bank.has_overflow_bank_id() ? static_cast<int32_t>(bank.overflow_bank_id()) : -1};
+          bank.has_overflow_bank_id() ? static_cast<int32_t>(bank.overflow_bank_id()) : -1,
+      .written_bytes = bank.written_bytes(),
+      .read_bytes = bank.read_bytes()};
   visit(&info, context);
 }
 
@@ -41,8 +43,8 @@ void Visit(const v1::Client& client, void (*visit)(const mtier_client_info*, voi
   std::vector<const mtier_holding*> pointers;
   holdings.reserve(client.holdings_size());
   for (const v1::Holding& holding : client.holdings()) {
-    holdings.push_back(
-        {sizeof(mtier_holding), holding.bank_id(), holding.leased_bytes(), holding.active_bytes()});
+    holdings.push_back({sizeof(mtier_holding), holding.bank_id(), holding.leased_bytes(),
+                        holding.active_bytes(), holding.written_bytes(), holding.read_bytes()});
     pointers.push_back(&holdings.back());
   }
   const mtier_client_info info = {.size = sizeof info,
@@ -51,7 +53,8 @@ void Visit(const v1::Client& client, void (*visit)(const mtier_client_info*, voi
                                   .holding_count = static_cast<uint32_t>(pointers.size()),
                                   .holdings = pointers.data(),
                                   .job = client.job().c_str(),
-                                  .command = client.command().c_str()};
+                                  .command = client.command().c_str(),
+                                  .id = client.id()};
   visit(&info, context);
 }
 
@@ -60,7 +63,7 @@ void Visit(const v1::Client& client, void (*visit)(const mtier_client_info*, voi
 mtier_status mtier_describe_daemon(mtier_client* client,
                                    void (*visit)(const mtier_daemon_info*, void*), void* context) {
   return Guard([&] {
-    const std::shared_ptr<Link> link = SessionOf(client).link();
+    const std::shared_ptr<Link> link = SessionOf(client).connection().Open().link;
     const auto status = link->Call<v1::GetStatusResponse>("GetStatus", v1::GetStatusRequest());
     const mtier_daemon_info info = {.size = sizeof info,
                                     .protocol_version = status.protocol_version(),
@@ -86,8 +89,8 @@ mtier_status mtier_describe_bank(mtier_client* client, const char* bank,
 mtier_status mtier_list_banks(mtier_client* client, void (*visit)(const mtier_bank_info*, void*),
                               void* context) {
   return Guard([&] {
-    const auto list =
-        SessionOf(client).link()->Call<v1::ListBanksResponse>("ListBanks", v1::ListBanksRequest());
+    const auto list = SessionOf(client).connection().Call<v1::ListBanksResponse>(
+        "ListBanks", v1::ListBanksRequest());
     for (const v1::Bank& bank : list.banks()) Visit(bank, Required(visit, "visit"), context);
   });
 }
@@ -95,7 +98,7 @@ mtier_status mtier_list_banks(mtier_client* client, void (*visit)(const mtier_ba
 mtier_status mtier_list_clients(mtier_client* client,
                                 void (*visit)(const mtier_client_info*, void*), void* context) {
   return Guard([&] {
-    const auto list = SessionOf(client).link()->Call<v1::ListClientsResponse>(
+    const auto list = SessionOf(client).connection().Call<v1::ListClientsResponse>(
         "ListClients", v1::ListClientsRequest());
     for (const v1::Client& one : list.clients()) Visit(one, Required(visit, "visit"), context);
   });

@@ -1,6 +1,6 @@
 // The C ABI: this client's figures and limits.
 #include "client/abi/edge.h"
-#include "client/arena/gpu.h"
+#include "client/segments/gpu.h"
 #include "common/gpu_uuid.h"
 
 using namespace mtier;
@@ -64,6 +64,10 @@ mtier_status mtier_set_limit(mtier_client* client, const char* bank, mtier_limit
       session.arena().ClearCache(ScopeOf(bank));
     }
   });
+}
+
+mtier_status mtier_report_usage(mtier_client* client) {
+  return Guard([&] { SessionOf(client).connection().ReportTraffic(); });
 }
 
 uint64_t mtier_physical_memory() { return PhysicalMemory(); }

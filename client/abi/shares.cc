@@ -4,7 +4,6 @@
 
 #include "client/abi/edge.h"
 #include "client/shares/manifest.h"
-#include "common/text.h"
 
 using namespace mtier;
 using namespace mtier::client;
@@ -74,16 +73,18 @@ DaemonSupplier::Attachment AwaitShare(DaemonSupplier& supplier, const std::strin
 // What a newer header has added would otherwise be left out of the share in silence.
 std::string Encode(const mtier_manifest& manifest, uint64_t bytes) {
   std::string encoded = EncodeManifest(manifest, bytes);  // checks the pointers followed here
-  CheckOptionsSize(&manifest, manifest.size, sizeof manifest);
+  CheckStructSize(manifest.size, kFirstSize<mtier_manifest>);
+  CheckNothingNew(&manifest, manifest.size, sizeof manifest);
   for (const mtier_tensor* tensor : std::span(manifest.tensors, manifest.tensor_count)) {
-    CheckOptionsSize(tensor, tensor->size, sizeof *tensor);
+    CheckStructSize(tensor->size, kFirstSize<mtier_tensor>);
+    CheckNothingNew(tensor, tensor->size, sizeof *tensor);
   }
   return encoded;
 }
 
 void AwaitWrites(Session& session, BlockId block) {
   const mtier_span nothing = {block, 0, nullptr, 0};
-  const TransferPtr last = session.Start(Direction::kRead, {&nothing, 1}, kHost, {}, true);
+  const TransferPtr last = session.Start(Direction::kRead, {&nothing, 1}, kHost, Cast(), {}, true);
   if (last && last->Await(Deadline::max()) && last->failure() != nullptr)
     throw Failure(*last->failure());
 }
@@ -106,23 +107,20 @@ mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block b
     request.set_is_public((flags & MTIER_PUBLIC) != 0);
     request.set_transient((flags & MTIER_TRANSIENT) != 0);
     AwaitWrites(session, block);
-    DaemonSupplier::Publish(session.arena().SurrenderSolo(block), request);
+    session.supplier().CheckPublishable(*place.segment, request.name());
+    session.supplier().Publish(session.arena().SurrenderSolo(block), request);
   });
 }
 
 mtier_status mtier_unpublish(mtier_client* client, const char* name) {
-  return Guard([&] {
-    v1::UnpublishRequest request;
-    request.set_name(NameOf(name));
-    SessionOf(client).link()->Call<v1::UnpublishResponse>("Unpublish", request);
-  });
+  return Guard([&] { SessionOf(client).supplier().Unpublish(NameOf(name)); });
 }
 
 mtier_status mtier_attach(mtier_client* client, const char* name,
                           const mtier_attach_options* options, const mtier_share** share) {
   return Guard([&] {
     *Required(share, "share") = nullptr;
-    const auto& given = CheckedOptions(options, kAttachDefaults, 0);
+    const auto given = CheckedOptions(options, kAttachDefaults, 0);
     if (given.reserved != 0) RefuseUnknownOption();
     Session& session = SessionOf(client);
     DaemonSupplier::Attachment got = AwaitShare(session.supplier(), NameOf(name), given);
@@ -140,7 +138,8 @@ mtier_status mtier_list_shares(mtier_client* client, const char* name,
   return Guard([&] {
     v1::ListSharesRequest request;
     if (name != nullptr) request.set_name(NameOf(name));
-    const auto list = SessionOf(client).link()->Call<v1::ListSharesResponse>("ListShares", request);
+    const auto list =
+        SessionOf(client).connection().Call<v1::ListSharesResponse>("ListShares", request);
     for (const v1::Share& share : list.shares()) {
       const mtier_share_info info = InfoOf(share);
       Required(visit, "visit")(&info, context);

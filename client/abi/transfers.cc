@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "client/abi/edge.h"
+#include "client/base/nvtx.h"
 
 using namespace mtier;
 using namespace mtier::client;
@@ -41,9 +42,13 @@ mtier_status Start(Direction direction, mtier_client* client, const mtier_span* 
       *handle = nullptr;
       made = std::make_unique<mtier_transfer>();
     }
-    const auto& given = CheckedOptions(options, kDefaults, MTIER_INLINE);
+    const auto given = CheckedOptions(options, kDefaults, MTIER_INLINE);
+    const auto batch = CheckedArray(spans, count, kMaxSpans, "spans");
+    uint64_t bytes = 0;
+    for (const mtier_span& span : batch) bytes += span.length;
+    const NvtxRange range(direction == Direction::kWrite ? "offload" : "prefetch", bytes);
     TransferPtr transfer = SessionOf(client).Start(
-        direction, CheckedArray(spans, count, kMaxSpans, "spans"), CheckedDevice(given.device),
+        direction, batch, CheckedDevice(given.device), Cast(given.dtype, given.stored_dtype),
         CheckedStreams(given.streams, given.stream_count),
         handle == nullptr || (given.flags & MTIER_INLINE) != 0);
     if (!transfer) return MTIER_OK;
@@ -72,8 +77,11 @@ mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t co
 mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us) {
   if (transfer == nullptr) return MTIER_OK;
   return Guard([&] {
+    if (timeout_us < MTIER_FOREVER) timeout_us = 0;  // a deadline that has passed
     const auto timeout = std::min(std::chrono::microseconds(timeout_us), kLongestWait);
     Transfer& own = Own(*transfer);
+    std::optional<NvtxRange> range;
+    if (timeout_us != 0 && !own.ended()) range.emplace("wait");
     if (own.Await(timeout_us < 0 ? Deadline::max() : Clock::now() + timeout)) return Outcome(own);
     return Report(MTIER_TIMEOUT, "the transfer has not ended yet, and goes on. Wait for it again");
   });

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/checksums.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -21,8 +20,8 @@ constexpr auto kRefusalHolds = 250ms;
 // About what the smallest lease costs. Waiting that long for a retiring block keeps a program that
 // runs ahead of its transfers from leasing room that it will never need again.
 constexpr auto kWaitBeforeLeasing = 5ms;
+constexpr auto kWaitWithoutDaemon = 1s;
 constexpr auto kLookAgain = 10ms;
-constexpr size_t kMaxRoutes = 256;
 
 // The daemon's refusal, which waiting may cure, unlike that of a limit.
 class Shortage : public Failure {
@@ -34,18 +33,6 @@ void CheckSize(uint64_t size) {
   if (size <= kMaxBytes) return;
   Fail(Code::kInvalidArgument, "cannot allocate {} bytes: the limit for a block is {}", size,
        FormatSize(kMaxBytes));
-}
-
-void CheckAddressable(const Supplier::Bank& bank, const Arena::Request& request) {
-  if (bank.addressable || !request.addressable) return;
-  Fail(Code::kUnsupported,
-       "bank {} is a disk or dpu bank, so its memory has no addresses. Choose a host or gpu bank",
-       Quote(bank.name));
-}
-
-// For a drive's sake, and so that damage to a page is damage to one block.
-uint64_t AlignmentIn(const Supplier::Bank& bank) {
-  return bank.addressable ? Heap::kAlignment : kPageBytes;
 }
 
 }  // namespace
@@ -64,7 +51,33 @@ BlockId Arena::AllocateCached(const Request& request) {
 
 BlockId Arena::Allocate(const Request& request) {
   const BlockId id = request.reserve ? kNoBlock : AllocateCached(request);
-  return id != kNoBlock ? id : Obtain(request);
+  return id != kNoBlock ? id : Afresh([&] { return Obtain(request); });
+}
+
+// Repeats an attempt that a restart or a reload has overtaken.
+BlockId Arena::Afresh(const std::function<BlockId()>& attempt) {
+  for (const Deadline deadline = Clock::now() + patience_;;) {
+    try {
+      return attempt();
+    } catch (const Supplier::Stale&) {
+      if (Clock::now() >= deadline) throw;
+    }
+  }
+}
+
+// While the daemon is away, any room that the client has is better than waiting for it.
+BlockId Arena::MakeDo(const Request& request) {
+  Lock lock(mutex_);
+  const Chain* known = KnownChain(request.bank, request.device);
+  if (known == nullptr) return kNoBlock;
+  Chain chain = *known;
+  if (request.addressable) CheckAddressable(chain.front()->bank);
+  if (request.reserve) chain.resize(1);
+  lock.unlock();
+  AwaitRoom(chain, request, Clock::now() + kWaitWithoutDaemon);
+  lock.lock();
+  const auto found = std::ranges::find_if(chain, [&](Pool* pool) { return Fits(*pool, request); });
+  return found == chain.end() ? kNoBlock : Cut(**found, request);
 }
 
 void Arena::CheckLimit(const Pool& pool, const Request& request) const {
@@ -100,7 +113,7 @@ BlockId Arena::Cut(const Pool& pool, const Request& request) {
 }
 
 BlockId Arena::CutCached(const Chain& chain, const Request& request) {
-  CheckAddressable(chain.front()->bank, request);
+  if (request.addressable) CheckAddressable(chain.front()->bank);
   for (const Pool* pool : chain) {
     if (request.addressable && !pool->bank.addressable) break;
     if (const BlockId id = Cut(*pool, request)) return id;
@@ -116,7 +129,7 @@ std::pair<Arena::Chain, Supplier::Order> Arena::PlanOrder(const Request& request
   const Chain chain = FetchChain(request.bank, request.device, epoch);
   const Lock lock(mutex_);
   const Pool& first = *chain.front();
-  CheckAddressable(first.bank, request);
+  if (request.addressable) CheckAddressable(first.bank);
   return {chain,
           {.epoch = epoch,
            .bank_id = first.bank.id,
@@ -127,6 +140,7 @@ std::pair<Arena::Chain, Supplier::Order> Arena::PlanOrder(const Request& request
 }
 
 BlockId Arena::Obtain(const Request& request) {
+  if (const BlockId id = supplier_.Present() ? kNoBlock : MakeDo(request)) return id;
   auto [chain, order] = PlanOrder(request);
   if (request.reserve) chain.resize(1);
   const Deadline deadline = Clock::now() + patience_;
@@ -183,6 +197,8 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Reque
   Supplier::Delivery delivery;
   try {
     delivery = supplier_.Deliver(order);
+  } catch (const Supplier::Stale&) {
+    throw;
   } catch (const Failure& failure) {
     const bool can_do_without = failure.code() == Code::kUnavailable && cached != chain.end();
     if (failure.code() != Code::kOutOfMemory && !can_do_without) throw;
@@ -209,10 +225,15 @@ BlockId Arena::CutOrLease(const Chain& chain, Supplier::Order order, const Reque
 // The pool that a delivery belongs to. Takes the lock, unless it throws.
 Arena::Chain::const_iterator Arena::Granted(Chain::const_iterator begin, Chain::const_iterator end,
                                             const Supplier::Order& order,
-                                            Supplier::Delivery& delivery, Lock& lock) {
+                                            Supplier::Delivery& delivery, Lock& lock) const {
   lock.lock();
   const auto granted =
       std::find_if(begin, end, [&](const Pool* pool) { return pool->bank.id == delivery.bank_id; });
+  // Another thread has met a new daemon since, and renumbered the pools.
+  if (renumbered_in_ > order.epoch) {
+    lock.unlock();
+    throw Supplier::Stale({Code::kUnavailable, "mtierd keeps restarting. See its log"});
+  }
   if (granted == end || delivery.segment->size() < order.least_bytes) {
     lock.unlock();
     Fail(Code::kInternal, "mtierd granted what was not asked for. Install matching versions");
@@ -222,6 +243,10 @@ Arena::Chain::const_iterator Arena::Granted(Chain::const_iterator begin, Chain::
 }
 
 BlockId Arena::AllocateSolo(const Request& request) {
+  return Afresh([&] { return ObtainSolo(request); });
+}
+
+BlockId Arena::ObtainSolo(const Request& request) {
   auto [chain, order] = PlanOrder(request);
   order.for_share = true;
   Supplier::Delivery delivery = supplier_.Deliver(order);
@@ -271,52 +296,6 @@ void Arena::Collect(Lock& lock) {
   for (const Blocks::Wait& wait : waits) wait.transfer->Poll();
   lock.lock();
   blocks_.Sweep();
-}
-
-const Arena::Chain* Arena::KnownChain(std::string_view text, int device) const {
-  for (const Route& route : routes_) {
-    if (route.device == device && route.text == text) return &route.chain;
-  }
-  return nullptr;
-}
-
-Arena::Chain Arena::FetchChain(std::string_view text, int device, uint64_t epoch) {
-  AbandonLost();
-  Lock lock(mutex_);
-  if (epoch > routes_epoch_ || routes_.size() >= kMaxRoutes) routes_.clear();
-  routes_epoch_ = std::max(routes_epoch_, epoch);
-  if (const Chain* known = KnownChain(text, device)) return *known;
-  lock.unlock();
-  const std::vector<Supplier::Bank> banks = supplier_.FindBank(text, device);
-  lock.lock();
-  Chain chain;
-  for (const Supplier::Bank& bank : banks) chain.push_back(&PoolOf(bank));
-  if (epoch == routes_epoch_) routes_.push_back({std::string(text), device, chain});
-  return chain;
-}
-
-// Segments outlive a restart of the daemon, and go on serving the bank of the same name.
-Arena::Pool& Arena::PoolOf(const Supplier::Bank& bank) {
-  const auto latest = std::find_if(pools_.rbegin(), pools_.rend(), [&](const Pool& known) {
-    return known.bank.name == bank.name && known.bank.kind == bank.kind;
-  });
-  Pool* const earlier = latest == pools_.rend() ? nullptr : &*latest;
-  Pool* pool = earlier;
-  if (earlier == nullptr || earlier->abandoned) {
-    pool = &pools_.emplace_back(blocks_.AddPool(AlignmentIn(bank)), limits_.wiring);
-    if (earlier != nullptr) pool->limits.CopyFrom(earlier->limits);
-  }
-  pool->bank = bank;
-  return *pool;
-}
-
-void Arena::AbandonLost() {
-  const Lock lock(mutex_);
-  for (Pool& pool : pools_) {
-    if (pool.abandoned || !blocks_.HasLost(pool.index)) continue;
-    pool.abandoned = true;
-    routes_.clear();
-  }
 }
 
 std::vector<TransferPtr> Arena::Unfinished() {

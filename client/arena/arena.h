@@ -11,6 +11,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -83,8 +84,23 @@ class Arena {
   void ResetPeak(Scope scope);
   /// Returns the limit before. Tidy applies a cache limit to what is cached already.
   uint64_t SetLimit(Scope scope, Limit limit, uint64_t bytes);
+
+  /// Of one of the daemon's banks. What has moved counts from the last call to TakeActivity.
+  struct Activity {
+    uint64_t active_bytes = 0;
+    uint64_t written_bytes = 0;
+    uint64_t read_bytes = 0;
+  };
   /// By bank number.
-  std::map<uint32_t, uint64_t> ActiveBytes();
+  std::map<uint32_t, Activity> TakeActivity();
+  bool HasMoved();
+  /// The numbers of these banks, and their active bytes together.
+  std::pair<std::vector<uint32_t>, uint64_t> Survey(const std::set<std::string>& names);
+
+  /// These are the banks of a new run of the daemon, which starts `epoch`.
+  void Renumber(const std::vector<Supplier::Bank>& banks, uint64_t epoch);
+  /// The daemon is asked anew what each name means.
+  void ForgetRoutes();
 
   /// Gives up the empty segments of these banks, and those that become empty in a moment.
   void Trim(const std::vector<uint32_t>& bank_ids);
@@ -121,6 +137,9 @@ class Arena {
     Limits limits;
     Supplier::Bank bank;
     bool abandoned = false;
+    bool unlisted = false;  // the daemon no longer has the bank, and its number may be another's
+    uint64_t written_bytes = 0;
+    uint64_t read_bytes = 0;
     // Pieces this large were refused just now, and go to an overflow bank without asking again.
     uint64_t refused_size = 0;
     Deadline refused_until;
@@ -134,6 +153,7 @@ class Arena {
     Chain chain;
   };
 
+  static bool IsSame(const Supplier::Bank& one, const Supplier::Bank& other);
   const Chain* KnownChain(std::string_view text, int device) const;
   Chain FetchChain(std::string_view text, int device, uint64_t epoch);
   Pool& PoolOf(const Supplier::Bank& bank);
@@ -143,13 +163,16 @@ class Arena {
   bool Fits(const Pool& pool, const Request& request) const;
   BlockId Cut(const Pool& pool, const Request& request);
   BlockId CutCached(const Chain& chain, const Request& request);
+  BlockId Afresh(const std::function<BlockId()>& attempt);
+  BlockId MakeDo(const Request& request);
   BlockId Obtain(const Request& request);
+  BlockId ObtainSolo(const Request& request);
   std::pair<Chain, Supplier::Order> PlanOrder(const Request& request);
   uint64_t PreferredSize(const Chain& chain);
   BlockId CutOrLease(const Chain& chain, Supplier::Order order, const Request& request);
-  static Chain::const_iterator Granted(Chain::const_iterator begin, Chain::const_iterator end,
-                                       const Supplier::Order& order, Supplier::Delivery& delivery,
-                                       Lock& lock);
+  Chain::const_iterator Granted(Chain::const_iterator begin, Chain::const_iterator end,
+                                const Supplier::Order& order, Supplier::Delivery& delivery,
+                                Lock& lock) const;
   std::vector<Blocks::Wait> Release(const std::function<bool(const Pool&)>& trim);
   /// Now, or once the retiring blocks are free.
   bool PassesCacheLimit(const Pool& pool) const {
@@ -173,6 +196,7 @@ class Arena {
   Blocks blocks_;           // after the limits that its segments count against
   std::vector<Route> routes_;
   uint64_t routes_epoch_ = 0;
+  uint64_t renumbered_in_ = 0;
 };
 
 }  // namespace mtier::client

@@ -46,11 +46,35 @@ uint64_t Arena::SetLimit(Scope scope, Limit limit, uint64_t bytes) {
                        std::min(bytes, kMaxBytes));
 }
 
-std::map<uint32_t, uint64_t> Arena::ActiveBytes() {
+std::map<uint32_t, Arena::Activity> Arena::TakeActivity() {
   const Lock lock(mutex_);
-  std::map<uint32_t, uint64_t> banks;
-  for (const Pool& pool : pools_) banks[pool.bank.id] += blocks_.usage(pool.index).active_bytes;
+  std::map<uint32_t, Activity> banks;
+  for (Pool& pool : pools_) {
+    Activity unheard;
+    Activity& activity = pool.unlisted ? unheard : banks[pool.bank.id];
+    activity.active_bytes += blocks_.usage(pool.index).active_bytes;
+    activity.written_bytes += std::exchange(pool.written_bytes, 0);
+    activity.read_bytes += std::exchange(pool.read_bytes, 0);
+  }
   return banks;
+}
+
+bool Arena::HasMoved() {
+  const Lock lock(mutex_);
+  return std::ranges::any_of(
+      pools_, [](const Pool& pool) { return pool.written_bytes + pool.read_bytes > 0; });
+}
+
+std::pair<std::vector<uint32_t>, uint64_t> Arena::Survey(const std::set<std::string>& names) {
+  const Lock lock(mutex_);
+  std::vector<uint32_t> numbers;
+  uint64_t active = 0;
+  for (const Pool& pool : pools_) {
+    if (!names.contains(pool.bank.name)) continue;
+    numbers.push_back(pool.bank.id);
+    active += blocks_.usage(pool.index).active_bytes;
+  }
+  return {numbers, active};
 }
 
 // Gives up what need not be kept, and all that the pools to `trim` cache. Returns the waits after

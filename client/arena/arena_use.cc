@@ -98,6 +98,8 @@ void Arena::Unclaim(std::span<const mtier_span> spans, const TransferPtr* transf
     Blocks::Block& block = blocks_.Find(span.block);
     block.claimed = false;
     if (transfer == nullptr) continue;
+    Pool& pool = pools_[block.held->pool];
+    (direction == Direction::kWrite ? pool.written_bytes : pool.read_bytes) += span.length;
     block.last = *transfer;
     if (direction == Direction::kWrite) block.write = *transfer;
   }

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "client/arena/heap.h"
-#include "client/arena/segment.h"
+#include "client/segments/segment.h"
 
 namespace mtier::client {
 

@@ -28,6 +28,7 @@ class Heap {
   /// Returns the index of the range's first piece, which stays that until the range is removed.
   /// Sizes are multiples of kAlignment, and not 0.
   Index AddRange(Pool pool, uint64_t size);
+  /// For tests.
   bool RangeIsFree(Index first) const {
     return pieces_[first].free && pieces_[first].next == kNone;
   }

@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "client/arena/segment.h"
+#include "client/segments/segment.h"
+#include "common/text.h"
 
 namespace mtier::client {
 
@@ -39,12 +40,27 @@ class Supplier {
 
   virtual ~Supplier() = default;
 
-  /// Rises when the daemon has restarted, and may have numbered its banks anew.
+  /// An order came to nothing because the epoch has ended. A new one may succeed.
+  class Stale : public Failure {
+   public:
+    explicit Stale(const Failure& cause) : Failure(cause) {}
+  };
+
+  /// Whether the other calls can do without waiting for a new daemon. Quick.
+  virtual bool Present() { return true; }
+  /// Rises when the daemon has restarted or reloaded, and its banks may have changed.
   virtual uint64_t Epoch() = 0;
   /// The bank that `text` means ("" for the daemon's choice), then each that it overflows to.
   virtual std::vector<Bank> FindBank(std::string_view text, int device) = 0;
-  /// Refuses an order of an earlier epoch.
+  /// Throws Stale for an order of an earlier epoch.
   virtual Delivery Deliver(const Order& order) = 0;
 };
+
+inline void CheckAddressable(const Supplier::Bank& bank) {
+  if (bank.addressable) return;
+  Fail(Code::kUnsupported,
+       "bank {} is a disk or dpu bank, so its memory has no addresses. Choose a host or gpu bank",
+       Quote(bank.name));
+}
 
 }  // namespace mtier::client

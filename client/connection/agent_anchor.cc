@@ -18,17 +18,14 @@ constexpr Clock::duration kLongestPause = 250ms;
 // Nothing answers a release, so only the next welcome shows whether it arrived.
 constexpr size_t kRememberedReleases = 4096;
 
-v1::Report ReportOn(const std::set<uint32_t>& banks, const v1::Notice& notice,
+v1::Report ReportOn(const std::set<std::string>& banks, const v1::Notice& notice,
                     const AgentLink::Handlers& handlers) {
   v1::Report report;
   report.set_sequence(notice.sequence());
   try {
-    std::vector<uint32_t> trim;
-    if (!notice.trim_bank_ids().empty()) trim.assign(banks.begin(), banks.end());
-    const v1::Report all = handlers.notice(trim);
-    for (const v1::Holding& holding : all.holdings()) {
-      if (banks.contains(holding.bank_id())) *report.add_holdings() = holding;
-    }
+    // The agent takes only the total.
+    report.add_holdings()->set_active_bytes(
+        handlers.notice(banks, !notice.trim_bank_ids().empty()));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // Nobody here can be told, and the agent sends no other notice until this one is answered.
   }
@@ -147,8 +144,8 @@ void AgentLink::Answer() {
     if (stopping_) return;
     const v1::Notice notice = *std::exchange(notice_, {});
     const uint64_t epoch = epoch_;
-    std::set<uint32_t> banks;
-    for (const auto& [lease, held] : held_) banks.insert(held.bank_id);
+    std::set<std::string> banks;
+    for (const auto& [lease, held] : held_) banks.insert(held.bank);
     lock.unlock();
     v1::Report report = ReportOn(banks, notice, handlers_);
     lock.lock();

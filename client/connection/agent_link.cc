@@ -117,13 +117,13 @@ void AgentLink::Stop() {
   if (answerer_.joinable()) answerer_.join();
 }
 
-AgentLink::Terms AgentLink::Adopt(uint64_t lease, uint32_t bank_id) {
+AgentLink::Terms AgentLink::Adopt(uint64_t lease, const std::string& bank) {
   Lock lock(mutex_);
-  banks_.insert(bank_id);
+  banks_.insert(bank);
   // The daemon has just reached the agent, so the next dial deserves a wait.
   if (welcome_) give_up_ = std::max(give_up_, Clock::now() + kSlack);
   AwaitAnchor(lock);
-  held_[lease] = {bank_id, welcome_->boot_id()};
+  held_[lease] = {bank, welcome_->boot_id()};
   return {std::max(RoundDown(welcome_->chunk_bytes(), kPageBytes), kPageBytes),
           std::max(welcome_->queue_depth(), 1U)};
 }
@@ -164,9 +164,9 @@ std::string AgentLink::Loss(uint64_t lease) const {
 
 // A bank has one holder for this client until the daemon restarts. The address would not tell,
 // since banks that give one agent different names have a holder each.
-bool AgentLink::IsReplacedBy(const v1::Ticket& ticket, uint32_t bank_id) const {
+bool AgentLink::IsReplacedBy(const v1::Ticket& ticket, const std::string& bank) const {
   const Lock lock(mutex_);
-  return ticket.holder_id() != ticket_.holder_id() && banks_.contains(bank_id) && !published_;
+  return ticket.holder_id() != ticket_.holder_id() && banks_.contains(bank) && !published_;
 }
 
 void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wire&)>& exchange) {

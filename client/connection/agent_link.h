@@ -25,8 +25,8 @@ class AgentLink {
  public:
   /// Called with none of the link's locks held, and on any thread.
   struct Handlers {
-    /// Gives up the cached segments of these banks, and says what is active in every bank.
-    std::function<v1::Report(const std::vector<uint32_t>& trim)> notice;
+    /// Gives up the cached segments of these banks, if asked, and returns their active bytes.
+    std::function<uint64_t(const std::set<std::string>& banks, bool trim)> notice;
     /// Some segment is gone.
     std::function<void()> lost;
   };
@@ -42,7 +42,7 @@ class AgentLink {
     unsigned queue_depth = 0;
   };
   /// Takes charge of a lease, once the agent has been reached. Throws Failure.
-  Terms Adopt(uint64_t lease, uint32_t bank_id);
+  Terms Adopt(uint64_t lease, const std::string& bank);
   /// Without waiting. With `handed_over` the lease is to become a share, and is not released.
   void Drop(uint64_t lease, bool handed_over);
   /// The agent has said that it does not know the lease.
@@ -51,7 +51,7 @@ class AgentLink {
   std::string Loss(uint64_t lease) const;
   /// Whether this ticket from this bank shows that the link will be given no more leases, and no
   /// share depends on it.
-  bool IsReplacedBy(const v1::Ticket& ticket, uint32_t bank_id) const;
+  bool IsReplacedBy(const v1::Ticket& ticket, const std::string& bank) const;
 
   /// Runs `exchange` on a lane for the ticket's transport. If that breaks, runs it again on a new
   /// one, waiting as long as a cut may last. Throws Failure: kDataLoss, which is worth another try,
@@ -62,7 +62,7 @@ class AgentLink {
   using Lock = std::unique_lock<std::mutex>;
 
   struct Held {
-    uint32_t bank_id = 0;
+    std::string bank;
     std::string boot_id;
     std::string loss;
   };
@@ -102,7 +102,7 @@ class AgentLink {
   bool published_ = false;
   bool stopping_ = false;
   std::map<uint64_t, Held> held_;
-  std::set<uint32_t> banks_;  // all that it has had a lease from
+  std::set<std::string> banks_;  // all that it has had a lease from
   std::set<uint64_t> unreleased_;
   std::deque<uint64_t> released_;     // the latest on this anchor, which may not have arrived
   std::optional<v1::Notice> notice_;  // both of this epoch

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "client/fork.h"
+#include "client/base/fork.h"
 #include "common/wire/tcp.h"
 #include "common/wire/ucx.h"
 #include "mtier/v1/agent.pb.h"

@@ -2,21 +2,22 @@
 
 #include <cstring>
 
-#include "client/variables.h"
-#include "common/wire/greeting.h"
+#include "client/base/variables.h"
+#include "common/text.h"
+#include "common/wire/frames.h"
 
 namespace mtier::client {
 namespace {
 
 class AgentStore final : public Store {
  public:
-  AgentStore(std::shared_ptr<AgentLink> link, const v1::Ticket& ticket, uint32_t bank_id)
+  AgentStore(std::shared_ptr<AgentLink> link, const v1::Ticket& ticket, const std::string& bank)
       : link_(std::move(link)),
         ticket_(ticket),
         traits_{.place = "the agent at " + ticket.address(),
                 .takes_any_address = true,
                 .takes_gpu_memory = SwitchVariable("MTIER_GPU_DIRECT")} {
-    const AgentLink::Terms terms = link_->Adopt(ticket.lease_id(), bank_id);
+    const AgentLink::Terms terms = link_->Adopt(ticket.lease_id(), bank);
     traits_.most_requests = terms.queue_depth;
     traits_.most_bytes = terms.chunk_bytes;
   }
@@ -91,11 +92,11 @@ class AgentStore final : public Store {
 
 }  // namespace
 
-std::unique_ptr<Store> Agents::Redeem(const v1::Ticket& ticket, uint32_t bank_id) {
-  return std::make_unique<AgentStore>(LinkFor(ticket, bank_id), ticket, bank_id);
+std::unique_ptr<Store> Agents::Redeem(const v1::Ticket& ticket, const std::string& bank) {
+  return std::make_unique<AgentStore>(LinkFor(ticket, bank), ticket, bank);
 }
 
-std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket, uint32_t bank_id) {
+std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket, const std::string& bank) {
   std::vector<std::shared_ptr<AgentLink>> spent;  // destroyed after the lock
   const std::lock_guard lock(mutex_);
   const std::string key = ticket.holder_id() + ticket.address();
@@ -103,13 +104,13 @@ std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket, uint32_t ba
 
   std::erase_if(links_, [&](const auto& entry) {
     const std::shared_ptr<AgentLink>& link = entry.second;
-    if (link.use_count() > 1 || !link->IsReplacedBy(ticket, bank_id)) return false;
+    if (link.use_count() > 1 || !link->IsReplacedBy(ticket, bank)) return false;
     spent.push_back(link);
     return true;
   });
-  const auto notice = [this](const std::vector<uint32_t>& trim) {
+  const auto notice = [this](const std::set<std::string>& banks, bool trim) {
     const std::shared_lock handling(handling_);
-    return handlers_.notice ? handlers_.notice(trim) : v1::Report();
+    return handlers_.notice ? handlers_.notice(banks, trim) : 0;
   };
   const auto lost = [this] {
     const std::shared_lock handling(handling_);

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "client/arena/store.h"
 #include "client/connection/agent_link.h"
+#include "client/segments/store.h"
 
 namespace mtier::client {
 
@@ -16,13 +16,13 @@ class Agents {
   explicit Agents(AgentLink::Handlers handlers) : handlers_(std::move(handlers)) {}
 
   /// The segment that a ticket from this dpu bank names. Throws Failure.
-  std::unique_ptr<Store> Redeem(const v1::Ticket& ticket, uint32_t bank_id);
+  std::unique_ptr<Store> Redeem(const v1::Ticket& ticket, const std::string& bank);
 
   /// Calls no handler afterwards.
   void Silence();
 
  private:
-  std::shared_ptr<AgentLink> LinkFor(const v1::Ticket& ticket, uint32_t bank_id);
+  std::shared_ptr<AgentLink> LinkFor(const v1::Ticket& ticket, const std::string& bank);
 
   std::shared_mutex handling_;
   AgentLink::Handlers handlers_;

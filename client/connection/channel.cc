@@ -131,9 +131,9 @@ nghttp2_session* NewSession() {
 }  // namespace
 
 void FailHungUp() {
-  Fail(Code::kUnavailable,
-       "mtierd closed the connection. See its log (journalctl -u mtierd), and try again once it "
-       "runs");
+  throw HungUp(
+      "mtierd closed the connection. See its log (journalctl -u mtierd), and try again once it "
+      "runs");
 }
 
 void FailSilent() {

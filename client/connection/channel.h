@@ -6,8 +6,9 @@
 #include <string>
 #include <string_view>
 
-#include "client/fork.h"
+#include "client/base/fork.h"
 #include "common/clock.h"
+#include "common/failure.h"
 
 struct nghttp2_session;
 
@@ -37,6 +38,12 @@ class Channel {
 
   PrivateFd socket_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
+};
+
+/// The daemon is not there, or went during a call. It may be restarting.
+class HungUp : public Failure {
+ public:
+  explicit HungUp(const std::string& message) : Failure(Code::kUnavailable, message) {}
 };
 
 /// The failures of a daemon that does not answer, for both of its sockets.

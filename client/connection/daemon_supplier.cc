@@ -2,11 +2,12 @@
 
 #include <cerrno>
 
-#include "client/arena/file_store.h"
-#include "client/arena/gpu.h"
-#include "client/arena/host_segment.h"
-#include "client/arena/staged_segment.h"
+#include "client/segments/file_store.h"
+#include "client/segments/gpu.h"
+#include "client/segments/host_segment.h"
+#include "client/segments/staged_segment.h"
 #include "common/protocol.h"
+#include "common/random.h"
 #include "common/text.h"
 
 namespace mtier::client {
@@ -19,10 +20,13 @@ constexpr size_t kMaxBankTextBytes = 4 * kMaxBankNameBytes;
 
 class DaemonLease final : public Lease {
  public:
-  DaemonLease(const std::shared_ptr<Link>& link, uint64_t id) : link_(link), id_(id) {}
-  ~DaemonLease() override {
-    if (const auto link = link_.lock()) link->Release(id_);
+  DaemonLease(Connection& connection, const std::shared_ptr<Link>& link,
+              const v1::Declaration& held)
+      : holdings_(connection.holdings()), link_(link), id_(held.lease_id()) {
+    holdings_->Add(held, link);
+    if (!link->open()) connection.Wake();
   }
+  ~DaemonLease() override { holdings_->Release(id_); }
 
   DaemonWatch Watch() const override {
     return [weak = link_] {
@@ -35,13 +39,15 @@ class DaemonLease final : public Lease {
   std::shared_ptr<Link> link() const { return link_.lock(); }
 
  private:
-  std::weak_ptr<Link> link_;
+  std::shared_ptr<Holdings> holdings_;
+  std::weak_ptr<Link> link_;  // that granted it
   uint64_t id_;
 };
 
 struct Grant {
   const v1::LeaseResponse& response;
   PrivateFd descriptor;
+  const v1::Share* share = nullptr;  // for a hold
 };
 
 template <typename Request>
@@ -64,6 +70,25 @@ v1::BankKind KindThatGives(v1::HandleType type) {
   return type == v1::HANDLE_TYPE_TICKET ? v1::BANK_KIND_DPU : v1::BANK_KIND_GPU;
 }
 
+v1::Declaration DeclarationOf(uint64_t lease, const Grant& grant) {
+  v1::Declaration declaration;
+  declaration.set_lease_id(lease);
+  declaration.set_bank(grant.response.bank());
+  declaration.set_kind(KindThatGives(grant.response.handle_type()));
+  declaration.set_size_bytes(grant.response.size_bytes());
+  if (grant.share != nullptr) {
+    declaration.set_version_id(grant.share->version_id());
+    declaration.set_uid(grant.share->uid());
+  }
+  return declaration;
+}
+
+[[noreturn]] void FailRestarted(const std::string& name) {
+  Fail(Code::kUnavailable,
+       "mtierd restarted before share {} was published. Write it to a new block, and publish that",
+       Quote(name));
+}
+
 // How a segment is to be opened.
 struct Use {
   Agents& agents;
@@ -78,7 +103,7 @@ std::unique_ptr<Segment> Redeem(const v1::LeaseResponse& response,
     Fail(Code::kInternal, "mtierd's ticket cannot be read. Install matching versions");
   }
   return std::make_unique<StagedSegment>(lease, ticket.size_bytes(), use.purpose,
-                                         use.agents.Redeem(ticket, response.bank_id()));
+                                         use.agents.Redeem(ticket, response.bank()));
 }
 
 std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, const Use& use) {
@@ -112,22 +137,31 @@ std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, 
 
 // Completes `request`, has `ask` send it, and maps what that gives.
 template <typename Request>
-std::unique_ptr<Segment> AskAndMap(const std::shared_ptr<Link>& link, Request& request,
-                                   const Use& use, const std::function<Grant()>& ask) {
-  request.set_lease_id(link->NewLeaseId());
+std::unique_ptr<Segment> AskAndMap(Connection& connection, const std::shared_ptr<Link>& link,
+                                   Request& request, const Use& use,
+                                   const std::function<Grant()>& ask) {
+  request.set_lease_id(connection.holdings()->NewLeaseId());
   if (use.device != kHost) request.set_gpu_uuid(DescribeGpu(use.device).uuid);
   Accept(request, true);
   Grant grant = ask();
-  const auto lease = std::make_shared<DaemonLease>(link, request.lease_id());
+  const auto lease =
+      std::make_shared<DaemonLease>(connection, link, DeclarationOf(request.lease_id(), grant));
+  if (grant.response.handle_type() == v1::HANDLE_TYPE_CUDA_IPC) {
+    connection.holdings()->Withhold(lease->id());
+  }
   try {
     return Map(grant, lease, use);
   } catch (const Failure& refusal) {
+    // A descriptor is lost with the side socket, and other handles with the daemon.
+    if (!link->DaemonLives()) FailHungUp();
     if (grant.response.handle_type() != v1::HANDLE_TYPE_CUDA_FABRIC) throw;
     // The daemon may have an IMEX channel that this process lacks. Asking again under the same id
     // gives the same segment, as a descriptor if the bank has those too.
     Accept(request, false);
     try {
       grant.descriptor = ask().descriptor;
+    } catch (const HungUp&) {
+      throw;
     } catch (const Failure&) {
       throw refusal;
     }
@@ -147,23 +181,32 @@ v1::FindBankResponse DaemonSupplier::Describe(std::string_view text, int device)
   if (device != kHost) {
     if (const auto node = DescribeGpu(device).numa_node) request.set_numa_node(*node);
   }
-  auto response = connection_.Get().link->Call<v1::FindBankResponse>("FindBank", request);
+  auto response = connection_.Call<v1::FindBankResponse>("FindBank", request);
   if (response.banks().empty()) Fail(Code::kInternal, "mtierd named no bank");
   return response;
 }
 
 std::vector<Supplier::Bank> DaemonSupplier::FindBank(std::string_view text, int device) {
-  const v1::FindBankResponse response = Describe(text, device);
+  return BanksOf(Describe(text, device).banks());
+}
+
+std::vector<Supplier::Bank> DaemonSupplier::BanksOf(
+    const google::protobuf::RepeatedPtrField<v1::Bank>& described) {
   std::vector<Bank> banks;
-  for (const v1::Bank& bank : response.banks()) {
-    banks.push_back(BankOf(bank.id(), bank.kind(), bank.name()));
+  // A name means a retired bank only if no other has it.
+  for (const bool retired : {false, true}) {
+    for (const v1::Bank& bank : described) {
+      if ((bank.state() == "retired") != retired) continue;
+      banks.push_back(BankOf(bank.id(), bank.kind(), bank.name()));
+    }
   }
   return banks;
 }
 
 Supplier::Delivery DaemonSupplier::Deliver(const Order& order) {
   const Connection::Current current = connection_.Get();
-  if (current.epoch != order.epoch) FailHungUp();
+  const Stale changed({Code::kUnavailable, "mtierd keeps restarting or reloading. See its log"});
+  if (current.epoch != order.epoch) throw Stale(changed);
   v1::LeaseRequest request;
   request.set_bank_id(order.bank_id);
   request.set_overflow_limit(order.overflow_limit);
@@ -175,38 +218,86 @@ Supplier::Delivery DaemonSupplier::Deliver(const Order& order) {
                    order.for_share ? Purpose::kPublishing : Purpose::kBlocks};
   const uint64_t bytes = std::max(order.least_bytes, order.preferred_bytes);
   v1::LeaseResponse response;
-  auto segment = AskAndMap(current.link, request, use, [&] {
-    return Grant{response,
-                 current.link->Acquire("Lease", request.lease_id(), bytes, request, response)};
-  });
+  std::unique_ptr<Segment> segment;
+  const uint64_t reloads = current.link->reloads();
+  try {
+    segment = AskAndMap(connection_, current.link, request, use, [&] {
+      return Grant{response,
+                   current.link->Acquire("Lease", request.lease_id(), bytes, request, response)};
+    });
+  } catch (const HungUp& hung_up) {
+    if (current.link->AwaitClose()) throw Stale(hung_up);
+    throw;
+  }
+  // It may be from a bank that the order knew nothing of.
+  if (current.link->reloads() != reloads) throw Stale(changed);
   return {response.bank_id(), std::move(segment)};
 }
 
 DaemonSupplier::Attachment DaemonSupplier::Attach(std::string_view name, int device) {
-  const std::shared_ptr<Link> link = connection_.Get().link;
   v1::AttachRequest request;
   request.set_name(std::string(name));
   Attachment got;
   v1::LeaseResponse granted;
-  got.segment = AskAndMap(link, request, {agents_, device, Purpose::kAttached}, [&] {
-    PrivateFd descriptor = link->Acquire("Attach", request.lease_id(), 0, request, got.response);
-    return Grant{granted = got.response.segment(), std::move(descriptor)};
+  got.segment = connection_.Persist([&](const std::shared_ptr<Link>& link) {
+    return AskAndMap(connection_, link, request, {agents_, device, Purpose::kAttached}, [&] {
+      PrivateFd descriptor = link->Acquire("Attach", request.lease_id(), 0, request, got.response);
+      return Grant{granted = got.response.segment(), std::move(descriptor), &got.response.share()};
+    });
   });
-  got.bank =
-      BankOf(granted.bank_id(), KindThatGives(granted.handle_type()), got.response.share().bank());
+  got.bank = BankOf(granted.bank_id(), KindThatGives(granted.handle_type()), granted.bank());
   return got;
+}
+
+void DaemonSupplier::CheckPublishable(const Segment& segment, const std::string& name) {
+  if (segment.lease()->Watch()()) return;
+  connection_.Get();  // so that the caller's next try finds a daemon
+  FailRestarted(name);
 }
 
 void DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request) {
   // Releasing it afterwards ends the lease if this fails, and does nothing if it succeeds.
   const auto lease = std::static_pointer_cast<DaemonLease>(segment->lease());
-  const std::shared_ptr<Link> link = lease->link();
-  if (!link || !link->DaemonLives()) FailHungUp();
+  connection_.holdings()->Withhold(lease->id());
   const uint64_t bytes = segment->size();
   segment->Seal();
   segment.reset();
   request.set_lease_id(lease->id());
-  link->Call<v1::PublishResponse>("Publish", request, bytes);
+  request.set_version_id(RandomId());
+  std::shared_ptr<Link> link = lease->link();
+  try {
+    if (!link) FailHungUp();
+    link->Call<v1::PublishResponse>("Publish", request, bytes);
+  } catch (const HungUp&) {
+    if (link && !link->AwaitClose()) throw;
+    if (!WasPublished(request)) FailRestarted(request.name());
+  }
+  if (!request.transient()) return connection_.holdings()->StopKeeping(request.name());
+  connection_.holdings()->Keep(request.name(), request.version_id(), link);
+  if (!link || !link->open()) connection_.Wake();
+}
+
+bool DaemonSupplier::WasPublished(const v1::PublishRequest& request) {
+  v1::ListSharesRequest named;
+  named.set_name(request.name());
+  const auto found = connection_.Call<v1::ListSharesResponse>("ListShares", named);
+  return !found.shares().empty() && found.shares(0).version_id() == request.version_id();
+}
+
+void DaemonSupplier::Unpublish(const std::string& name) {
+  v1::UnpublishRequest request;
+  request.set_name(name);
+  int tries = 0;
+  try {
+    connection_.Persist([&](const std::shared_ptr<Link>& link) {
+      ++tries;
+      link->Call<v1::UnpublishResponse>("Unpublish", request);
+    });
+  } catch (const Failure& failure) {
+    // The try that a restart cut short has removed it.
+    if (tries < 2 || failure.code() != Code::kNotFound) throw;
+  }
+  connection_.holdings()->StopKeeping(name);
 }
 
 }  // namespace mtier::client

@@ -12,10 +12,12 @@ class DaemonSupplier final : public Supplier {
   DaemonSupplier(Connection& connection, Agents& agents)
       : connection_(connection), agents_(agents) {}
 
+  bool Present() override { return connection_.Peek().has_value(); }
   uint64_t Epoch() override { return connection_.Get().epoch; }
   std::vector<Bank> FindBank(std::string_view text, int device) override;
   Delivery Deliver(const Order& order) override;
 
+  static std::vector<Bank> BanksOf(const google::protobuf::RepeatedPtrField<v1::Bank>& described);
   /// As FindBank, with all that the daemon says of each.
   v1::FindBankResponse Describe(std::string_view text, int device);
 
@@ -25,10 +27,16 @@ class DaemonSupplier final : public Supplier {
     std::unique_ptr<Segment> segment;
   };
   Attachment Attach(std::string_view name, int device);
-  /// Unmaps a segment that Deliver gave, and makes it a share. `request` lacks only the lease.
-  static void Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request);
+  /// Throws unless the run of the daemon that granted a segment goes on, as Publish needs.
+  void CheckPublishable(const Segment& segment, const std::string& name);
+  /// Unmaps a segment that Deliver gave, and makes it a share. `request` lacks only the ids.
+  void Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request);
+  void Unpublish(const std::string& name);
 
  private:
+  /// After a restart has cut the call short.
+  bool WasPublished(const v1::PublishRequest& request);
+
   Connection& connection_;
   Agents& agents_;
 };

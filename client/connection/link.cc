@@ -24,6 +24,9 @@ constexpr size_t kMaxIdleChannels = 4;
 constexpr uint64_t kSlowestPreparing = 128 * kMiB;
 constexpr auto kAskAgainPause = 100ms;
 constexpr auto kBacklogPause = 5ms;
+constexpr auto kCancelCheck = 50ms;
+// A dying daemon's sockets close one by one, and it may free gigabytes in between.
+constexpr std::chrono::milliseconds kCloseWait = 10s;
 
 // Empty if nothing listens there.
 PrivateFd Dial(const std::string& path, int type, Deadline deadline) {
@@ -53,10 +56,10 @@ PrivateFd Dial(const std::string& path, int type, Deadline deadline) {
 
 [[noreturn]] void FailNoDaemon(std::vector<std::string> paths) {
   for (std::string& path : paths) path = Quote(path);
-  Fail(Code::kUnavailable,
-       "no mtierd is listening at {}. Start it (systemctl start mtierd), point MTIER_SOCKET at its "
-       "socket, or use a private one: mtierctl run -- COMMAND",
-       fmt::join(paths, " or "));
+  throw HungUp(fmt::format(
+      "no mtierd is listening at {}. Start it (systemctl start mtierd), point MTIER_SOCKET at its "
+      "socket, or use a private one: mtierctl run -- COMMAND",
+      fmt::join(paths, " or ")));
 }
 
 std::string CommandLine() {
@@ -69,8 +72,7 @@ std::string CommandLine() {
 
 }  // namespace
 
-Link::Link(const Settings& settings, std::function<void()> wake)
-    : timeout_(settings.timeout), wake_(std::move(wake)) {
+void Link::Connect(const Settings& settings) {
   const Deadline deadline = Clock::now() + timeout_;
   for (auto path = settings.sockets.begin(); !side_; ++path) {
     if (path == settings.sockets.end()) FailNoDaemon(settings.sockets);
@@ -94,7 +96,9 @@ void Link::Greet(const Settings& settings, Deadline deadline) {
 
   Packet received;
   while ((received = ReceivePacket(side_.get(), false)).state == Packet::State::kNone) {
-    if (!AwaitFd(side_.get(), POLLIN, deadline)) FailSilent();
+    if (cancelled_) FailHungUp();
+    if (Clock::now() >= deadline) FailSilent();
+    AwaitFd(side_.get(), POLLIN, std::min(deadline, Clock::now() + kCancelCheck));
   }
   v1::DaemonPacket answer;
   if (!answer.ParseFromString(received.bytes)) FailHungUp();
@@ -103,6 +107,13 @@ void Link::Greet(const Settings& settings, Deadline deadline) {
   }
   if (!answer.has_welcome()) FailHungUp();
   token_ = answer.welcome().token();
+  temporary_ = answer.welcome().temporary();
+}
+
+bool Link::AwaitClose() {
+  if (!cancelled_) AwaitFd(side_.get(), POLLRDHUP, Clock::now() + std::min(kCloseWait, timeout_));
+  Drain();
+  return !open_;
 }
 
 bool Link::DaemonLives() const {
@@ -139,6 +150,7 @@ void Link::Keep(const v1::DaemonPacket& packet, PrivateFd descriptor) {
       wake_();
     }
   } else if (packet.has_notice()) {
+    if (packet.notice().reloaded()) ++reloads_;
     if (!notice_) notice_.emplace();
     notice_->MergeFrom(packet.notice());
     wake_();
@@ -153,7 +165,7 @@ std::optional<v1::Notice> Link::TakeNotice() {
 void Link::Report(const v1::Report& report) {
   v1::ClientPacket packet;
   *packet.mutable_report() = report;
-  // A report that is lost only makes the daemon wait out its patience.
+  // If it is lost, the daemon waits out its patience, and its count of bytes moved falls short.
   SendPacket(side_.get(), packet.SerializeAsString());
 }
 
@@ -258,12 +270,6 @@ void Link::Release(uint64_t lease) noexcept {
   }
   // Or trimming would wait out a stopped daemon once for each segment.
   if (!stalled_) RetryReleases();
-  if (OwesReleases()) wake_();
-}
-
-bool Link::OwesReleases() {
-  const std::lock_guard lock(mutex_);
-  return !unreleased_.empty();
 }
 
 void Link::RetryReleases() noexcept {

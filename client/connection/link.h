@@ -22,8 +22,12 @@ namespace mtier::client {
 /// Thread-safe.
 class Link {
  public:
-  /// Connects. `wake` is called when TakeNotice, OwesReleases or open() has news.
-  Link(const Settings& settings, std::function<void()> wake);
+  /// `wake` is called when TakeNotice or open() has news.
+  Link(std::chrono::milliseconds timeout, std::function<void()> wake)
+      : timeout_(timeout), wake_(std::move(wake)) {}
+
+  /// Once, before anything but CancelCalls. Throws Failure.
+  void Connect(const Settings& settings);
 
   const std::string& path() const { return path_; }
   int side_socket() const { return side_.get(); }
@@ -31,6 +35,11 @@ class Link {
   bool open() const { return open_; }
   /// As of now, at the cost of a system call.
   bool DaemonLives() const;
+  /// After HungUp: whether that was the daemon's end, which takes a moment to reach every socket.
+  bool AwaitClose();
+  bool temporary() const { return temporary_; }
+  /// How often the daemon has said that its configuration has changed.
+  uint64_t reloads() const { return reloads_; }
 
   /// Reads what has arrived on the side socket, without waiting.
   void Drain();
@@ -48,7 +57,6 @@ class Link {
     return response;
   }
 
-  uint64_t NewLeaseId() { return ++last_lease_; }
   /// A call that grants `lease` on about `bytes`, and may send a descriptor, which this returns. A
   /// lease that may have been granted when this throws is released later.
   PrivateFd Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
@@ -57,7 +65,6 @@ class Link {
   /// If the daemon cannot be told now, that is left to RetryReleases.
   void Release(uint64_t lease) noexcept;
   void RetryReleases() noexcept;
-  bool OwesReleases();
 
   /// Calls fail at once from now on, those that are running too.
   void CancelCalls();
@@ -76,11 +83,12 @@ class Link {
   const std::function<void()> wake_;
   std::string path_;
   std::string token_;
+  bool temporary_ = false;
   PrivateFd side_;
   std::atomic<bool> open_ = true;
   std::atomic<bool> cancelled_ = false;
   std::atomic<bool> stalled_ = false;  // a release has failed, and nothing has been answered since
-  std::atomic<uint64_t> last_lease_ = 0;
+  std::atomic<uint64_t> reloads_ = 0;
 
   std::mutex mutex_;
   std::vector<std::unique_ptr<Channel>> idle_;

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "common/failure.h"
+#include "common/places.h"
 #include "common/protocol.h"
 #include "common/text.h"
 
@@ -22,8 +23,9 @@ uint64_t TimeoutFromEnvironment() {
   const std::string_view text = Trim(variable);
   if (text.empty()) return kDefaultTimeoutMs;
   double seconds = 0;
-  if (std::from_chars(text.begin(), text.end(), seconds).ptr != text.end() ||
-      !(seconds > 0 && seconds <= kMaxTimeoutSeconds)) {
+  const bool whole = std::from_chars(text.begin(), text.end(), seconds).ptr == text.end();
+  const bool in_range = seconds > 0 && seconds <= kMaxTimeoutSeconds;  // which NaN is not
+  if (!whole || !in_range) {
     Fail(Code::kInvalidArgument, "MTIER_TIMEOUT is {}. Give seconds, above 0 and up to {}",
          Quote(text), kMaxTimeoutSeconds);
   }
@@ -36,11 +38,7 @@ std::vector<std::string> Sockets(const char* given) {
     Fail(Code::kInvalidArgument, "{} cannot be a socket's path. Give 1 to {} bytes", Quote(named),
          PATH_MAX - 1);
   }
-  // The program may change its directory before the next connection is made.
-  if (!named.empty()) return {std::filesystem::absolute(named)};
-  const std::string runtime = Environment("XDG_RUNTIME_DIR");
-  if (runtime.empty()) return {kSystemSocket};
-  return {runtime + kUserSocketSuffix, kSystemSocket};
+  return SocketPaths(named);
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ struct Settings {
   std::string job;
   std::chrono::milliseconds timeout{};
   bool observer = false;
+  /// One has been met that may be started again, and so is worth waiting for.
+  bool expects_daemon = false;
 };
 
 /// Takes from the environment what is null, or 0, here.

@@ -1,5 +1,40 @@
+# Apart, for its fuzzer.
+add_library(mtier_safetensors STATIC input_file.cc safetensors.cc safetensors_header.cc)
+target_include_directories(mtier_safetensors PUBLIC ../include)
+target_link_libraries(mtier_safetensors PUBLIC mtier_common nlohmann_json::nlohmann_json)
+
 add_executable(mtierctl
-  admin.cc bench.cc input_file.cc listings.cc main.cc output_file.cc progress.cc pull.cc push.cc
-  row_major.cc run.cc safetensors.cc safetensors_header.cc table.cc)
-target_link_libraries(mtierctl PRIVATE mtier mtier_common CLI11::CLI11 nlohmann_json::nlohmann_json)
+  admin.cc bench.cc completion/completion.cc display.cc doctor/banks.cc doctor/daemon.cc
+  doctor/doctor.cc doctor/huge_pages.cc doctor/limits.cc figures.cc listings.cc main.cc
+  output_file.cc progress.cc pull.cc push.cc row_major.cc run.cc table.cc top/live.cc top/meter.cc
+  top/screen.cc top/top.cc top/view.cc)
+if(MTIER_HAS_CUDA)
+  target_sources(mtierctl PRIVATE doctor/gpus.cc doctor/persistence.cc)
+else()
+  target_sources(mtierctl PRIVATE doctor/without_cuda.cc)
+endif()
+foreach(shell bash zsh fish)
+  embed_text(mtierctl ${shell}_completion client/ctl/completion/mtierctl.${shell})
+endforeach()
+target_link_libraries(mtierctl PRIVATE mtier mtier_safetensors CLI11::CLI11)
 install(TARGETS mtierctl)
+
+# Neither a shell nor man looks inside a wheel.
+if(NOT SKBUILD)
+  set(data ${CMAKE_INSTALL_DATADIR})
+  install(FILES completion/mtierctl.bash DESTINATION ${data}/bash-completion/completions
+          RENAME mtierctl)
+  install(FILES completion/mtierctl.fish DESTINATION ${data}/fish/vendor_completions.d)
+  # Under /usr, Debian's zsh has a place of its own. The prefix is known only when installing.
+  install(CODE [[
+    set(zsh_functions site-functions)
+    if(CMAKE_INSTALL_PREFIX MATCHES "/usr/?$" AND EXISTS /etc/debian_version)
+      set(zsh_functions vendor-completions)
+    endif()]])
+  install(FILES completion/mtierctl.zsh DESTINATION "${data}/zsh/\${zsh_functions}" RENAME _mtierctl)
+
+  set(pages ${PROJECT_SOURCE_DIR}/docs/man)
+  install(FILES ${pages}/mtierctl.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+  install(FILES ${pages}/mtierd.toml.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5)
+  install(FILES ${pages}/mtierd.8 DESTINATION ${CMAKE_INSTALL_MANDIR}/man8)
+endif()

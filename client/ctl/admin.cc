@@ -32,4 +32,9 @@ void ResizeBank(const Client& client, const BankRef& bank, const std::string& si
   }
 }
 
+void Reload(const Client& client) {
+  client.ReloadDaemon();
+  fmt::print("Reloaded the configuration.\n");
+}
+
 }  // namespace mtier::ctl

@@ -10,5 +10,6 @@ namespace mtier::ctl {
 void RemoveShare(const Client& client, const std::string& name);
 void TrimCaches(const Client& client, const BankRef& bank);
 void ResizeBank(const Client& client, const BankRef& bank, const std::string& size);
+void Reload(const Client& client);
 
 }  // namespace mtier::ctl

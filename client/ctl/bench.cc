@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/ctl/figures.h"
 #include "client/ctl/json.h"
 #include "client/ctl/table.h"
 #include "common/clock.h"
@@ -137,13 +138,13 @@ void PrintTable(const std::vector<Row>& rows) {
                {"PREFETCH", kRight},
                {"TIME", kRight}});
   for (const Row& row : rows) {
-    std::vector<std::string> cells = {row.bank.name, row.bank.kind,
+    std::vector<Table::Cell> cells = {row.bank.name, row.bank.kind,
                                       FormatSize(row.load.tensor_bytes),
                                       std::to_string(row.load.batch_size)};
     for (const double seconds : {row.offload_seconds, row.prefetch_seconds}) {
       const bool measured = row.error.empty();
-      cells.push_back(measured ? fmt::format("{:.2f} GB/s", Rate(row, seconds) / 1e9) : "-");
-      cells.push_back(measured ? Duration(seconds) : "-");
+      cells.emplace_back(measured ? fmt::format("{:.2f} GB/s", Rate(row, seconds) / 1e9) : "-");
+      cells.emplace_back(measured ? Duration(seconds) : "-");
     }
     table.Add(std::move(cells));
   }
@@ -159,6 +160,7 @@ void Bench(Client& client, const BenchOptions& options) {
   std::vector<Row> rows;
   std::string errors;
   for (const BankInfo& bank : banks) {
+    if (IsRetired(bank) && options.bank.c_str() == nullptr) continue;
     for (const Load& load : LoadsFor(bank, options)) {
       Row& row = rows.emplace_back(Row{bank, load});
       try {

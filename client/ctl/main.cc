@@ -2,13 +2,19 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 
 #include "client/ctl/admin.h"
 #include "client/ctl/bench.h"
+#include "client/ctl/completion/completion.h"
+#include "client/ctl/display.h"
+#include "client/ctl/doctor/doctor.h"
+#include "client/ctl/exit_status.h"
 #include "client/ctl/listings.h"
 #include "client/ctl/pull.h"
 #include "client/ctl/push.h"
 #include "client/ctl/run.h"
+#include "client/ctl/top/top.h"
 #include "common/failure.h"
 #include "common/sizes.h"
 #include "common/text.h"
@@ -16,14 +22,14 @@
 namespace mtier::ctl {
 namespace {
 
-constexpr int kFailed = 1;
-constexpr int kWrongUsage = 2;
-constexpr int kNoDaemon = 3;
+// So that --help fits in 80 columns.
+constexpr size_t kHelpIndent = 22;
 
 struct Options {
-  std::string socket, file, name, bank, size;
+  std::string socket, file, name, bank, size, shell;
   bool json = false;
   PublishOptions publish;
+  TopOptions top;
   std::optional<uint64_t> tensor_bytes, batch_size;
   std::vector<std::string> banks, command;
 
@@ -100,6 +106,34 @@ void TakeRun(CLI::App& app, Options& o) {
   app.add_option("COMMAND", o.command, "What to run, after --")->type_name("");
 }
 
+double Interval(const std::string& text) {
+  double seconds = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, seconds).ptr != end ||
+      seconds != std::clamp(seconds, kLeastInterval, kMostInterval)) {
+    throw CLI::ValidationError(
+        "--interval", fmt::format("give seconds, from {} to {}", kLeastInterval, kMostInterval));
+  }
+  return seconds;
+}
+
+void TakeTop(CLI::App& app, Options& o) {
+  app.add_flag("--json", o.json, "Print each frame as an array, on one line");
+  app.add_option_function<std::string>(
+         "--interval", [&o](const std::string& text) { o.top.interval_seconds = Interval(text); },
+         "Between frames; by default 1")
+      ->type_name("SECONDS");
+  app.add_option("--count", o.top.count, "Print this many frames and exit; 0 is no end")
+      ->type_name("N")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+}
+
+void TakeShell(CLI::App& app, Options& o) {
+  Word(app, "SHELL", o.shell, "bash, zsh or fish")
+      ->required()
+      ->check(CLI::IsMember(Shells()).description(""));
+}
+
 struct Verb {
   const char* name;
   const char* help;
@@ -126,15 +160,40 @@ constexpr Verb kVerbs[] = {
      [](Client& c, const Options& o) { RemoveShare(c, o.name); }},
     {"trim", "Ask clients for their cached segments", TakeTrim, MTIER_OBSERVER,
      [](Client& c, const Options& o) { TrimCaches(c, o.Bank()); }},
-    {"resize", "Change a bank's capacity until the daemon restarts", TakeResize, MTIER_OBSERVER,
+    {"resize", "Change a bank's capacity until a reload or restart", TakeResize, MTIER_OBSERVER,
      [](Client& c, const Options& o) { ResizeBank(c, o.Bank(), o.size); }},
+    {"reload", "Have the daemon read its configuration again", [](CLI::App&, Options&) {},
+     MTIER_OBSERVER, [](Client& c, const Options&) { Reload(c); }},
     {"bench", "Measure what each bank delivers on this node", TakeBench, 0,
      [](Client& c, const Options& o) {
        Bench(c, {o.Bank(), o.tensor_bytes, o.batch_size, o.json});
      }},
 };
 
+// One that connects for itself, if at all, and returns the exit status.
+struct FreeVerb {
+  const char* name;
+  const char* help;
+  void (*take)(CLI::App&, Options&);
+  int (*act)(const Options&);
+};
+
+constexpr FreeVerb kFreeVerbs[] = {
+    {"top", "Live usage and transfer rates, by bank and client", TakeTop,
+     [](const Options& o) { return Top(o.socket, o.top, o.json); }},
+    {"doctor", "Check the daemon and this machine, with remedies", TakeJson,
+     [](const Options& o) { return Doctor(o.socket, o.json); }},
+    {"run", "Run a command against a private daemon", TakeRun,
+     [](const Options& o) { return RunWithDaemon(o.command, o.banks, o.socket); }},
+    {"completion", "Print a shell's completion script", TakeShell,
+     [](const Options& o) {
+       PrintCompletionScript(o.shell);
+       return 0;
+     }},
+};
+
 void Declare(CLI::App& app, Options& options) {
+  app.get_formatter()->column_width(kHelpIndent);
   TakeSocket(app, options);
   TakeJson(app, options);
   const auto add = [&](const char* name, const char* help, void (*take)(CLI::App&, Options&)) {
@@ -143,13 +202,35 @@ void Declare(CLI::App& app, Options& options) {
     take(verb, options);
   };
   for (const Verb& verb : kVerbs) add(verb.name, verb.help, verb.take);
-  add("run", "Run a command against a private daemon", TakeRun);
+  for (const FreeVerb& verb : kFreeVerbs) add(verb.name, verb.help, verb.take);
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("mtierctl {}", mtier_version()));
-  app.footer("Exit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon; for run, the command's.");
+  app.footer(
+      "Exit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon.\nFor run, it is the command's.");
   app.failure_message([](const CLI::App*, const CLI::Error& error) {
     return fmt::format("mtierctl: {}\nSee mtierctl --help.\n", Printable(error.what()));
   });
+}
+
+Grammar Parameters(const CLI::App& app) {
+  Grammar grammar{app.get_name(), app.get_description()};
+  for (const CLI::Option* option : app.get_options()) {
+    const std::string name = option->get_name();
+    if (option->get_positional()) {
+      grammar.positionals.push_back({name, name});
+    } else {
+      const bool flag = option->get_items_expected_max() == 0;
+      grammar.options.push_back(
+          {name, flag ? "" : option->get_type_name(), option->get_description()});
+    }
+  }
+  return grammar;
+}
+
+Grammar GrammarOf(const CLI::App& app) {
+  Grammar grammar = Parameters(app);
+  for (const CLI::App* verb : app.get_subcommands({})) grammar.verbs.push_back(Parameters(*verb));
+  return grammar;
 }
 
 void Parse(CLI::App& app, Options& options, int argc, char** argv) {
@@ -161,10 +242,13 @@ void Parse(CLI::App& app, Options& options, int argc, char** argv) {
   } catch (const CLI::RequiredError&) {
     if (dashes == end) throw;
   }
-  if (!app.got_subcommand("run")) {
-    if (dashes != end) app.parse(argc, argv);  // for a name that starts with a dash
-    return;
+  const bool runs = app.got_subcommand("run");
+  if (!runs && dashes != end) app.parse(argc, argv);  // for a name that starts with a dash
+  for (const CLI::App* verb : app.get_subcommands()) {
+    if (!options.json || verb->get_option_no_throw("--json") != nullptr) continue;
+    throw CLI::ValidationError(verb->get_name() + " has no --json");
   }
+  if (!runs) return;
   // Whether a "--" within the command is meant for it cannot be told.
   const bool divided = dashes != end && !options.command.empty();
   if (dashes != end) options.command.assign(dashes + 1, end);
@@ -188,13 +272,17 @@ int Main(int argc, char** argv) {
   CLI::App app("Shows and manages mtierd's banks and shares.", "mtierctl");
   Options options;
   Declare(app, options);
+  if (argc > 1 && argv[1] == std::string_view(kCompleteVerb)) {
+    Complete(GrammarOf(app), {argv + 2, argv + argc});
+    return 0;
+  }
   try {
     Parse(app, options, argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
-  if (app.got_subcommand("run")) {
-    return RunWithDaemon(options.command, options.banks, options.socket);
+  for (const FreeVerb& verb : kFreeVerbs) {
+    if (app.got_subcommand(verb.name)) return verb.act(options);
   }
 
   const Verb* chosen = std::begin(kVerbs);
@@ -206,7 +294,6 @@ int Main(int argc, char** argv) {
   if (!options.socket.empty()) connect.socket = options.socket.c_str();
   Client client(connect);
   Act(*chosen, client, options);
-  if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write the output");
   return 0;
 }
 
@@ -215,7 +302,9 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return mtier::ctl::Main(argc, argv);
+    const int status = mtier::ctl::Main(argc, argv);
+    mtier::ctl::Flush();
+    return status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "mtierctl: %s\n", error.what());
     const auto* known = dynamic_cast<const mtier::Error*>(&error);

@@ -8,10 +8,10 @@
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
-#include <random>
 #include <vector>
 
 #include "common/failure.h"
+#include "common/random.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -37,8 +37,7 @@ std::string ProcPath(const Fd& fd) { return fmt::format("/proc/self/fd/{}", fd.g
 }  // namespace
 
 TemporaryName::TemporaryName(int directory) : directory_(directory) {
-  std::random_device random;
-  name_ = fmt::format(".mtierctl-{:08x}{:08x}", random(), random());
+  name_ = fmt::format(".mtierctl-{:016x}", RandomId());
   doomed_directory = directory_;
   doomed_name = name_.c_str();
   for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) {

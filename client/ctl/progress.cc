@@ -1,33 +1,24 @@
 #include "client/ctl/progress.h"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <cstdio>
 
+#include "client/ctl/display.h"
 #include "common/sizes.h"
-#include "common/text.h"
 
 namespace mtier::ctl {
 namespace {
 
 constexpr auto kDrawEvery = std::chrono::milliseconds(100);
-constexpr size_t kUsualColumns = 80;
 constexpr size_t kLeastCells = 10;
 constexpr size_t kMostCells = 50;
-
-size_t Columns() {
-  winsize size{};
-  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0;
-  return known ? size.ws_col : kUsualColumns;
-}
 
 }  // namespace
 
 Progress::Progress(uint64_t total_bytes)
-    : shown_(total_bytes > 0 && isatty(STDERR_FILENO) == 1 && Environment("TERM") != "dumb"),
-      total_(total_bytes) {}
+    : shown_(total_bytes > 0 && TakesEscapes(STDERR_FILENO)), total_(total_bytes) {}
 
 Progress::~Progress() {
   if (shown_ && done_ > 0) std::fputs("\r\x1b[K", stderr);
@@ -37,7 +28,7 @@ void Progress::Advance(uint64_t bytes) {
   done_ += bytes;
   if (!shown_ || (Clock::now() < next_draw_ && done_ < total_)) return;
   // Some terminals wrap as soon as the last column is written.
-  std::fputs(fmt::format("\r{}\x1b[K", Line(Columns() - 1)).c_str(), stderr);
+  std::fputs(fmt::format("\r{}\x1b[K", Line(ExtentOf(STDERR_FILENO).columns - 1)).c_str(), stderr);
   next_draw_ = Clock::now() + kDrawEvery;
 }
 

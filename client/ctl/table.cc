@@ -1,45 +1,97 @@
 #include "client/ctl/table.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "common/text.h"
 
 namespace mtier::ctl {
 namespace {
 
-// In a terminal's cells. fmt knows that from how much it would pad.
-size_t Width(const std::string& text) {
-  const size_t roomy = 2 * text.size() + 1;
-  return roomy - (fmt::formatted_size("{:{}}", text, roomy) - text.size());
+constexpr size_t kGap = 2;
+
+size_t Total(const std::vector<size_t>& widths) {
+  size_t total = 0;
+  for (const size_t width : widths) total += width + (width > 0 && total > 0 ? kGap : 0);
+  return total;
+}
+
+// Where `score` is highest, unless it is 0 everywhere.
+template <typename Score>
+std::optional<size_t> Highest(size_t count, const Score& score) {
+  std::optional<size_t> best;
+  for (size_t i = 0; i < count; ++i) {
+    if (score(i) > (best ? score(*best) : 0)) best = i;
+  }
+  return best;
 }
 
 }  // namespace
 
 Table::Table(std::vector<Column> columns) : columns_(std::move(columns)), rows_(1) {
-  for (const Column& column : columns_) rows_.front().push_back(column.title);
+  for (const Column& column : columns_) rows_.front().emplace_back(column.title, Style::kBold);
 }
 
-void Table::Add(std::vector<std::string> cells) {
-  for (std::string& cell : cells) cell = Printable(cell);
+void Table::Add(std::vector<Cell> cells) {
+  for (Cell& cell : cells) cell.text = Printable(cell.text);
   rows_.push_back(std::move(cells));
 }
 
-void Table::Print() const {
-  std::vector<size_t> widths(columns_.size());
+std::vector<size_t> Table::Widths(size_t room) const {
+  std::vector<size_t> wanted;
+  wanted.reserve(columns_.size());
+  for (const Column& column : columns_) wanted.push_back(column.least);
   for (const auto& row : rows_) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+    for (size_t i = 0; i < row.size(); ++i) wanted[i] = std::max(wanted[i], Width(row[i].text));
   }
-  for (const auto& row : rows_) {
-    std::string line;
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - Width(row[i]), ' ');
-      line += columns_[i].align == Align::kLeft ? row[i] + padding : padding + row[i];
-      line += "  ";
+  while (true) {
+    std::vector<size_t> widths = wanted;
+    const auto slack = [&](size_t i) { return widths[i] > columns_[i].cut_to ? widths[i] : 0; };
+    while (Total(widths) > room) {
+      const std::optional<size_t> widest = Highest(widths.size(), slack);
+      if (!widest) break;
+      --widths[*widest];
     }
-    fmt::print("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
+    const std::optional<size_t> spare =
+        Highest(widths.size(), [&](size_t i) { return wanted[i] > 0 ? columns_[i].spare : 0; });
+    if (Total(widths) <= room || !spare) return widths;
+    wanted[*spare] = 0;
   }
+}
+
+std::string Table::Line(const std::vector<Cell>& row, const std::vector<size_t>& widths,
+                        size_t room) const {
+  std::string line;
+  size_t written = 0;
+  size_t start = 0;
+  for (size_t i = 0; i < row.size() && start < room; ++i) {
+    if (widths[i] == 0) continue;
+    const size_t width = std::min(widths[i], room - start);
+    const std::string text = Cut(row[i].text, width);
+    const size_t at = start + (columns_[i].align == Align::kRight ? width - Width(text) : 0);
+    if (!text.empty()) {
+      line.append(at - written, ' ').append(Paint(row[i].style, text));
+      written = at + Width(text);
+    }
+    start += width + kGap;
+  }
+  return line;
+}
+
+std::vector<std::string> Table::Lines(size_t width) const {
+  const std::vector<size_t> widths = Widths(width);
+  std::vector<std::string> lines;
+  lines.reserve(rows_.size());
+  for (const auto& row : rows_) lines.push_back(Line(row, widths, width));
+  return lines;
+}
+
+void Table::Print() const {
+  const std::vector<size_t> widths = Widths(ExtentOf(STDOUT_FILENO).columns);
+  for (const auto& row : rows_) fmt::print("{}\n", Line(row, widths, kUnlimited));
 }
 
 }  // namespace mtier::ctl

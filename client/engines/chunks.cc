@@ -29,7 +29,7 @@ uint64_t Add(Chunk& chunk, const Piece& piece, uint64_t most_bytes) {
 
 }  // namespace
 
-std::vector<Chunk> CutIntoChunks(std::span<Piece> pieces, uint64_t most_bytes) {
+std::vector<Chunk> CutIntoChunks(std::span<Piece> pieces, uint64_t most_bytes, const Cast& cast) {
   const auto place = [](const Piece& piece) {
     return std::pair(reinterpret_cast<uintptr_t>(piece.segment), piece.offset);
   };
@@ -43,7 +43,7 @@ std::vector<Chunk> CutIntoChunks(std::span<Piece> pieces, uint64_t most_bytes) {
       const uint64_t added = open ? Add(chunks.back(), left, most) : 0;
       if (added == 0) chunks.push_back({segment});
       left.offset += added;
-      left.pointer += added;
+      left.pointer += cast.OwnBytes(added);
       left.length -= added;
     }
   }

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "client/arena/staged_segment.h"
 #include "client/engines/engine.h"
+#include "client/segments/staged_segment.h"
 
 namespace mtier::client {
 
@@ -46,6 +46,7 @@ struct Chunk {
 };
 
 /// `most_bytes` is a multiple of kPageBytes. Sorts the pieces.
-std::vector<Chunk> CutIntoChunks(std::span<Piece> pieces, uint64_t most_bytes);
+std::vector<Chunk> CutIntoChunks(std::span<Piece> pieces, uint64_t most_bytes,
+                                 const Cast& cast = {});
 
 }  // namespace mtier::client

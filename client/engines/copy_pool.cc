@@ -8,7 +8,7 @@
 #include <array>
 #include <cstring>
 
-#include "client/variables.h"
+#include "client/base/variables.h"
 #include "common/clock.h"
 #include "common/failure.h"
 #include "common/sizes.h"
@@ -47,20 +47,32 @@ constexpr uint64_t kLeastStreamed = 32 * kMiB;
 }
 #endif
 
-// `total` is the size of the batch that these bytes are part of.
-void CopyBytes(std::byte* to, const std::byte* from, uint64_t length,
-               [[maybe_unused]] uint64_t total) {
+// What is done with the bytes of one batch.
+struct Mover {
+  void Move(const CopyPool::Copy& copy, uint64_t offset, uint64_t length) const {
+    std::byte* stored = copy.stored + offset;
+    std::byte* own = copy.own + cast.OwnBytes(offset);
 #if defined(__x86_64__)
-  if (total >= kLeastStreamed && length >= kLeastStep && __builtin_cpu_supports("avx2")) {
-    return StreamBytes(to, from, length);
-  }
+    if (!cast && total >= kLeastStreamed && length >= kLeastStep &&
+        __builtin_cpu_supports("avx2")) {
+      const bool write = direction == Direction::kWrite;
+      return StreamBytes(write ? stored : own, write ? own : stored, length);
+    }
 #endif
-  std::memcpy(to, from, length);
-}
+    cast.OnHost(direction, stored, own, length);
+  }
 
-void CopyAlone(std::span<const CopyPool::Copy> copies, uint64_t total) {
-  for (const CopyPool::Copy& copy : copies) CopyBytes(copy.to, copy.from, copy.length, total);
-}
+  void MoveAll(std::span<const CopyPool::Copy> copies) const {
+    for (const CopyPool::Copy& copy : copies) Move(copy, 0, copy.length);
+  }
+
+  Direction direction;
+  const Cast& cast;
+  uint64_t total;
+};
+
+// Each copy is counted in whole units, so that it is cut only between them.
+uint64_t Room(const CopyPool::Copy& copy) { return RoundUp(copy.length, Cast::kUnit); }
 
 }  // namespace
 
@@ -68,20 +80,20 @@ void CopyAlone(std::span<const CopyPool::Copy> copies, uint64_t total) {
 // first, which keeps the same bytes in the same cache from one copy to the next, and then others'.
 class CopyPool::Job {
  public:
-  Job(std::span<const Copy> copies, uint64_t total, unsigned threads)
+  Job(std::span<const Copy> copies, const Mover& mover, unsigned threads)
       : copies_(copies),
-        total_(total),
-        lanes_(static_cast<unsigned>(std::min<uint64_t>(threads, total / kLeastStep))),
-        lane_bytes_(RoundUp(total / lanes_ + 1, 4 * kKiB)),
+        mover_(mover),
+        lanes_(static_cast<unsigned>(std::min<uint64_t>(threads, mover.total / kLeastStep))),
+        lane_bytes_(RoundUp(mover.total / lanes_ + 1, 4 * kKiB)),
         step_(std::max(kLeastStep, RoundUp(lane_bytes_ / kStepsInLane, 4 * kKiB))) {
     ends_.reserve(copies.size());
-    for (uint64_t end = 0; const Copy& copy : copies) ends_.push_back(end += copy.length);
+    for (uint64_t end = 0; const Copy& copy : copies) ends_.push_back(end += Room(copy));
   }
 
   void Work(unsigned own) {
     for (unsigned turn = 0; turn < lanes_; ++turn) {
       const unsigned lane = (own + turn) % lanes_;
-      const uint64_t end = std::min(total_, (lane + 1) * lane_bytes_);
+      const uint64_t end = std::min(mover_.total, (lane + 1) * lane_bytes_);
       for (uint64_t at = 0;
            (at = lane * lane_bytes_ + taken_[lane].bytes.fetch_add(step_)) < end;) {
         CopyRange(at, std::min(at + step_, end));
@@ -97,15 +109,15 @@ class CopyPool::Job {
   void CopyRange(uint64_t at, uint64_t end) const {
     for (size_t i = std::upper_bound(ends_.begin(), ends_.end(), at) - ends_.begin(); at < end;
          ++i) {
-      const uint64_t offset = copies_[i].length - (ends_[i] - at);
+      const uint64_t offset = Room(copies_[i]) - (ends_[i] - at);
       const uint64_t length = std::min(ends_[i], end) - at;
-      CopyBytes(copies_[i].to + offset, copies_[i].from + offset, length, total_);
+      mover_.Move(copies_[i], offset, std::min(length, copies_[i].length - offset));
       at += length;
     }
   }
 
   const std::span<const Copy> copies_;
-  const uint64_t total_;
+  const Mover mover_;
   const unsigned lanes_;
   const uint64_t lane_bytes_;
   const uint64_t step_;
@@ -127,16 +139,16 @@ CopyPool::~CopyPool() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void CopyPool::Run(std::span<const Copy> copies) {
-  uint64_t total = 0;
-  for (const Copy& copy : copies) total += copy.length;
-  if (total < kLeastShared) return CopyAlone(copies, total);
+void CopyPool::Run(std::span<const Copy> copies, Direction direction, const Cast& cast) {
+  Mover mover = {direction, cast, 0};
+  for (const Copy& copy : copies) mover.total += Room(copy);
+  if (mover.total < kLeastShared) return mover.MoveAll(copies);
   // Another caller that has the helpers is filling the bus already.
   const std::unique_lock turn(turn_, std::try_to_lock);
   if (turn) StartHelpers();
-  if (!turn || helpers_.empty()) return CopyAlone(copies, total);
+  if (!turn || helpers_.empty()) return mover.MoveAll(copies);
 
-  Job job(copies, total, threads_);
+  Job job(copies, mover, threads_);
   job_ = &job;
   {
     const std::lock_guard lock(mutex_);

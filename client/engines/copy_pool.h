@@ -1,5 +1,6 @@
-// memcpy on several threads. One core cannot fill the memory bus, but waking another costs more
-// than a small copy takes, so the caller always starts at once and helpers take what is left.
+// memcpy, or a cast, on several threads. One core cannot fill the memory bus, but waking another
+// costs more than a small copy takes, so the caller always starts at once and helpers take what is
+// left.
 #pragma once
 
 #include <atomic>
@@ -11,15 +12,17 @@
 #include <thread>
 #include <vector>
 
+#include "client/engines/cast.h"
+
 namespace mtier::client {
 
 /// Thread-safe. Its threads start with the first large copy.
 class CopyPool {
  public:
   struct Copy {
-    std::byte* to;
-    const std::byte* from;
-    uint64_t length;
+    std::byte* stored;
+    std::byte* own;
+    uint64_t length;  // of `stored`
   };
 
   /// Under this many bytes in all, the caller copies alone.
@@ -32,7 +35,7 @@ class CopyPool {
   explicit CopyPool(unsigned threads) : threads_(threads) {}
   ~CopyPool();
 
-  void Run(std::span<const Copy> copies);
+  void Run(std::span<const Copy> copies, Direction direction, const Cast& cast = {});
 
  private:
   class Job;

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "common/sizes.h"
 #include "common/threads.h"
 
 namespace mtier::client {
 namespace {
+
+constexpr uint64_t kCastAtOnce = 4 * kMiB;
 
 // Handing so little to the worker would take the caller longer than copying it.
 bool Trifling(const Batch& batch) {
@@ -83,19 +86,32 @@ void CpuEngine::Work() {
 }
 
 void CpuEngine::Copy(const Batch& batch) {
-  const bool write = batch.direction == Direction::kWrite;
   std::vector<CopyPool::Copy> copies;
   copies.reserve(batch.pieces.size());
   for (const Piece& piece : batch.pieces) {
     if (std::byte* host = piece.segment->host()) {
-      host += piece.offset;
-      copies.push_back({write ? host : piece.pointer, write ? piece.pointer : host, piece.length});
+      copies.push_back({host + piece.offset, piece.pointer, piece.length});
     } else {
-      piece.segment->CopyWithHost(batch.direction, piece.offset, piece.pointer, piece.length);
+      CopyWithGpuBank(piece, batch);
       piece.segment->CheckIntact();
     }
   }
-  pool_.Run(copies);
+  pool_.Run(copies, batch.direction, batch.cast);
+}
+
+void CpuEngine::CopyWithGpuBank(const Piece& piece, const Batch& batch) {
+  Segment& segment = *piece.segment;
+  const Direction direction = batch.direction;
+  if (!batch.cast)
+    return segment.CopyWithHost(direction, piece.offset, piece.pointer, piece.length);
+  std::vector<std::byte> buffer(std::min(piece.length, kCastAtOnce));
+  for (uint64_t done = 0; done < piece.length; done += buffer.size()) {
+    const CopyPool::Copy part = {buffer.data(), piece.pointer + batch.cast.OwnBytes(done),
+                                 std::min(buffer.size(), piece.length - done)};
+    if (direction == Direction::kWrite) pool_.Run({&part, 1}, direction, batch.cast);
+    segment.CopyWithHost(direction, piece.offset + done, part.stored, part.length);
+    if (direction == Direction::kRead) pool_.Run({&part, 1}, direction, batch.cast);
+  }
 }
 
 }  // namespace mtier::client

@@ -29,6 +29,7 @@ class CpuEngine final : public Engine {
   TransferPtr Enqueue(Batch& batch);
   void Work();
   void Copy(const Batch& batch);
+  void CopyWithGpuBank(const Piece& piece, const Batch& batch);
 
   CopyPool pool_;
   std::mutex mutex_;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "client/engines/gpu_copies.h"
 #include "common/cuda/driver.h"
 
 namespace mtier::client {
@@ -26,14 +27,10 @@ CUstream Native(const Stream& stream) { return static_cast<CUstream>(stream.hand
 
 // In the stream's DeviceScope.
 void RefuseCapture(const Stream& stream) {
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  const CUresult result = Api().StreamIsCapturing(Native(stream), &status);
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE) {
-    Fail(Code::kUnsupported,
-         "a CUDA graph is being captured, and replaying it would use blocks that have since been "
-         "freed. Offload and prefetch outside the capture");
-  }
-  Check(result, "use the stream");
+  if (!cuda::IsCapturing(Native(stream))) return;
+  Fail(Code::kUnsupported,
+       "a CUDA graph is being captured, and replaying it would use blocks that have since been "
+       "freed. Offload and prefetch outside the capture");
 }
 
 class DeviceTransfer final : public Transfer {
@@ -103,69 +100,19 @@ class DeviceTransfer final : public Transfer {
   DaemonWatch watch_;
 };
 
-// In the form that cuMemcpyBatchAsync takes.
-struct Copies {
-  std::vector<CUdeviceptr> to;
-  std::vector<CUdeviceptr> from;
-  std::vector<size_t> lengths;
-};
-
-Copies Plan(const Batch& batch) {
-  const bool write = batch.direction == Direction::kWrite;
-  Copies copies;
-  for (const Piece& piece : batch.pieces) {
-    piece.segment->CheckIntact();
-    for (uint64_t done = 0; done < piece.length;) {
-      const Extent extent = piece.segment->Reach(batch.device, piece.offset + done);
-      const auto callers = reinterpret_cast<CUdeviceptr>(piece.pointer + done);
-      copies.to.push_back(write ? extent.address : callers);
-      copies.from.push_back(write ? callers : extent.address);
-      copies.lengths.push_back(std::min(extent.length, piece.length - done));
-      done += copies.lengths.back();
-    }
-  }
-  return copies;
-}
-
-bool QueueTogether(Copies& copies, CUstream stream) {
-  CUmemcpyAttributes attributes{};
-  attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
-  size_t first = 0;
-  size_t failed = 0;
-  const size_t count = copies.lengths.size();
-  CUresult result = CUDA_ERROR_NOT_SUPPORTED;
-  if (const auto call = Api().MemcpyBatchAsync13) {
-    result = call(copies.to.data(), copies.from.data(), copies.lengths.data(), count, &attributes,
-                  &first, 1, stream);
-  } else if (const auto older = Api().MemcpyBatchAsync12) {
-    result = older(copies.to.data(), copies.from.data(), copies.lengths.data(), count, &attributes,
-                   &first, 1, &failed, stream);
-  }
-  return result == CUDA_SUCCESS;
-}
-
-// Copying again what a refused batch may have queued does no harm.
-void Queue(Copies& copies, CUstream stream) {
-  if (copies.lengths.size() > 1 && QueueTogether(copies, stream)) return;
-  for (size_t i = 0; i < copies.lengths.size(); ++i) {
-    Check(Api().MemcpyAsync(copies.to[i], copies.from[i], copies.lengths[i], stream),
-          "copy to or from the GPU");
-  }
-}
-
 class CudaEngine final : public Engine {
  public:
   ~CudaEngine() override {
     for (const auto& [key, lanes] : lanes_) {
       cuda::CleanUp(key.first, [&lanes = lanes](const cuda::Driver& api) {
-        for (const Lane& lane : lanes) api.StreamDestroy(lane.stream);
+        for (const OwnStream& lane : lanes) api.StreamDestroy(lane.stream);
       });
     }
   }
 
   TransferPtr Submit(Batch& batch) override {
     const cuda::DeviceScope scope(batch.device);
-    Copies copies = Plan(batch);
+    const std::vector<GpuCopy> copies = PlanCopies(batch);
     CUstream stream = CopyStream(batch);
     auto transfer = std::make_shared<DeviceTransfer>(batch.device);
     // Segments that are not lost yet are all of the same run of the daemon.
@@ -176,9 +123,10 @@ class CudaEngine final : public Engine {
     for (const TransferPtr& earlier : batch.after) earlier->Precede({stream, batch.device});
     batch.CheckSources();
     try {
-      Queue(copies, stream);
+      batch.cast ? caster_.Queue(copies, batch, stream)
+                 : QueueCopies(copies, batch.direction, stream);
     } catch (const Failure& failure) {
-      if (copies.lengths.size() == 1) throw;
+      if (copies.size() == 1 && !batch.cast) throw;
       transfer->MarkFailed(failure);
     }
     try {
@@ -192,16 +140,16 @@ class CudaEngine final : public Engine {
   }
 
  private:
-  struct Lane {
+  struct OwnStream {
     void* origin;
     CUstream stream;
   };
 
   CUstream CopyStream(const Batch& batch) {
     const std::lock_guard lock(mutex_);
-    std::vector<Lane>& lanes = lanes_[{batch.device, batch.direction}];
+    std::vector<OwnStream>& lanes = lanes_[{batch.device, batch.direction}];
     auto lane = std::find_if(lanes.begin(), lanes.end(),
-                             [&](const Lane& known) { return known.origin == batch.origin; });
+                             [&](const OwnStream& known) { return known.origin == batch.origin; });
     if (lane == lanes.end() && lanes.size() < kMaxCopyStreams) {
       CUstream stream = nullptr;
       Check(Api().StreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a copy stream");
@@ -214,13 +162,19 @@ class CudaEngine final : public Engine {
     return lanes.back().stream;
   }
 
+  Caster caster_;
   std::mutex mutex_;
-  std::map<std::pair<int, Direction>, std::vector<Lane>> lanes_;
+  std::map<std::pair<int, Direction>, std::vector<OwnStream>> lanes_;
 };
 
 }  // namespace
 
 std::unique_ptr<Engine> NewCudaEngine() { return std::make_unique<CudaEngine>(); }
+
+bool IsCapturing(const Stream& stream) {
+  const cuda::DeviceScope scope(stream.device);
+  return cuda::IsCapturing(Native(stream));
+}
 
 TransferPtr Fence(const Stream& stream) {
   const cuda::DeviceScope scope(stream.device);
@@ -228,6 +182,12 @@ TransferPtr Fence(const Stream& stream) {
   auto fence = std::make_shared<DeviceTransfer>(stream.device);
   fence->Record(Native(stream));
   return fence;
+}
+
+void AwaitDevice(const Stream& stream) {
+  const cuda::DeviceScope scope(stream.device);
+  RefuseCapture(stream);
+  Check(Api().CtxSynchronize(), "wait for the GPU");
 }
 
 }  // namespace mtier::client

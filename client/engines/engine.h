@@ -4,8 +4,9 @@
 
 #include <vector>
 
-#include "client/arena/segment.h"
-#include "client/engines/transfer.h"
+#include "client/engines/cast.h"
+#include "client/segments/segment.h"
+#include "client/segments/transfer.h"
 #include "common/failure.h"
 
 namespace mtier::client {
@@ -14,13 +15,14 @@ struct Piece {
   Segment* segment = nullptr;
   uint64_t offset = 0;
   std::byte* pointer = nullptr;
-  uint64_t length = 0;  // not 0
+  uint64_t length = 0;  // in the segment; not 0
   bool ends_block = false;
 };
 
 struct Batch {
   Direction direction = Direction::kWrite;
-  int device = kHost;      // where the pointers point
+  int device = kHost;  // where the pointers point
+  Cast cast;
   void* origin = nullptr;  // the caller's stream; batches from different ones need not queue up
   bool caller_waits = false;
   std::vector<Piece> pieces;

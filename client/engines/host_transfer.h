@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "client/engines/transfer.h"
+#include "client/segments/transfer.h"
 
 namespace mtier::client {
 

@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "client/arena/gpu.h"
-#include "client/fork.h"
+#include "client/base/fork.h"
+#include "client/segments/gpu.h"
 #include "common/mapping.h"
 
 namespace mtier::client {
@@ -39,15 +39,15 @@ Stage::Stage(uint64_t bytes, Engine& gpu) : gpu_(gpu), buffer_(std::make_unique<
 
 Stage::~Stage() = default;
 
-void Stage::Move(const Chunk& chunk, Direction direction, int device) {
-  if (MoveDirectly(chunk, direction, device)) return;
+void Stage::Move(const Chunk& chunk, const Batch& batch) {
+  if (!batch.cast && MoveDirectly(chunk, batch.direction, batch.device)) return;
   const std::span buffer(buffer_->host(), chunk.bytes);
-  if (direction == Direction::kRead) {
+  if (batch.direction == Direction::kRead) {
     chunk.segment->Read(chunk.ranges, buffer, Memory::kCpu);
-    Copy(chunk, direction, device);
+    Copy(chunk, batch);
   } else {
     FillGaps(chunk);
-    Copy(chunk, direction, device);
+    Copy(chunk, batch);
     chunk.segment->Write(chunk.ranges, buffer, Memory::kCpu);
   }
 }
@@ -97,16 +97,15 @@ void Stage::FillGaps(const Chunk& chunk) {
   }
 }
 
-void Stage::Copy(const Chunk& chunk, Direction direction, int device) {
-  if (device == kHost) {
+void Stage::Copy(const Chunk& chunk, const Batch& whole) {
+  if (whole.device == kHost) {
     for (const auto& [at, pointer, length, ends_block] : chunk.fragments) {
-      std::byte* staged = buffer_->host() + at;
-      direction == Direction::kWrite ? std::memcpy(staged, pointer, length)
-                                     : std::memcpy(pointer, staged, length);
+      whole.cast.OnHost(whole.direction, buffer_->host() + at, pointer, length);
     }
     return;
   }
-  Batch batch{.direction = direction, .device = device, .origin = this};
+  Batch batch{
+      .direction = whole.direction, .device = whole.device, .cast = whole.cast, .origin = this};
   for (const Chunk::Fragment& fragment : chunk.fragments) {
     batch.pieces.push_back({buffer_.get(), fragment.at, fragment.pointer, fragment.length});
   }

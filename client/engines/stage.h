@@ -15,15 +15,16 @@ class Stage {
   Stage(uint64_t bytes, Engine& gpu);
   ~Stage();
 
-  /// `device` is where the fragments point. Throws Failure, and has stopped touching them by then.
-  void Move(const Chunk& chunk, Direction direction, int device);
+  /// `batch` is the one that it was cut from. Throws Failure, and has stopped touching the caller's
+  /// memory by then.
+  void Move(const Chunk& chunk, const Batch& batch);
 
  private:
   class Buffer;
 
   static bool MoveDirectly(const Chunk& chunk, Direction direction, int device);
   void FillGaps(const Chunk& chunk);
-  void Copy(const Chunk& chunk, Direction direction, int device);
+  void Copy(const Chunk& chunk, const Batch& whole);
 
   Engine& gpu_;
   std::unique_ptr<Buffer> buffer_;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "client/base/variables.h"
 #include "client/engines/cuda_engine.h"
 #include "client/engines/host_transfer.h"
-#include "client/variables.h"
 #include "common/sizes.h"
 
 namespace mtier::client {
@@ -48,10 +48,11 @@ TransferPtr StagedEngine::Submit(Batch& batch) {
   batch.CheckSources();
   const auto job = std::make_shared<Job>();
   const auto others = std::stable_partition(batch.pieces.begin(), batch.pieces.end(), is_staged);
-  job->chunks = CutIntoChunks({batch.pieces.begin(), others}, tuning_.chunk_bytes);
+  job->chunks = CutIntoChunks({batch.pieces.begin(), others}, tuning_.chunk_bytes, batch.cast);
   batch.pieces.erase(batch.pieces.begin(), others);
   job->batch = {.direction = batch.direction,
                 .device = batch.device,
+                .cast = batch.cast,
                 .caller_waits = batch.caller_waits,
                 .sources = batch.sources};
   std::vector<TransferPtr> after = batch.after;
@@ -133,7 +134,7 @@ bool StagedEngine::Launch(const JobPtr& job) {
 void StagedEngine::Move(const JobPtr& job, size_t index, Stage& stage) {
   try {
     if (job->failure() == nullptr) {
-      stage.Move(job->chunks[index], job->batch.direction, job->batch.device);
+      stage.Move(job->chunks[index], job->batch);
     }
   } catch (const std::exception& error) {
     job->Spoil(error);

@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "client/engines/transfer.h"
+#include "client/segments/transfer.h"
 
 namespace mtier::client {
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <unordered_set>
 
+#include "client/base/guard.h"
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/sizes.h"
@@ -89,7 +90,7 @@ std::string Flaw(const v1::Manifest& manifest, uint64_t bytes) {
 class Encoder {
  public:
   void Add(const mtier_tensor* given) {
-    if (given == nullptr || given->size < sizeof(mtier_tensor) || given->name == nullptr ||
+    if (given == nullptr || given->size < kFirstSize<mtier_tensor> || given->name == nullptr ||
         given->dtype == nullptr || (given->rank > 0 && given->shape == nullptr)) {
       Fail(Code::kInvalidArgument, "a tensor of the manifest lacks its size, name, dtype or shape");
     }
@@ -183,7 +184,7 @@ void SpellOutStrides(v1::Tensor& tensor) {
 }  // namespace
 
 std::string EncodeManifest(const mtier_manifest& manifest, uint64_t bytes) {
-  if (manifest.size < sizeof manifest ||
+  if (manifest.size < kFirstSize<mtier_manifest> ||
       (manifest.tensor_count > 0 && manifest.tensors == nullptr) ||
       (manifest.metadata_count > 0 && manifest.metadata == nullptr)) {
     Fail(Code::kInvalidArgument,

@@ -149,6 +149,14 @@ std::optional<int> FindDevice(std::string_view uuid) {
   return std::nullopt;
 }
 
+bool IsCapturing(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = Api().StreamIsCapturing(stream, &status);
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  Check(result, "use the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 DeviceScope::DeviceScope(int device) {
   CUcontext context = PrimaryContext(device);
   Check(driver.CtxPushCurrent(context), "select the GPU");

@@ -15,6 +15,7 @@ namespace mtier::cuda {
 #define MTIER_CUDA_FUNCTIONS(X)          \
   X(CtxPopCurrent, 4000)                 \
   X(CtxPushCurrent, 4000)                \
+  X(CtxSynchronize, 2000)                \
   X(DeviceCanAccessPeer, 4000)           \
   X(DeviceGetAttribute, 2000)            \
   X(DeviceGetCount, 2000)                \
@@ -32,6 +33,7 @@ namespace mtier::cuda {
   X(IpcCloseMemHandle, 4010)             \
   X(IpcGetMemHandle, 4010)               \
   X(IpcOpenMemHandle, 11000)             \
+  X(LaunchKernel, 4000)                  \
   X(MemAddressFree, 10020)               \
   X(MemAddressReserve, 10020)            \
   X(MemAlloc, 3020)                      \
@@ -39,6 +41,7 @@ namespace mtier::cuda {
   X(MemExportToShareableHandle, 10020)   \
   X(MemFree, 3020)                       \
   X(MemGetAllocationGranularity, 10020)  \
+  X(MemHostAlloc, 2020)                  \
   X(MemHostGetDevicePointer, 3020)       \
   X(MemHostRegister, 6050)               \
   X(MemHostUnregister, 4000)             \
@@ -49,8 +52,12 @@ namespace mtier::cuda {
   X(MemUnmap, 10020)                     \
   X(MemcpyAsync, 4000)                   \
   X(MemsetD8Async, 3020)                 \
+  X(ModuleGetFunction, 2000)             \
+  X(ModuleLoadData, 2000)                \
+  X(PointerGetAttribute, 4000)           \
   X(StreamCreate, 2000)                  \
   X(StreamDestroy, 4000)                 \
+  X(StreamGetId, 12000)                  \
   X(StreamIsCapturing, 10000)            \
   X(StreamSynchronize, 2000)             \
   X(StreamWaitEvent, 3020)               \
@@ -82,6 +89,9 @@ std::string DeviceUuid(int device);
 /// Empty where the driver does not know the attribute.
 std::optional<int> Attribute(int device, CUdevice_attribute attribute);
 std::optional<int> FindDevice(std::string_view uuid);
+
+/// In the stream's DeviceScope: whether work put on it would go into a CUDA graph, or spoil one.
+bool IsCapturing(CUstream stream);
 
 /// While it lives, the device's primary context (the one PyTorch uses) is current on this thread,
 /// and calls made here do not break a CUDA graph that is being captured.

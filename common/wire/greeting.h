@@ -2,6 +2,7 @@
 // libmtier each have their own build of the messages.
 #pragma once
 
+#include "common/random.h"
 #include "common/text.h"
 #include "common/wire/frames.h"
 #include "common/wire/proof.h"

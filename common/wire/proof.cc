@@ -2,12 +2,8 @@
 
 #include <sodium/crypto_auth_hmacsha256.h>
 #include <sodium/utils.h>
-#include <sys/random.h>
 
-#include <cerrno>
 #include <initializer_list>
-
-#include "common/failure.h"
 
 namespace mtier::wire {
 namespace {
@@ -28,16 +24,6 @@ std::string Hmac(std::string_view key, std::initializer_list<std::string_view> p
 }
 
 }  // namespace
-
-std::string RandomBytes(size_t count) {
-  std::string bytes(count, '\0');
-  for (size_t done = 0; done < count;) {
-    const ssize_t got = getrandom(bytes.data() + done, count - done, 0);
-    if (got < 0 && errno != EINTR) FailErrno(errno, "get random bytes");
-    if (got > 0) done += got;
-  }
-  return bytes;
-}
 
 std::string HolderKey(std::string_view token, std::string_view holder_id) {
   return Hmac(token, {"holder", holder_id});

@@ -9,8 +9,6 @@ namespace mtier::wire {
 
 inline constexpr size_t kNonceBytes = 32;
 
-std::string RandomBytes(size_t count);
-
 /// The key that a daemon gives to one of its clients, and that an agent can work out for itself.
 std::string HolderKey(std::string_view token, std::string_view holder_id);
 

@@ -47,8 +47,6 @@ class TcpWire final : public Wire {
  public:
   TcpWire(int socket, Patience patience);
 
-  void set_patience(Patience patience) { patience_ = patience; }
-
   void Send(std::initializer_list<std::span<const std::byte>> parts) override;
   void Receive(std::span<std::byte> part) override;
   bool Await(Deadline deadline) override;

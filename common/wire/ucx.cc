@@ -1,9 +1,9 @@
 #include "common/wire/ucx.h"
 
-#include <csignal>
 #include <filesystem>
 #include <vector>
 
+#include "common/threads.h"
 #include "common/wire/ucx_loader.h"
 
 namespace mtier::wire {
@@ -12,21 +12,6 @@ namespace {
 void Check(ucx::Error error) {
   if (error != nullptr) throw Broken(error);
 }
-
-// A thread that UCX starts meanwhile inherits the mask, and so leaves signals to the program's own.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t blocked;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_BLOCK, &blocked, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 class PluginWire final : public UcxWire {
  public:
@@ -83,7 +68,7 @@ std::unique_ptr<UcxWire> OpenUcxWire(int socket, Patience patience) {
   }
 }
 
-bool HasUcx() { return ucx::FindPlugin().has_value(); }
+bool HasUcx() { return ucx::FindPlugin().has_value() && ucx::UcxIsInstalled(); }
 
 bool HasRdma() {
   std::error_code error;

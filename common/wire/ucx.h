@@ -22,7 +22,7 @@ class UcxWire : public Wire {
 /// Throws Failure with kUnsupported, saying why, where UCX cannot be used.
 std::unique_ptr<UcxWire> OpenUcxWire(int socket, Patience patience);
 
-/// Whether the plug-in is installed. Does not load it.
+/// Whether the plug-in and UCX are installed. Loads neither.
 bool HasUcx();
 
 /// Whether this machine has an RDMA device. Without one, a plain socket is faster than UCX.

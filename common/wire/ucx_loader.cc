@@ -1,17 +1,16 @@
 #include "common/wire/ucx_loader.h"
 
 #include <dlfcn.h>
-#include <link.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
-#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <string_view>
 
 #include "common/failure.h"
+#include "common/places.h"
 #include "common/text.h"
 
 namespace mtier::wire::ucx {
@@ -66,27 +65,14 @@ const Plugin& Load(const fs::path& path) {
 
 }  // namespace
 
-std::optional<fs::path> FindPlugin() {
-  Dl_info symbol{};
-  link_map* self = nullptr;
-  if (dladdr1(kPluginFile, &symbol, reinterpret_cast<void**>(&self), RTLD_DL_LINKMAP) == 0) {
-    return std::nullopt;
-  }
-  fs::path binary = "/proc/self/exe";
-  std::error_code error;
-  // A library's name may be relative to a working directory that has since changed.
-  std::array<char, PATH_MAX> origin{};
-  if (self->l_name[0] == '\0') {
-    binary = fs::read_symlink(binary, error);
-  } else if (dlinfo(self, RTLD_DI_ORIGIN, origin.data()) == 0) {
-    binary = fs::weakly_canonical(origin.data() / fs::path(self->l_name).filename(), error);
-  }
-  if (error) return std::nullopt;
-  for (const char* directory : {".", MTIER_BIN_TO_LIB, "../lib"}) {
-    const fs::path path = (binary.parent_path() / directory / kPluginFile).lexically_normal();
-    if (fs::exists(path, error)) return path;
-  }
-  return std::nullopt;
+std::optional<fs::path> FindPlugin() { return FindOwnLibrary(kPluginFile); }
+
+bool UcxIsInstalled() {
+  // With RTLD_NOLOAD the loader searches as ever, and leaves an error only if it finds no file.
+  void* loaded = dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD);
+  if (loaded == nullptr) return dlerror() == nullptr;
+  dlclose(loaded);
+  return true;
 }
 
 const Plugin& LoadPlugin() {

@@ -21,9 +21,6 @@ struct Caller {
   std::string proof;
 };
 
-/// A socket's end wakes no condition variable, so a thread that waits on one looks this often.
-inline constexpr std::chrono::milliseconds kWaitSlice{50};
-
 /// Whether either side has ended the connection.
 inline bool HasEnded(int socket) { return AwaitFd(socket, POLLRDHUP, Clock::now()); }
 

@@ -152,6 +152,7 @@ void Holders::Stop() {
   stopping_ = true;
   expiry_changed_.notify_one();
   std::vector<std::string> ids;
+  ids.reserve(holders_.size());
   for (const auto& [id, holder] : holders_) ids.push_back(id);
   lock.unlock();
   for (const std::string& id : ids) Dismiss(id);

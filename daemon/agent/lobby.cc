@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "common/random.h"
 #include "common/wire/proof.h"
 #include "common/wire/tcp.h"
 
@@ -66,7 +67,7 @@ void Tell(const Fd& socket, const auto& message) {
 std::string Challenge(const Fd& socket) {
   v1::Challenge challenge;
   challenge.set_protocol_version(kAgentProtocolVersion);
-  challenge.set_nonce(wire::RandomBytes(wire::kNonceBytes));
+  challenge.set_nonce(RandomBytes(wire::kNonceBytes));
   Tell(socket, challenge);
   return challenge.nonce();
 }
@@ -143,7 +144,7 @@ void Lobby::Examine(Guest& guest) const {
   }
   const bool daemon = hello.role() == v1::ROLE_DAEMON;
   const bool lane = hello.role() == v1::ROLE_LANE;
-  if (!(daemon || lane || hello.role() == v1::ROLE_ANCHOR) ||
+  if ((!daemon && !lane && hello.role() != v1::ROLE_ANCHOR) ||
       hello.holder_id().size() != (daemon ? 0 : kHolderIdBytes) ||
       hello.nonce().size() != wire::kNonceBytes || (!lane && !hello.ucx_address().empty())) {
     Fail(Code::kInvalidArgument,

@@ -11,7 +11,7 @@
 
 #include "daemon/agent/caller.h"
 #include "daemon/agent/quiet_log.h"
-#include "daemon/service/event_loop.h"
+#include "daemon/loop/event_loop.h"
 
 namespace mtier::daemon::agent {
 

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "common/random.h"
 #include "common/threads.h"
 #include "common/wire/proof.h"
 #include "common/wire/ucx.h"
@@ -14,17 +15,11 @@ namespace {
 // More than the Unix sockets keep, so that mtierctl still gets in when the network does not.
 constexpr unsigned kHeadroom = 48;
 
-uint64_t RandomTag() {
-  uint64_t tag = 0;
-  std::memcpy(&tag, wire::RandomBytes(sizeof tag).data(), sizeof tag);
-  return tag;
-}
-
 std::unique_ptr<wire::Wire> WelcomeOverUcx(wire::Wire& tcp, const Caller& caller,
                                            v1::AgentReply reply, wire::Patience patience) {
   std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(caller.socket.get(), patience);
   reply.mutable_welcome()->set_ucx_address(ucx->address());
-  reply.mutable_welcome()->set_ucx_tag(RandomTag());
+  reply.mutable_welcome()->set_ucx_tag(RandomId());
   wire::Send(tcp, reply);
   ucx->Connect(caller.hello.ucx_address(), reply.welcome().ucx_tag());
   return ucx;

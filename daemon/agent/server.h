@@ -11,7 +11,7 @@
 #include "daemon/agent/lobby.h"
 #include "daemon/agent/port.h"
 #include "daemon/agent/roles.h"
-#include "daemon/service/listeners.h"
+#include "daemon/loop/listeners.h"
 
 namespace mtier::daemon::agent {
 

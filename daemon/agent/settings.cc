@@ -8,7 +8,7 @@
 #include "common/protocol.h"
 #include "common/sizes.h"
 #include "common/text.h"
-#include "daemon/agent/token.h"
+#include "daemon/config/token.h"
 
 namespace mtier::daemon::agent {
 namespace {

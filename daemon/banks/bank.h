@@ -36,6 +36,8 @@ struct ShareRecord {
   std::shared_ptr<const std::string> manifest;
   bool is_public = false;
   uint64_t serial = 0;  // greater for a later version
+  uint64_t version_id = 0;
+  uint64_t replaced_version_id = 0;
 };
 
 /// Fresh memory that nobody else has held. Destroying it frees the memory, which may be slow.
@@ -46,12 +48,18 @@ class Segment {
   /// `type` is one of the bank's. May be called again, from any thread.
   virtual Handle Export(v1::HandleType type) const = 0;
 
+  /// Where it cannot be exported as every type of its bank's.
+  virtual std::optional<v1::HandleType> sole_handle_type() const { return std::nullopt; }
+
   /// Makes the bytes final, and later exports read-only, where the memory allows that. May be slow.
   /// Throws Failure, and changes nothing, while a process could still write to it.
   virtual void Seal() {}
 
   /// Whether a process is known to still hold an exported handle or its mapping.
   virtual bool InUse() const = 0;
+
+  /// Nobody is to have it any more. May be slow, and is repeated until it is not InUse.
+  virtual void End() noexcept {}
 
   // The rest do nothing in a bank that keeps nothing across a restart. All may be slow, and throw
   // Failure. The caller lets only one thread at a time work on a share's name.
@@ -76,13 +84,10 @@ struct StoredShare {
   uint64_t size = 0;
 };
 
-/// Tells which share a damaged one was.
-std::string StoredLabel(uint32_t uid, std::string_view name);
-
 /// What is fixed when a bank opens.
 struct BankFacts {
   v1::BankKind kind = v1::BANK_KIND_UNSPECIFIED;
-  uint64_t capacity = 0;       // as configured; the ledger has the present one
+  uint64_t capacity = 0;       // when it opened; the ledger has the present one
   uint64_t most_capacity = 0;  // what the machine has
   uint64_t granularity = 0;
   std::vector<v1::HandleType> handle_types;  // best first
@@ -119,19 +124,20 @@ class Bank {
   /// `capacity` comes from Measure. May be slow.
   virtual void Resize(uint64_t /*capacity*/) {}
 
+  /// Takes up what a reload may change. The settings have been checked by opening another bank with
+  /// them, which had this capacity; 0 also retires it. May be slow.
+  virtual void Reconfigure(const Table& /*settings*/, uint64_t capacity) { Resize(capacity); }
+
+  /// A segment that an earlier run made is found to take so much of the bank, and then is gone.
+  virtual void Count(uint64_t /*size*/) {}
+  virtual void Uncount(uint64_t /*size*/) {}
+
   /// The machine is short: frees any memory that is held ahead of need. May be slow.
   virtual void Shed() {}
 
   /// Fills in `detail`, `fallbacks` and `reserve_bytes`, and may correct the rest.
   virtual void Describe(v1::Bank& bank) const = 0;
 };
-
-/// Checks the settings against the machine. Throws Failure with the file and line.
-std::unique_ptr<Bank> OpenBank(const BankConfig& config);
-
-/// Tries the disk bank that nobody asked for, if there is one, and takes it out if it cannot be
-/// used. Only with `start` does it touch the disk. Returns the fallback in words, or "".
-std::string DropUnusableDefault(std::vector<BankConfig>& banks, bool start);
 
 /// For each kind: the `size` setting in bytes, where `most` are there to be had, in `what`.
 uint64_t ReadCapacity(const Setting& size, uint64_t granularity, uint64_t most,

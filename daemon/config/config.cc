@@ -11,6 +11,7 @@
 
 #include "common/checksums.h"
 #include "common/failure.h"
+#include "common/places.h"
 #include "common/protocol.h"
 #include "common/text.h"
 #include "daemon/config/accounts.h"
@@ -21,15 +22,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMaxBanks = 256;
 // What is left of sockaddr_un after "/proc/self/fd/N/" and the side socket's suffix.
 constexpr size_t kMaxSocketNameBytes = 80;
-
-std::string DefaultSocket() {
-  if (std::string named = Environment("MTIER_SOCKET"); !named.empty()) return named;
-  const std::string runtime = Environment("XDG_RUNTIME_DIR");
-  return geteuid() == 0 || runtime.empty() ? kSystemSocket : runtime + kUserSocketSuffix;
-}
 
 std::string ReadSocket(const Setting& setting) {
   const std::string& path = setting.value;
@@ -165,11 +159,7 @@ fs::path Resolve(const std::string& path) {
 fs::path CacheDirectory() {
   const std::string of_unit = Environment("CACHE_DIRECTORY");
   if (of_unit.starts_with('/')) return of_unit.substr(0, of_unit.find(':'));
-  if (const fs::path cache = Environment("XDG_CACHE_HOME"); cache.is_absolute()) {
-    return cache / "mtier";
-  }
-  const fs::path home = Environment("HOME");
-  return home.is_absolute() ? home / ".cache/mtier" : "";
+  return UserCacheDirectory();
 }
 
 std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) {
@@ -177,7 +167,7 @@ std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) 
   if (!directory.empty() && !temporary) {
     // One user's daemons each have their own, and find it again after a restart.
     const std::string resolved = Resolve(socket);
-    directory /= fmt::format("{:016x}", Hash(std::as_bytes(std::span(resolved))));
+    directory /= fmt::format("{:016x}", Hash(resolved));
   }
   const std::string origin = "the default banks";
   BankConfig disk{.name = "disk",
@@ -192,6 +182,12 @@ std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) 
 
 }  // namespace
 
+std::string DefaultSocket() {
+  if (std::string named = Environment("MTIER_SOCKET"); !named.empty()) return named;
+  const std::string runtime = Environment("XDG_RUNTIME_DIR");
+  return geteuid() == 0 || runtime.empty() ? kSystemSocket : runtime + kUserSocketSuffix;
+}
+
 Config LoadConfig(const Flags& flags) {
   ConfigFile file;
   if (!flags.config.empty()) {
@@ -199,7 +195,7 @@ Config LoadConfig(const Flags& flags) {
   } else if (access(kDefaultConfigPath, F_OK) == 0 || errno != ENOENT) {
     file = ReadConfigFile(kDefaultConfigPath);
   }
-  file.top.AllowOnly({"socket", "socket_mode", "admin_group", "bank", "agent"}, "the top level");
+  file.top.AllowOnly(kTopKeys, "the top level");
 
   Config config;
   config.socket = ReadSocket(flags.socket.empty() ? file.top.Get("socket", DefaultSocket())
@@ -223,6 +219,9 @@ Config LoadConfig(const Flags& flags) {
         {"listen", "token_file", "staging", "queue_depth", "workers", "chunk", "grace"},
         "the agent");
   }
+  config.metrics = file.metrics;
+  if (flags.metrics) config.metrics.emplace("--metrics").Add("listen", *flags.metrics, "--metrics");
+  if (config.metrics) config.metrics->AllowOnly({"listen"}, "the metrics");
   return config;
 }
 

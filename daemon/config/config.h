@@ -12,6 +12,7 @@
 namespace mtier::daemon {
 
 inline constexpr char kDefaultConfigPath[] = "/etc/mtier/mtierd.toml";
+inline constexpr size_t kMaxBanks = 256;
 
 enum class BankKind { kGpu, kHost, kDisk, kDpu };
 
@@ -21,6 +22,8 @@ enum class BankRole {
   kDefault,
   /// The same for a daemon that will not be started again. It names no file, so it leaves nothing.
   kTemporary,
+  /// No configuration has it: it stands for one that held shares before a restart.
+  kAbsent,
 };
 
 struct Group {
@@ -43,6 +46,7 @@ struct Config {
   std::optional<Group> admin_group;
   std::vector<BankConfig> banks;  // never empty
   std::optional<Table> agent;     // holds only its keys; the agent checks their values
+  std::optional<Table> metrics;   // likewise
 };
 
 /// What the command line said. Each replaces the file's setting; banks replace all of its banks,
@@ -54,8 +58,12 @@ struct Flags {
   std::string admin_group;
   std::vector<std::string> banks;
   std::optional<std::string> agent;
+  std::optional<std::string> metrics;
   bool temporary = false;
 };
+
+/// Where to listen if neither a flag nor the file says.
+std::string DefaultSocket();
 
 /// Throws Failure, naming the file and line or the flag.
 Config LoadConfig(const Flags& flags);

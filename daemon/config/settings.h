@@ -39,6 +39,7 @@ class Table {
   /// Refuses any other key, suggesting the nearest. `what` names the table.
   void AllowOnly(const std::vector<std::string_view>& keys, std::string_view what) const;
 
+  const std::vector<Setting>& settings() const { return settings_; }
   std::optional<Setting> Find(std::string_view key) const;
   /// The setting, or `fallback` as if it stood at the top of the table.
   Setting Get(std::string_view key, std::string_view fallback) const;

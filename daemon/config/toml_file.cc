@@ -110,7 +110,7 @@ std::string Scalar(std::string_view key, const toml::node& node, const std::stri
   }
   Fail(Code::kInvalidArgument,
        "{}: {} is a list, table or date. Values are text or numbers, and the only tables are "
-       "[[bank]] and [agent]",
+       "[[bank]], [agent] and [metrics]",
        Origin(name, node), Quote(key));
 }
 
@@ -143,12 +143,20 @@ ConfigFile ReadConfigFile(const std::string& path) {
   ConfigFile file{.top = Table(name)};
   std::vector<const toml::node*> banks;
   for (const auto& [key, node] : document) {
-    if (CanonicalKey(key.str()) == "agent") {
-      if (file.agent) {
-        Fail(Code::kInvalidArgument, "{}: [agent] is given twice. Keep one", Origin(name, node));
+    const std::string word = CanonicalKey(key.str());
+    if (word == "agent" || word == "metrics") {
+      std::optional<Table>& table = word == "agent" ? file.agent : file.metrics;
+      if (table) {
+        Fail(Code::kInvalidArgument, "{}: [{}] is given twice. Keep one", Origin(name, node), word);
       }
-      file.agent = ReadTable(node, name, "the agent is one table. Write [agent]");
-    } else if (CanonicalKey(key.str()) != "bank") {
+      table = ReadTable(node, name, fmt::format("{0} is one table. Write [{0}]", word));
+    } else if (word != "bank") {
+      // [[banks]] is better told that it is a misspelling, than that it is not a value.
+      if (node.is_table() || node.is_array_of_tables()) {
+        Table misspelt;
+        misspelt.Add(key.str(), "", Origin(name, node));
+        misspelt.AllowOnly(kTopKeys, "the top level");
+      }
       file.top.Add(key.str(), Value(key.str(), node, name), Origin(name, node));
     } else if (const toml::array* list = node.as_array()) {
       for (const toml::node& bank : *list) banks.push_back(&bank);

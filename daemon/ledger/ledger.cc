@@ -57,6 +57,12 @@ Ledger::Usage Ledger::UsageOf(Tenant tenant, BankId bank) const {
   return usage;
 }
 
+std::map<UserId, uint64_t> Ledger::BytesByUser(BankId bank) const {
+  std::map<UserId, uint64_t> bytes;
+  for (const auto& [user, held] : users_.at(bank)) bytes[user] = held.all;
+  return bytes;
+}
+
 uint64_t Ledger::SizeGrant(Tenant tenant, BankId bank, uint64_t least, uint64_t preferred) const {
   const Account& account = accounts_.at(bank);
   const uint64_t unit = account.granularity;
@@ -93,6 +99,7 @@ SegmentId Ledger::Lease(Tenant tenant, LeaseId lease, BankId bank, uint64_t size
   holders_.at(bank)[tenant.client] += size;
   users_[bank][tenant.user].all += size;
   Account& account = accounts_.at(bank);
+  ++account.leases;
   account.leased += size;
   account.peak = std::max(account.peak, account.leased);
   return segment;
@@ -120,6 +127,7 @@ size_t Ledger::LeaseCount(ClientId client) const {
 
 Ledger::Entry& Ledger::TakeFromClient(ClientId client, LeaseId lease) {
   Entry& entry = entries_.at(leases_.at(client).at(lease));
+  --accounts_[entry.bank].leases;
   leases_[client].erase(lease);
   if (leases_[client].empty()) leases_.erase(client);
   if ((holders_[entry.bank][client] -= entry.size) == 0) holders_[entry.bank].erase(client);
@@ -138,6 +146,7 @@ SegmentId Ledger::Share(ClientId client, LeaseId lease) {
 void Ledger::Unshare(SegmentId segment, ClientId client, LeaseId lease) {
   Entry& entry = entries_.at(segment);
   entry.state = State::kLeased;
+  ++accounts_[entry.bank].leases;
   accounts_[entry.bank].shared -= entry.size;
   users_[entry.bank][entry.user].shared -= entry.size;
   leases_[client][lease] = segment;
@@ -203,12 +212,13 @@ bool Ledger::Consistent() const {
   for (const auto& [client, held] : leases_) {
     for (const auto& [lease, segment] : held) {
       holders[entry(segment).bank][client] += entry(segment).size;
+      ++counted[entry(segment).bank].leases;
       --leased_entries;
     }
   }
   const auto agree = [](const Account& a, const Account& b) {
     return a.leased == b.leased && a.ending == b.ending && a.lingering == b.lingering &&
-           a.shared == b.shared && a.leased <= a.peak;
+           a.shared == b.shared && a.leases == b.leases && a.leased <= a.peak;
   };
   return leased_entries == 0 && holders == holders_ && users == users_ &&
          std::equal(accounts_.begin(), accounts_.end(), counted.begin(), agree);

@@ -57,6 +57,7 @@ class Ledger {
     uint64_t ending = 0;     // ended, and expected to be free soon
     uint64_t lingering = 0;  // ended, but some process still maps it
     uint64_t peak = 0;
+    uint64_t leases = 0;  // how many
 
     uint64_t available() const { return leased < capacity ? capacity - leased : 0; }
     /// The most that one client could ever lease.
@@ -82,7 +83,11 @@ class Ledger {
   uint64_t SizeGrant(Tenant tenant, BankId bank, uint64_t least, uint64_t preferred) const;
   Usage UsageOf(Tenant tenant, BankId bank) const;
 
-  /// `size` comes from SizeGrant, and the client has no lease of this id.
+  /// What counts against each user's quota; no entry is 0.
+  std::map<UserId, uint64_t> BytesByUser(BankId bank) const;
+
+  /// `size` comes from SizeGrant, or from the client after a restart. The client has no lease of
+  /// this id.
   SegmentId Lease(Tenant tenant, LeaseId lease, BankId bank, uint64_t size);
   std::optional<SegmentId> Find(ClientId client, LeaseId lease) const;
   std::vector<LeaseId> LeasesOf(ClientId client) const;

@@ -1,5 +1,7 @@
 #include "daemon/ledger/shares.h"
 
+#include <utility>
+
 #include "common/failure.h"
 #include "common/text.h"
 
@@ -53,6 +55,7 @@ Shares::Ended Shares::Commit(const ShareKey& key, SegmentId segment, ClientId cl
   made.terms = std::move(claims_.extract(key).mapped());
   made.origin = {client, lease};
   names_[key] = segment;
+  ids_.emplace(made.terms.id, segment);
   if (made.terms.transient) {
     made.publisher = client;
     publishers_.emplace(client, segment);
@@ -62,10 +65,46 @@ Shares::Ended Shares::Commit(const ShareKey& key, SegmentId segment, ClientId cl
 
 SegmentId Shares::Restore(const Terms& terms, BankId bank, uint64_t size) {
   const SegmentId segment = ledger_.Restore(terms.key.user, bank, size);
-  versions_[segment].terms = terms;
+  versions_[segment] = {.terms = terms, .awaits_publisher = terms.transient};
   names_[terms.key] = segment;
+  ids_.emplace(terms.id, segment);
   manifest_bytes_ += terms.manifest->size();
   return segment;
+}
+
+SegmentId Shares::RestoreNameless(VersionId id, UserId reader, BankId bank, uint64_t size) {
+  const SegmentId segment = ledger_.Restore(reader, bank, size);
+  // There is nothing to attach, so any reader may be counted with the first.
+  versions_[segment].terms = {.key = {reader, ""},
+                              .manifest = std::make_shared<std::string>(),
+                              .is_public = true,
+                              .id = id};
+  ids_.emplace(id, segment);
+  return segment;
+}
+
+void Shares::Readopt(ClientId client, VersionId id) {
+  const std::optional<SegmentId> segment = Find(id);
+  if (!segment) return;
+  Version& kept = versions_.at(*segment);
+  if (!kept.terms.transient || kept.publisher || Find(kept.terms.key) != segment) return;
+  kept.awaits_publisher = false;
+  kept.publisher = client;
+  publishers_.emplace(client, *segment);
+}
+
+Shares::Ended Shares::StopAwaiting() {
+  Ended ended;
+  for (auto next = versions_.begin(); next != versions_.end();) {
+    auto& [segment, held] = *next++;
+    if (std::exchange(held.awaits_publisher, false)) EndIfUnkept(segment, ended);
+  }
+  return ended;
+}
+
+std::optional<SegmentId> Shares::Find(VersionId id) const {
+  const auto found = ids_.find(id);
+  return found == ids_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<SegmentId> Shares::Find(const ShareKey& key) const {
@@ -127,7 +166,7 @@ Shares::Ended Shares::Disconnect(ClientId client) {
 
 bool Shares::Kept(SegmentId segment) const {
   const Version& held = version(segment);
-  if (!held.readers.empty() || held.publisher) return true;
+  if (!held.readers.empty() || held.publisher || held.awaits_publisher) return true;
   return !held.terms.transient && Find(held.terms.key) == segment;
 }
 
@@ -135,12 +174,14 @@ void Shares::DropPublisher(SegmentId segment) {
   std::optional<ClientId>& publisher = versions_.at(segment).publisher;
   if (publisher) publishers_.erase({*publisher, segment});
   publisher.reset();
+  versions_.at(segment).awaits_publisher = false;
 }
 
 void Shares::EndIfUnkept(SegmentId segment, Ended& ended) {
   if (Kept(segment)) return;
   const Terms& terms = version(segment).terms;
   if (Find(terms.key) == segment) names_.erase(terms.key);
+  if (Find(terms.id) == segment) ids_.erase(terms.id);
   manifest_bytes_ -= terms.manifest->size();
   versions_.erase(segment);
   ledger_.EndShare(segment);

@@ -35,17 +35,22 @@ class Shares {
     uint64_t manifest_bytes = kGiB;
   };
 
+  /// A version's owner, and the number that tells it from the owner's others across restarts.
+  using VersionId = std::pair<UserId, uint64_t>;
+
   struct Terms {
     ShareKey key;
     std::shared_ptr<const std::string> manifest;
     bool is_public = false;
     bool transient = false;
+    VersionId id;
   };
 
   struct Version {
     Terms terms;
     std::pair<ClientId, LeaseId> origin;  // the lease that it was
     std::optional<ClientId> publisher;    // while it keeps a transient share
+    bool awaits_publisher = false;        // since a restart, and that keeps it too
     std::map<ClientId, size_t> readers;   // the holds of each
   };
 
@@ -66,8 +71,16 @@ class Shares {
   Ended Commit(const ShareKey& key, SegmentId segment, ClientId client, LeaseId lease);
   /// Adds a share that an earlier daemon left, over any limit. Its name is free.
   SegmentId Restore(const Terms& terms, BankId bank, uint64_t size);
+  /// Adds a version of which only its readers still know, counted against `reader`. Hold must
+  /// follow.
+  SegmentId RestoreNameless(VersionId id, UserId reader, BankId bank, uint64_t size);
+  /// The client says that it published this transient share before a restart.
+  void Readopt(ClientId client, VersionId id);
+  /// No more publishers are expected to say so.
+  Ended StopAwaiting();
 
   std::optional<SegmentId> Find(const ShareKey& key) const;
+  std::optional<SegmentId> Find(VersionId id) const;
   /// The name exists.
   Ended Unpublish(const ShareKey& key);
 
@@ -93,6 +106,7 @@ class Shares {
   Limits limits_;
   std::map<SegmentId, Version> versions_;
   std::map<ShareKey, SegmentId> names_;
+  std::map<VersionId, SegmentId> ids_;
   std::map<ShareKey, Terms> claims_;
   std::map<ClientId, std::map<LeaseId, SegmentId>> holds_;
   std::set<std::pair<ClientId, SegmentId>> publishers_;

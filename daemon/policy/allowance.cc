@@ -4,12 +4,7 @@
 #include "common/sizes.h"
 
 namespace mtier::daemon {
-namespace {
-
-// A caller hanging up wakes nobody, so a waiter looks this often.
-constexpr std::chrono::milliseconds kWaitSlice{50};
-
-}  // namespace
+namespace {}  // namespace
 
 Allowance::Portion::Portion(Allowance& allowance, ClientId client, uint64_t bytes,
                             Deadline deadline, const std::function<bool()>& cancelled)

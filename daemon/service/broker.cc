@@ -15,11 +15,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kMaxLeasesOfClient = 8192;
-constexpr auto kReportWait = 500ms;
 // Longer than the roster's patience, so that one stopped client does not use it all.
 constexpr auto kTrimWait = 5s;
-// Patience running out and a caller hanging up wake nobody, so a waiter looks this often.
-constexpr auto kWaitSlice = 50ms;
 
 }  // namespace
 
@@ -40,9 +37,9 @@ Broker::Turn::~Turn() {
   broker_.changed_.notify_all();
 }
 
-Broker::Broker(const Catalog& catalog, Access access)
+Broker::Broker(Catalog& catalog, DescriptorStore& store)
     : catalog_(catalog),
-      access_(std::move(access)),
+      store_(store),
       reaper_(
           [this](SegmentId segment) {
             const Lock lock(mutex_);
@@ -53,10 +50,7 @@ Broker::Broker(const Catalog& catalog, Access access)
             ledger_.Free(segment);
             changed_.notify_all();
           }) {
-  for (BankId id = 0; id < catalog.size(); ++id) {
-    const BankFacts& facts = catalog.bank(id).facts();
-    ledger_.AddBank(catalog.LimitsAt(id, facts.capacity), facts.granularity);
-  }
+  FollowCatalog();
 }
 
 Broker::Admission Broker::Connect(Identity identity, std::shared_ptr<const Fd> socket) {
@@ -75,12 +69,6 @@ void Broker::Disconnect(ClientId client) {
   changed_.notify_all();
   lock.unlock();
   spdlog::debug("{} has gone, ending {} leases", label, leases.size());
-}
-
-void Broker::Report(ClientId client, const v1::Report& report) {
-  const Lock lock(mutex_);
-  roster_.Record(client, report, catalog_.size());
-  changed_.notify_all();
 }
 
 ClientId Broker::Authenticate(const std::string& token) const {
@@ -108,7 +96,8 @@ void Broker::RequireLeaseRoom(ClientId client) const {
 
 std::vector<BankId> Broker::Chain(BankId first, const Credentials& who) const {
   std::vector<BankId> chain = catalog_.Chain(first);
-  std::erase_if(chain, [&](BankId bank) { return bank != first && !access_.Admits(who, bank); });
+  std::erase_if(chain,
+                [&](BankId bank) { return bank != first && !catalog_.access().Admits(who, bank); });
   return chain;
 }
 
@@ -123,6 +112,7 @@ std::vector<ClientId> Broker::Holders(const std::vector<BankId>& banks) const {
 void Broker::Reclaim(Lock& lock, const Patience& patience, const std::vector<ClientId>& clients,
                      const std::vector<BankId>& banks, const std::function<bool()>& enough) {
   const Roster::Question question = roster_.Ask(clients, banks);
+  for (const BankId bank : banks) tallies_[bank].reclaims += question.clients.empty() ? 0 : 1;
   const auto ending = [this](BankId bank) { return ledger_.account(bank).ending > 0; };
   while (!enough() &&
          (roster_.Awaits(question) || std::any_of(banks.begin(), banks.end(), ending)) &&
@@ -161,7 +151,7 @@ void Broker::Reap(const std::vector<SegmentId>& ended) {
 }
 
 uint64_t Broker::Trim(ClientId client, const std::string& bank, const Cancelled& cancelled) {
-  access_.RequireAdministrator(CredentialsOf(client), "trim other clients' caches");
+  catalog_.access().RequireAdministrator(CredentialsOf(client), "trim other clients' caches");
   std::vector<BankId> banks(catalog_.size());
   std::iota(banks.begin(), banks.end(), 0);
   if (!bank.empty()) banks = {catalog_.Find(bank)};
@@ -179,14 +169,17 @@ uint64_t Broker::Trim(ClientId client, const std::string& bank, const Cancelled&
 v1::Bank Broker::Resize(ClientId client, const v1::ResizeRequest& request,
                         const Cancelled& cancelled) {
   const Credentials who = CredentialsOf(client);
-  access_.RequireAdministrator(who, "resize a bank");
+  catalog_.access().RequireAdministrator(who, "resize a bank");
   const BankId bank = catalog_.Find(request.bank());
   const std::string name = Quote(catalog_.name(bank));
+  Lock resizing(resizing_);
+  if (catalog_.retired(bank)) {
+    Fail(Code::kInvalidArgument, "bank {} has left the configuration. Add it there, and reload",
+         name);
+  }
   const uint64_t capacity =
       catalog_.bank(bank).Measure({"size", request.size(), "cannot resize bank " + name});
   const Ledger::Limits limits = catalog_.LimitsAt(bank, capacity);
-
-  Lock resizing(resizing_);
   catalog_.bank(bank).Resize(capacity);
   spdlog::info("uid {} resized bank {} to {}", who.uid, name, FormatSize(capacity));
   Lock lock(mutex_);
@@ -209,7 +202,7 @@ v1::FindBankResponse Broker::FindBank(const std::string& token,
   const auto node = request.has_numa_node() ? std::optional(request.numa_node()) : std::nullopt;
   const std::optional<BankId> first =
       request.bank().empty()
-          ? catalog_.Choose(node, [&](BankId bank) { return access_.Admits(who, bank); })
+          ? catalog_.Choose(node, [&](BankId bank) { return catalog_.access().Admits(who, bank); })
           : catalog_.Find(request.bank());
   if (!first) {
     Fail(Code::kPermission,
@@ -220,51 +213,6 @@ v1::FindBankResponse Broker::FindBank(const std::string& token,
   v1::FindBankResponse response;
   for (const BankId bank : Chain(*first, who)) *response.add_banks() = Describe(bank);
   return response;
-}
-
-v1::Bank Broker::Describe(BankId bank) const {
-  Lock lock(mutex_);
-  const Ledger::Account account = ledger_.account(bank);
-  lock.unlock();
-  return catalog_.Describe(bank, account);
-}
-
-v1::ListClientsResponse Broker::ListClients() {
-  Lock lock(mutex_);
-  std::vector<ClientId> holders;
-  for (const auto& [client, member] : roster_.members()) {
-    if (ledger_.LeaseCount(client) > 0) holders.push_back(client);
-  }
-  const Roster::Question question = roster_.Ask(holders, {});
-  changed_.wait_for(lock, kReportWait, [&] { return !roster_.Awaits(question); });
-
-  v1::ListClientsResponse response;
-  for (const auto& [id, member] : roster_.members()) {
-    if (member.identity.observer) continue;
-    v1::Client& client = *response.add_clients();
-    client.set_pid(member.identity.pid);
-    client.set_uid(member.identity.credentials.uid);
-    client.set_job(member.identity.job);
-    client.set_command(member.identity.command);
-    for (BankId bank = 0; bank < catalog_.size(); ++bank) {
-      const auto leased = ledger_.holders(bank).find(id);
-      if (leased == ledger_.holders(bank).end()) continue;
-      const auto active = member.active_bytes.find(bank);
-      v1::Holding& holding = *client.add_holdings();
-      holding.set_bank_id(bank);
-      holding.set_leased_bytes(leased->second);
-      if (active != member.active_bytes.end()) {
-        holding.set_active_bytes(std::min(active->second, leased->second));
-      }
-    }
-  }
-  return response;
-}
-
-size_t Broker::ClientCount() const {
-  const Lock lock(mutex_);
-  return std::count_if(roster_.members().begin(), roster_.members().end(),
-                       [](const auto& entry) { return !entry.second.identity.observer; });
 }
 
 }  // namespace mtier::daemon

@@ -1,7 +1,6 @@
 // Grants and ends leases and shares: the ledger, the shares, the roster and the banks behind one
 // lock. Making, sealing and freeing segments is slow, as is looking up users, and happens outside
-// it. The leases are in broker_leases.cc, the shares in broker_shares.cc, and their files in
-// broker_storage.cc.
+// it. Each broker_*.cc has one part of its work.
 #pragma once
 
 #include <condition_variable>
@@ -21,6 +20,7 @@
 #include "daemon/service/catalog.h"
 #include "daemon/service/reaper.h"
 #include "daemon/service/roster.h"
+#include "daemon/systemd/descriptor_store.h"
 #include "mtier/v1/service.pb.h"
 
 namespace mtier::daemon {
@@ -33,9 +33,22 @@ class Broker {
 
   static constexpr size_t kMaxLeasesInProgress = 1024;
 
-  Broker(const Catalog& catalog, Access access);
-  /// Takes up the shares that the banks have stored: once they have started, before any client.
+  /// For a transient share's publisher to come back after a restart.
+  static constexpr std::chrono::seconds kPublisherWait{60};
+
+  Broker(Catalog& catalog, DescriptorStore& store);
+  /// Takes up the shares that the banks and systemd have stored: once the banks have started, and
+  /// before any client.
   void Recover();
+  /// Clients may hold segments of an earlier run, so no lease is granted for a moment.
+  void ExpectDeclarations();
+  void Declare(ClientId client, const v1::DeclareRequest& request);
+  void StopAwaitingPublishers();
+  /// Whether the next run should expect declarations.
+  bool HasHolders() const;
+
+  /// Throws, and changes nothing, if any of it cannot be applied.
+  void Reload(const Config& config);
 
   struct Admission {
     ClientId client = 0;
@@ -81,6 +94,18 @@ class Broker {
   v1::ListClientsResponse ListClients();
   size_t ClientCount() const;
 
+  /// Of one bank, since the daemon started. The last two are as of now.
+  struct Tally {
+    uint64_t grants = 0;
+    uint64_t refusals = 0;   // of requests that named it
+    uint64_t overflows = 0;  // likewise
+    uint64_t reclaims = 0;
+    Traffic moved;
+    uint64_t leases = 0;
+    std::map<UserId, uint64_t> user_bytes;
+  };
+  Tally TallyOf(BankId bank) const;
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 
@@ -105,10 +130,12 @@ class Broker {
     std::pair<ClientId, LeaseId> key_;
   };
 
-  struct Damaged {
+  struct Stored {
     BankId bank = 0;
-    StoredShare file;
+    StoredShare share;
+    bool transient = false;
   };
+  using Recovered = std::vector<Stored>;
 
   struct Call;
   /// What a name means now, and the damaged files that it meant. The last owner of one may have to
@@ -117,8 +144,11 @@ class Broker {
 
   // For caches to be given up and ended segments to be freed, over all the banks tried.
   static constexpr std::chrono::seconds kLeaseWait{20};
+  // Running clients look for a new daemon every 100 ms.
+  static constexpr std::chrono::milliseconds kDeclarationWait{250};
 
-  /// Takes the lock itself.
+  /// These two take the lock themselves.
+  void RequireFreeNames(const Recovered& found, const Catalog::Revision& next) const;
   Credentials CredentialsOf(ClientId client) const;
   /// Needs no lock. `first`, then the banks that it overflows to and `who` may use.
   std::vector<BankId> Chain(BankId first, const Credentials& who) const;
@@ -146,7 +176,7 @@ class Broker {
   v1::Share DescribeShare(SegmentId segment) const;
 
   /// A file of this share that cannot be used, or null.
-  const Damaged* FindDamaged(const ShareKey& key) const;
+  const Stored* FindDamaged(const ShareKey& key) const;
   Versions VersionsOf(const ShareKey& key) const;
   /// Turns a sealed lease into a shared segment, stored if it is to be. On failure it stays a
   /// lease.
@@ -154,8 +184,18 @@ class Broker {
   /// The versions are pinned. Returns what went wrong, or "".
   std::string Unstore(Lock& lock, const ShareKey& key, const Versions& versions);
 
-  const Catalog& catalog_;
-  const Access access_;
+  BankId BankFor(const DescriptorStore::Label& label);
+  /// Of two shares with one name, it removes the older only if the later replaced it.
+  void Restore(Recovered& found);
+  void FollowAgent(BankId bank);
+  /// Takes `segment` if it is counted.
+  void Count(Tenant tenant, const v1::Declaration& declared, BankId bank,
+             std::shared_ptr<Segment>& segment);
+  void Adopt(Catalog::Revision next);
+  void FollowCatalog();
+
+  Catalog& catalog_;
+  DescriptorStore& store_;
   /// Keeps a bank and its account at the same size. Taken before `mutex_`.
   std::mutex resizing_;
   mutable std::mutex mutex_;
@@ -170,8 +210,10 @@ class Broker {
   /// The leases that are being stored, and that their clients have not released meanwhile.
   std::set<std::pair<ClientId, LeaseId>> storing_;
   /// By label. They count against nothing.
-  std::multimap<std::string, Damaged> damaged_;
+  std::multimap<std::string, Stored> damaged_;
   uint64_t last_serial_ = 0;
+  std::vector<Tally> tallies_;
+  Deadline declared_by_;
   Reaper reaper_;
 };
 

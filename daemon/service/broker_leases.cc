@@ -12,18 +12,15 @@
 #include "daemon/service/delivery.h"
 
 namespace mtier::daemon {
-namespace {
 
 // Only an agent knows how large its bank is, and what the shares there take. This node's leases
 // have the rest.
-void FollowAgent(const Catalog& catalog, Ledger& ledger, BankId bank) {
-  const DpuBank::Extent extent = catalog.far(bank)->extent();
-  Ledger::Limits limits = catalog.LimitsAt(bank, extent.capacity);
+void Broker::FollowAgent(BankId bank) {
+  const DpuBank::Extent extent = catalog_.dpu(bank)->extent();
+  Ledger::Limits limits = catalog_.LimitsAt(bank, extent.capacity);
   limits.capacity -= std::min(limits.capacity, extent.shared);
-  ledger.SetLimits(bank, limits);
+  ledger_.SetLimits(bank, limits);
 }
-
-}  // namespace
 
 struct Broker::Call {
   uint64_t LeastIn(const Bank& bank) const {
@@ -38,7 +35,7 @@ struct Broker::Call {
       return "memory with an address was asked for, and only gpu and host banks have that";
     }
     const std::string mismatch = delivery.Mismatch(bank);
-    const DpuBank* far = catalog.far(id);
+    const DpuBank* far = catalog.dpu(id);
     return mismatch.empty() && far != nullptr ? far->Mismatch(far->Reach(ForAgent())) : mismatch;
   }
 
@@ -79,7 +76,7 @@ v1::LeaseResponse Broker::Lease(ClientId client, const v1::LeaseRequest& request
   const std::shared_ptr<const Fd> socket = roster_.Get(client).socket;
   lock.unlock();
   try {
-    return delivery.Send(catalog_.bank(entry.bank), entry, *segment, *socket);
+    return delivery.Send(catalog_, entry, *segment, *socket);
   } catch (...) {
     // The client may be using a segment that it was given before.
     if (!earlier) Release(client, request.lease_id());
@@ -106,10 +103,11 @@ Lessee Broker::LesseeOf(ClientId client) const {
 }
 
 SegmentId Broker::Grant(Lock& lock, const Call& call) {
+  while (Clock::now() < declared_by_) changed_.wait_until(lock, declared_by_);
   const v1::LeaseRequest& request = call.request;
   const BankId first = catalog_.Find(std::to_string(request.bank_id()));
   const Credentials& who = roster_.Get(call.tenant.client).identity.credentials;
-  access_.RequireAdmission(who, first);
+  catalog_.access().RequireAdmission(who, first);
   std::vector<BankId> chain = Chain(first, who);
   if (request.has_overflow_limit() && request.overflow_limit() < chain.size()) {
     chain.resize(request.overflow_limit() + 1);
@@ -117,6 +115,10 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
   Refusal refusal(request.least_bytes());
   Code code = Code::kOutOfMemory;
   for (const BankId bank : chain) {
+    if (catalog_.retired(bank)) {
+      refusal.Add(catalog_.name(bank), "it has left the configuration. Choose another bank");
+      continue;
+    }
     try {
       lock.unlock();
       const std::string mismatch = call.Mismatch(catalog_, bank);
@@ -129,8 +131,12 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
         refusal.Add(catalog_.name(bank), mismatch);
         continue;
       }
-      if (catalog_.far(bank) != nullptr) FollowAgent(catalog_, ledger_, bank);
-      if (const std::optional<SegmentId> id = GrantFrom(lock, call, bank)) return *id;
+      if (catalog_.dpu(bank) != nullptr) FollowAgent(bank);
+      if (const std::optional<SegmentId> id = GrantFrom(lock, call, bank)) {
+        ++tallies_[bank].grants;
+        if (bank != first) ++tallies_[first].overflows;
+        return *id;
+      }
       refusal.Add(DescribeShortage(lock, call, bank));
     } catch (const Offline& offline) {
       if (!lock) lock.lock();
@@ -142,6 +148,7 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
       refusal.Add(catalog_.name(bank), failure.what());
     }
   }
+  if (code != Code::kNotYet) ++tallies_[first].refusals;
   throw Failure(code, refusal.Text());
 }
 
@@ -190,7 +197,7 @@ SegmentId Broker::Make(Lock& lock, const Call& call, BankId bank, uint64_t size)
   std::shared_ptr<Segment> segment;
   uint64_t made = size;
   try {
-    if (const DpuBank* far = catalog_.far(bank)) {
+    if (const DpuBank* far = catalog_.dpu(bank)) {
       // Other nodes draw on the bank too, so its agent may give less.
       const uint64_t least = call.LeastIn(*far);
       const bool stretched = size > RoundUp(least, kPageBytes);
@@ -231,7 +238,7 @@ Refusal::Shortage Broker::DescribeShortage(Lock& lock, const Call& call, BankId 
                              .account = ledger_.account(bank),
                              .usage = ledger_.UsageOf(call.tenant, bank),
                              .client = Label(roster_.Get(call.tenant.client).identity)};
-  if (const DpuBank* far = catalog_.far(bank)) {
+  if (const DpuBank* far = catalog_.dpu(bank)) {
     const DpuBank::Extent extent = far->extent();
     shortage.most_capacity = extent.far_capacity;
     shortage.account.capacity = extent.capacity;

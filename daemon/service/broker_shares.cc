@@ -2,6 +2,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/failure.h"
+#include "common/random.h"
 #include "common/text.h"
 #include "daemon/service/broker.h"
 #include "daemon/service/delivery.h"
@@ -12,10 +13,13 @@ namespace mtier::daemon {
 v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
                           const Cancelled& cancelled) {
   CheckPublication(request.name(), request.manifest().size());
-  const Shares::Terms terms{.key = {CredentialsOf(client).uid, request.name()},
+  const UserId user = CredentialsOf(client).uid;
+  const uint64_t version_id = request.version_id() != 0 ? request.version_id() : RandomId();
+  const Shares::Terms terms{.key = {user, request.name()},
                             .manifest = std::make_shared<std::string>(request.manifest()),
                             .is_public = request.is_public(),
-                            .transient = request.transient()};
+                            .transient = request.transient(),
+                            .id = {user, version_id}};
   const LeaseId lease = request.lease_id();
   const Patience patience{cancelled, Clock::now() + kLeaseWait};
   Versions earlier;
@@ -34,11 +38,11 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
     Fail(Code::kInvalidArgument, "cannot publish {}: this client has no lease {}. Lease it first",
          Quote(request.name()), lease);
   }
-  if (const Damaged* damaged = FindDamaged(terms.key); damaged != nullptr && !request.replace()) {
+  if (const Stored* damaged = FindDamaged(terms.key); damaged != nullptr && !request.replace()) {
     Fail(Code::kAlreadyExists,
          "share {} already exists, though it cannot be read ({}). Publish with replace, or remove "
          "it",
-         Quote(request.name()), damaged->file.damage);
+         Quote(request.name()), damaged->share.damage);
   }
   const std::shared_ptr<Segment> segment = segments_.at(*id);
   earlier = VersionsOf(terms.key);
@@ -105,7 +109,7 @@ Broker::Attachment Broker::Attach(ClientId client, const v1::AttachRequest& requ
     Qualifier(caller).Qualify(*attachment.response.mutable_share());
     make_room(attachment.manifest->size());
     if (cancelled()) Fail(Code::kUnavailable, "the call was cancelled");
-    *attachment.response.mutable_segment() = delivery.Send(bank, entry, *segment, *socket);
+    *attachment.response.mutable_segment() = delivery.Send(catalog_, entry, *segment, *socket);
     return attachment;
   } catch (...) {
     if (!earlier) Release(client, request.lease_id());
@@ -119,20 +123,20 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
     Fail(Code::kInvalidArgument, "lease_id {} is a lease. Choose another", request.lease_id());
   }
   const std::optional<SegmentId> id = shares_.Find(key);
-  if (const Damaged* damaged = id ? nullptr : FindDamaged(key)) {
+  if (const Stored* damaged = id ? nullptr : FindDamaged(key)) {
     // Whether it was public is lost with its record.
-    if (key.user != who.uid && !access_.Administers(who)) {
+    if (key.user != who.uid && !catalog_.access().Administers(who)) {
       Fail(Code::kDataLoss, "share {} cannot be read. Ask its owner to publish it again",
            Quote(request.name()));
     }
     Fail(Code::kDataLoss,
          "share {} cannot be read ({}). Publish it again with replace, or remove it with mtierctl "
          "rm",
-         Quote(request.name()), damaged->file.damage);
+         Quote(request.name()), damaged->share.damage);
   }
   if (!id) FailMissing(request.name());
   if (key.user != who.uid && !shares_.version(*id).terms.is_public) FailPrivate(request.name());
-  access_.RequireAdmission(who, ledger_.entry(*id).bank);
+  catalog_.access().RequireAdmission(who, ledger_.entry(*id).bank);
   RequireLeaseRoom(client);
   shares_.Hold(client, request.lease_id(), *id);
   return *id;
@@ -141,7 +145,7 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
 void Broker::Unpublish(ClientId client, const std::string& name) {
   const Credentials who = CredentialsOf(client);
   const ShareKey key = MustResolve(name, who.uid);
-  RequireRightToRemove(access_, who, key, name);
+  RequireRightToRemove(catalog_.access(), who, key, name);
   const Cancelled never = [] { return false; };
   Versions versions;
   Lock lock(mutex_);
@@ -171,7 +175,7 @@ void Broker::Unpublish(ClientId client, const std::string& name) {
 v1::ListSharesResponse Broker::ListShares(ClientId client,
                                           const v1::ListSharesRequest& request) const {
   const Credentials who = CredentialsOf(client);
-  const bool sees_all = access_.Administers(who);
+  const bool sees_all = catalog_.access().Administers(who);
   v1::ListSharesResponse response;
   const auto add = [&](SegmentId id) {
     const Shares::Terms& terms = shares_.version(id).terms;
@@ -186,7 +190,7 @@ v1::ListSharesResponse Broker::ListShares(ClientId client,
     const Lock lock(mutex_);
     if (const std::optional<SegmentId> id = shares_.Find(*key)) {
       add(*id);
-    } else if (const Damaged* damaged = FindDamaged(*key);
+    } else if (const Stored* damaged = FindDamaged(*key);
                damaged != nullptr && (sees_all || key->user == who.uid)) {
       v1::Share& share = *response.add_damaged();
       share.set_name(key->name);
@@ -218,6 +222,7 @@ v1::Share Broker::DescribeShare(SegmentId segment) const {
   share.set_readers(version.readers.size());
   share.set_is_public(version.terms.is_public);
   share.set_keep(!version.terms.transient);
+  share.set_version_id(version.terms.id.second);
   return share;
 }
 

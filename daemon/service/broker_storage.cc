@@ -1,11 +1,13 @@
-// The broker's dealings with banks that store shares: finding them at the start, and keeping the
-// files in step with the names. Each change is on disk before any caller can see it.
+// The broker's dealings with what stores shares, a disk bank or systemd: finding them at the start,
+// and keeping them in step with the names. Each change is stored before any caller can see it.
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 
 #include "common/failure.h"
 #include "common/text.h"
+#include "daemon/banks/disk/share_file.h"
+#include "daemon/banks/inherited.h"
 #include "daemon/service/broker.h"
 
 namespace mtier::daemon {
@@ -23,6 +25,7 @@ void RemoveOlder(const StoredShare& share) {
   try {
     share.segment->Pin();
     share.segment->Unstore();
+    spdlog::info("removed an older version of share {}", Quote(share.record.name));
   } catch (const Failure& failure) {
     spdlog::warn("an older version of share {} stays: {}", Quote(share.record.name),
                  failure.what());
@@ -32,61 +35,122 @@ void RemoveOlder(const StoredShare& share) {
 }  // namespace
 
 void Broker::Recover() {
-  std::vector<std::pair<BankId, StoredShare>> found;
-  for (BankId bank = 0; bank < catalog_.size(); ++bank) {
-    for (StoredShare& share : catalog_.bank(bank).Recover()) {
-      found.emplace_back(bank, std::move(share));
-    }
-  }
-  std::ranges::sort(found, std::greater(), [](auto& entry) { return entry.second.record.serial; });
   // Nobody is connected yet, so nobody waits for the lock.
   const Lock lock(mutex_);
-  for (const auto& [bank, share] : found) {
+  Recovered found;
+  for (BankId bank = 0; bank < catalog_.size(); ++bank) {
+    for (StoredShare& share : catalog_.bank(bank).Recover())
+      found.push_back({bank, std::move(share)});
+  }
+  for (auto& [label, exported, slot] : store_.TakeFound()) {
+    const BankId bank = BankFor(label);
+    try {
+      auto segment = InheritSegment(catalog_.bank(bank), label.size, label.handle_type, exported);
+      found.push_back({bank,
+                       {.segment = store_.Resume(std::move(segment), slot),
+                        .record = label.record,
+                        .size = label.size},
+                       label.transient});
+    } catch (const Failure& failure) {
+      spdlog::warn("leaving alone share {} in systemd's descriptor store: {}",
+                   Quote(label.record.name), failure.what());
+    }
+    exported.Reset();
+  }
+  Restore(found);
+}
+
+// One is made if the configuration no longer has it.
+BankId Broker::BankFor(const DescriptorStore::Label& label) {
+  for (BankId id = 0; id < catalog_.size(); ++id) {
+    const BankFacts& facts = catalog_.bank(id).facts();
+    if (facts.kind == label.kind && facts.gpu_uuid == label.gpu_uuid &&
+        Lower(catalog_.name(id)) == Lower(label.bank)) {
+      return id;
+    }
+  }
+  Catalog::Revision next = catalog_.revision();
+  next.config.banks.push_back({.name = label.bank, .settings = Table(), .role = BankRole::kAbsent});
+  next.slots.push_back(
+      {.bank = NewAbsentBank(label.kind, label.handle_type, label.gpu_uuid), .retired = true});
+  Adopt(std::move(next));
+  return catalog_.size() - 1;
+}
+
+void Broker::Restore(Recovered& found) {
+  std::ranges::sort(found, std::greater(), [](auto& entry) { return entry.share.record.serial; });
+  size_t restored = 0;
+  std::set<std::pair<ShareKey, uint64_t>> replaced;
+  for (const Stored& stored : found) {
+    const StoredShare& share = stored.share;
     const ShareRecord& record = share.record;
     const ShareKey key{record.uid, record.name};
     if (!share.damage.empty()) {
-      damaged_.emplace(share.label, Damaged{bank, share});
+      damaged_.emplace(share.label, stored);
       if (damaged_.size() <= kMaxDamageLogged) spdlog::warn("leaving alone {}", share.damage);
-    } else if (shares_.Find(key)) {
+    } else if (!shares_.Find(key) && !shares_.Claimed(key)) {
+      const Shares::Terms terms{key,
+                                record.manifest,
+                                record.is_public,
+                                stored.transient,
+                                {record.uid, record.version_id}};
+      segments_[shares_.Restore(terms, stored.bank, share.size)] = share.segment;
+      last_serial_ = std::max(last_serial_, record.serial);
+      ++restored;
+    } else if (replaced.contains({key, record.version_id})) {
       RemoveOlder(share);
     } else {
-      const Shares::Terms terms{key, record.manifest, record.is_public};
-      segments_[shares_.Restore(terms, bank, share.size)] = share.segment;
-      last_serial_ = std::max(last_serial_, record.serial);
+      // Its bank was away when the name was taken, so this may be the only copy of something else.
+      spdlog::warn("leaving alone share {} in bank {}: a later one has its name", Quote(key.name),
+                   Quote(catalog_.name(stored.bank)));
     }
+    replaced.emplace(key, record.replaced_version_id);
   }
   if (damaged_.size() > kMaxDamageLogged) {
     spdlog::warn("leaving alone {} more files of shares", damaged_.size() - kMaxDamageLogged);
   }
-  if (!found.empty()) spdlog::info("recovered {} shares", shares_.names().size());
+  if (!found.empty()) spdlog::info("recovered {} shares", restored);
 }
 
-const Broker::Damaged* Broker::FindDamaged(const ShareKey& key) const {
+const Broker::Stored* Broker::FindDamaged(const ShareKey& key) const {
   if (damaged_.empty()) return nullptr;
-  const auto found = damaged_.find(StoredLabel(key.user, key.name));
+  const auto found = damaged_.find(ShareFileName(key.user, key.name));
   return found == damaged_.end() ? nullptr : &found->second;
 }
 
 Broker::Versions Broker::VersionsOf(const ShareKey& key) const {
   Versions versions;
   if (const std::optional<SegmentId> id = shares_.Find(key)) versions.push_back(segments_.at(*id));
-  const auto [first, last] = damaged_.equal_range(StoredLabel(key.user, key.name));
-  for (auto entry = first; entry != last; ++entry) versions.push_back(entry->second.file.segment);
+  const auto [first, last] = damaged_.equal_range(ShareFileName(key.user, key.name));
+  for (auto entry = first; entry != last; ++entry) versions.push_back(entry->second.share.segment);
   return versions;
 }
 
 void Broker::Store(Lock& lock, const Shares::Terms& terms, ClientId client, LeaseId lease) {
   // What is stored cannot be taken back, so the client's death must no longer end the segment.
   const SegmentId id = ledger_.Share(client, lease);
-  if (terms.transient) return;
-  const std::shared_ptr<Segment> segment = segments_.at(id);
+  const Ledger::Entry entry = ledger_.entry(id);
+  const BankFacts& facts = catalog_.bank(entry.bank).facts();
+  std::shared_ptr<Segment> segment = segments_.at(id);
   last_serial_ = std::max(last_serial_ + 1, Now());
-  const ShareRecord record{terms.key.user, terms.key.name, terms.manifest, terms.is_public,
-                           last_serial_};
+  const std::optional<SegmentId> earlier = shares_.Find(terms.key);
+  const ShareRecord record{
+      .uid = terms.key.user,
+      .name = terms.key.name,
+      .manifest = terms.manifest,
+      .is_public = terms.is_public,
+      .serial = last_serial_,
+      .version_id = terms.id.second,
+      .replaced_version_id = earlier ? shares_.version(*earlier).terms.id.second : 0};
   storing_.emplace(client, lease);
   lock.unlock();
   try {
-    segment->Store(record);
+    if (facts.kind == v1::BANK_KIND_DISK && !terms.transient) {
+      segment->Store(record);
+    } else {
+      segment = store_.Keep(segment, facts,
+                            {record, entry.size, terms.transient, catalog_.name(entry.bank)});
+    }
   } catch (...) {
     lock.lock();
     if (storing_.erase({client, lease}) > 0 && roster_.members().contains(client)) {
@@ -98,6 +162,7 @@ void Broker::Store(Lock& lock, const Shares::Terms& terms, ClientId client, Leas
     throw;
   }
   lock.lock();
+  segments_[id] = std::move(segment);
   storing_.erase({client, lease});
 }
 
@@ -112,7 +177,7 @@ std::string Broker::Unstore(Lock& lock, const ShareKey& key, const Versions& ver
     }
   }
   lock.lock();
-  if (problem.empty()) damaged_.erase(StoredLabel(key.user, key.name));
+  if (problem.empty()) damaged_.erase(ShareFileName(key.user, key.name));
   return problem;
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/service/catalog.h"
 
 #include <numa.h>
+#include <unistd.h>
 
 #include <climits>
 
@@ -9,6 +10,7 @@
 #include "common/sizes.h"
 #include "common/text.h"
 #include "daemon/banks/dpu/dpu_bank.h"
+#include "daemon/banks/open.h"
 
 namespace mtier::daemon {
 namespace {
@@ -28,32 +30,63 @@ int Distance(std::optional<uint32_t> from, std::optional<uint32_t> to) {
 
 }  // namespace
 
-Catalog::Catalog(std::vector<BankConfig> configs, std::vector<std::string> fallbacks)
-    : configs_(std::move(configs)), fallbacks_(std::move(fallbacks)) {
-  for (const BankConfig& config : configs_) banks_.push_back(OpenBank(config));
+Catalog::Catalog(Config config, std::vector<std::string> fallbacks)
+    : fallbacks_(std::move(fallbacks)) {
+  Revision first = {std::move(config)};
+  for (const BankConfig& wanted : first.config.banks) {
+    const std::shared_ptr<Bank> opened = OpenBank(wanted);
+    first.slots.push_back({opened, opened->facts().capacity});
+  }
+  Adopt(std::move(first));
 }
 
-DpuBank* Catalog::far(BankId id) const { return dynamic_cast<DpuBank*>(&bank(id)); }
+void Catalog::Adopt(Revision next) {
+  std::vector<BankId> dpu_banks;
+  for (BankId id = 0; id < next.slots.size(); ++id) {
+    if (next.slots[id].bank->facts().kind == v1::BANK_KIND_DPU) dpu_banks.push_back(id);
+  }
+  Access access(next.config, geteuid());
+  history_.push_back({std::move(next), std::move(access), std::move(dpu_banks)});
+  now_ = &history_.back();
+}
+
+DpuBank* Catalog::dpu(BankId id) const { return dynamic_cast<DpuBank*>(&bank(id)); }
 
 BankId Catalog::Find(std::string_view text) const {
-  const std::optional<BankId> id = LookUpBank(configs_, text);
+  const Revision& now = revision();
+  const std::vector<BankConfig>& banks = now.config.banks;
+  const std::optional<BankId> id = LookUpBank(banks, text);
   if (!id) {
-    Fail(Code::kNotFound, "there is no bank {}. Use one of: {}", Quote(text),
-         ListBankNames(configs_));
+    Fail(Code::kNotFound, "there is no bank {}. Use one of: {}", Quote(text), ListBankNames(banks));
+  }
+  // Another may have taken a retired bank's name.
+  for (BankId later = *id + 1; now.slots[*id].retired && later < banks.size(); ++later) {
+    if (!now.slots[later].retired && Lower(banks[later].name) == Lower(Trim(text))) return later;
   }
   return *id;
 }
 
-Ledger::Limits Catalog::LimitsAt(BankId id, uint64_t capacity) const {
-  const uint64_t unit = bank(id).facts().granularity;
+std::optional<BankId> Catalog::Recognise(std::string_view name, v1::BankKind kind) const {
+  const std::string wanted = Lower(name);
+  std::optional<BankId> found;
+  for (BankId id = 0; id < size() && (!found || retired(*found)); ++id) {
+    if (bank(id).facts().kind == kind && Lower(this->name(id)) == wanted) found = id;
+  }
+  return found;
+}
+
+Ledger::Limits Catalog::LimitsAt(const Revision& revision, BankId id, uint64_t capacity) {
+  const Slot& slot = revision.slots.at(id);
+  if (slot.retired) return {};
+  const uint64_t unit = slot.bank->facts().granularity;
   const auto quota = [&](std::string_view key) {
-    const std::optional<Setting> setting = configs_.at(id).settings.Find(key);
+    const std::optional<Setting> setting = revision.config.banks[id].settings.Find(key);
     if (!setting) return Ledger::kNoQuota;
     const uint64_t bytes = setting->Size(capacity);
     // A percentage may fall this low in a bank that has shrunk, or whose size is not known yet. It
     // then allows one segment.
     const bool unknown = capacity == 0 && setting->Size(kMaxBytes) >= unit;
-    if (bytes < unit && capacity == bank(id).facts().capacity && !unknown) {
+    if (bytes < unit && capacity == slot.capacity && !unknown) {
       setting->Reject(fmt::format(
           "{} is less than the smallest segment, {}. Give more, or remove it to have no quota",
           FormatSize(bytes), FormatSize(unit)));
@@ -68,7 +101,7 @@ std::optional<BankId> Catalog::Choose(std::optional<uint32_t> numa_node,
   std::optional<BankId> best;
   int least = INT_MAX;
   for (BankId id = 0; id < size(); ++id) {
-    if (!usable(id)) continue;
+    if (retired(id) || !usable(id)) continue;
     if (!best) best = id;
     const BankFacts& facts = bank(id).facts();
     if (facts.kind != v1::BANK_KIND_HOST) continue;
@@ -81,8 +114,9 @@ std::optional<BankId> Catalog::Choose(std::optional<uint32_t> numa_node,
 }
 
 std::vector<BankId> Catalog::Chain(BankId id) const {
+  const std::vector<BankConfig>& banks = revision().config.banks;
   std::vector<BankId> chain = {id};
-  while (const auto next = configs_.at(chain.back()).overflow) chain.push_back(*next);
+  while (const auto next = banks.at(chain.back()).overflow) chain.push_back(*next);
   return chain;
 }
 
@@ -92,7 +126,7 @@ std::vector<BankId> Catalog::Rivals(BankId id) const {
   for (BankId other = 0; other < size(); ++other) {
     const BankFacts& facts = bank(other).facts();
     if (facts.kind != own.kind || facts.gpu_uuid != own.gpu_uuid) continue;
-    if (far(id) == nullptr || &far(id)->link() == &far(other)->link()) rivals.push_back(other);
+    if (dpu(id) == nullptr || &dpu(id)->link() == &dpu(other)->link()) rivals.push_back(other);
   }
   return rivals;
 }
@@ -108,8 +142,14 @@ v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
   described.set_shared_bytes(account.shared);
   described.set_available_bytes(account.available());
   described.set_peak_bytes(account.peak);
-  if (const auto overflow = configs_[id].overflow) described.set_overflow_bank_id(*overflow);
+  if (const auto overflow = revision().config.banks[id].overflow)
+    described.set_overflow_bank_id(*overflow);
   bank(id).Describe(described);
+  if (retired(id)) {
+    described.set_state("retired");
+    described.set_capacity_bytes(0);
+    described.set_available_bytes(0);
+  }
   for (const std::string& fallback : fallbacks_) described.add_fallbacks(fallback);
   return described;
 }

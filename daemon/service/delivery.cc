@@ -39,9 +39,15 @@ std::string Delivery::Mismatch(const Bank& bank) const {
   return "";
 }
 
-v1::LeaseResponse Delivery::Send(const Bank& bank, const Ledger::Entry& entry,
+v1::LeaseResponse Delivery::Send(const Catalog& catalog, const Ledger::Entry& entry,
                                  const Segment& segment, const Fd& socket) const {
-  const std::optional<v1::HandleType> type = AgreeOnHandle(bank);
+  const Bank& bank = catalog.bank(entry.bank);
+  std::optional<v1::HandleType> type = segment.sole_handle_type();
+  if (type && std::find(accepted_.begin(), accepted_.end(), *type) == accepted_.end()) {
+    Fail(Code::kUnsupported, "since mtierd restarted, this share has only a {}. Accept that",
+         v1::HandleType_Name(*type));
+  }
+  if (!type) type = AgreeOnHandle(bank);
   if (!type) Fail(Code::kInvalidArgument, "accepted_handles differs from the first request's");
   Handle handle = segment.Export(*type);
   if (handle.descriptor) {
@@ -55,6 +61,7 @@ v1::LeaseResponse Delivery::Send(const Bank& bank, const Ledger::Entry& entry,
   }
   v1::LeaseResponse response;
   response.set_bank_id(entry.bank);
+  response.set_bank(catalog.name(entry.bank));
   response.set_size_bytes(entry.size);
   response.set_handle_type(*type);
   response.set_handle(std::move(handle.bytes));

@@ -7,6 +7,7 @@
 #include "common/fd.h"
 #include "daemon/banks/bank.h"
 #include "daemon/ledger/ledger.h"
+#include "daemon/service/catalog.h"
 #include "mtier/v1/service.pb.h"
 
 namespace mtier::daemon {
@@ -27,7 +28,7 @@ class Delivery {
   std::string Mismatch(const Bank& bank) const;
 
   /// Sends the descriptor, if the handle is one, and returns the rest.
-  v1::LeaseResponse Send(const Bank& bank, const Ledger::Entry& entry, const Segment& segment,
+  v1::LeaseResponse Send(const Catalog& catalog, const Ledger::Entry& entry, const Segment& segment,
                          const Fd& socket) const;
 
  private:

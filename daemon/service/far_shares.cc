@@ -16,17 +16,10 @@ std::optional<size_t> Place(const Sighting& seen, uint32_t far_bank) {
 
 }  // namespace
 
-FarShares::FarShares(const Catalog& catalog, const Access& access)
-    : catalog_(catalog), access_(access) {
-  for (BankId bank = 0; bank < catalog.size(); ++bank) {
-    if (catalog.far(bank) != nullptr) banks_.push_back(bank);
-  }
-}
-
 void FarShares::Refresh(const std::vector<BankId>& banks) const {
   std::map<AgentWatch*, uint64_t> visits;
   for (const BankId bank : banks) {
-    AgentWatch& watch = catalog_.far(bank)->link().watch();
+    AgentWatch& watch = catalog_.dpu(bank)->link().watch();
     if (!visits.contains(&watch)) visits[&watch] = watch.Prompt();
   }
   const Deadline deadline = Clock::now() + AgentWatch::kVisitWait;
@@ -43,7 +36,7 @@ FarShares::Search FarShares::Find(const ShareKey& key, const Credentials& who,
 
 FarShares::Search FarShares::List(const Credentials& who, const Wait& wait) const {
   v1::AgentRequest request;
-  request.mutable_holder()->set_uid(access_.Administers(who) ? 0 : who.uid);
+  request.mutable_holder()->set_uid(catalog_.access().Administers(who) ? 0 : who.uid);
   request.mutable_list_shares();
   return Ask(request, who, wait);
 }
@@ -59,10 +52,10 @@ FarShares::Search FarShares::Ask(const v1::AgentRequest& request, const Credenti
   Refresh();
   // One agent may go by several addresses, but has one boot id.
   std::vector<Views> agents;
-  for (const BankId bank : banks_) {
-    Sighting seen = catalog_.far(bank)->Look();
+  for (const BankId bank : catalog_.dpu_banks()) {
+    Sighting seen = catalog_.dpu(bank)->Look();
     if (!seen.ready()) {
-      note(bank, catalog_.far(bank)->WhyOffline(seen));
+      note(bank, catalog_.dpu(bank)->WhyOffline(seen));
       continue;
     }
     const auto same = std::ranges::find_if(agents, [&](const Views& views) {
@@ -73,7 +66,7 @@ FarShares::Search FarShares::Ask(const v1::AgentRequest& request, const Credenti
   for (const Views& views : agents) {
     const auto& [first, seen] = views[0];
     try {
-      v1::AgentReply reply = catalog_.far(first)->Call(seen, request, wait);
+      v1::AgentReply reply = catalog_.dpu(first)->Call(seen, request, wait);
       v1::ListSharesResponse& list = *reply.mutable_list_shares();
       for (const bool damaged : {false, true}) {
         for (v1::Share& share : damaged ? *list.mutable_damaged() : *list.mutable_shares()) {
@@ -101,8 +94,8 @@ const FarShares::Views::value_type* FarShares::Choose(const Views& views, uint32
   const auto rank = [&](const Views::value_type& view) {
     const auto& [bank, seen] = view;
     const std::optional<size_t> place = Place(seen, far_bank);
-    return std::tuple(!place, !access_.Admits(who, bank),
-                      !catalog_.far(bank)->Mismatch(seen).empty(), place);
+    return std::tuple(!place, !catalog_.access().Admits(who, bank),
+                      !catalog_.dpu(bank)->Mismatch(seen).empty(), place);
   };
   const auto& best = *std::ranges::min_element(views, {}, rank);
   return Place(best.second, far_bank) ? &best : nullptr;
@@ -121,7 +114,7 @@ void FarShares::Remove(const Found& found, const Wait& wait) const {
   request.mutable_holder()->set_uid(found.share.uid());
   request.mutable_unpublish()->set_name(found.share.name());
   try {
-    catalog_.far(found.share.bank_id())->Call(found.seen, request, wait);
+    catalog_.dpu(found.share.bank_id())->Call(found.seen, request, wait);
   } catch (const Failure& failure) {
     // It was there a moment ago, so this is a request sent twice, or a race with the same end.
     if (failure.code() != Code::kNotFound) throw;

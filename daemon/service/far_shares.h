@@ -17,14 +17,11 @@ namespace mtier::daemon {
 /// Thread-safe. It checks nobody's rights.
 class FarShares {
  public:
-  FarShares(const Catalog& catalog, const Access& access);
-
-  /// This node's dpu banks.
-  const std::vector<BankId>& banks() const { return banks_; }
+  explicit FarShares(const Catalog& catalog) : catalog_(catalog) {}
 
   /// Looks afresh at the agents of `banks`, all at once and within a short bound.
   void Refresh(const std::vector<BankId>& banks) const;
-  void Refresh() const { Refresh(banks_); }
+  void Refresh() const { Refresh(catalog_.dpu_banks()); }
 
   struct Found {
     v1::Share share;  // its name lacks the user's
@@ -57,8 +54,6 @@ class FarShares {
                                   const Credentials& who) const;
 
   const Catalog& catalog_;
-  const Access& access_;
-  std::vector<BankId> banks_;
 };
 
 }  // namespace mtier::daemon

@@ -22,7 +22,7 @@ namespace mtier::daemon {
 namespace {
 
 namespace health = grpc::health::v1;
-namespace hooks = grpc::experimental;
+namespace taps = grpc::experimental;
 
 // Of a request, apart from the manifest that it may carry.
 constexpr size_t kMaxRequestBytes = Allowance::kSmallBytes;
@@ -95,14 +95,14 @@ std::string Token(const grpc::ServerContext& context) {
 
 // gRPC refuses an unknown method, or a request that does not parse, before any handler runs and
 // with no message. This supplies one.
-class Explainer final : public hooks::Interceptor {
+class Explainer final : public taps::Interceptor {
  public:
-  class Factory final : public hooks::ServerInterceptorFactoryInterface {
-    Interceptor* CreateServerInterceptor(hooks::ServerRpcInfo*) override { return new Explainer; }
+  class Factory final : public taps::ServerInterceptorFactoryInterface {
+    Interceptor* CreateServerInterceptor(taps::ServerRpcInfo*) override { return new Explainer; }
   };
 
-  void Intercept(hooks::InterceptorBatchMethods* batch) override {
-    using Point = hooks::InterceptionHookPoints;
+  void Intercept(taps::InterceptorBatchMethods* batch) override {
+    using Point = taps::InterceptionHookPoints;
     if (batch->QueryInterceptionHookPoint(Point::POST_RECV_MESSAGE)) {
       parsed_ = batch->GetRecvMessage() != nullptr;
     }
@@ -123,6 +123,41 @@ class Explainer final : public hooks::Interceptor {
   bool parsed_ = false;
 };
 
+class Stopwatch final : public taps::Interceptor {
+ public:
+  class Factory final : public taps::ServerInterceptorFactoryInterface {
+   public:
+    explicit Factory(const GrpcServer::Hooks& hooks) : hooks_(hooks) {}
+
+    Interceptor* CreateServerInterceptor(taps::ServerRpcInfo* call) override {
+      const std::string_view path = call->method();
+      const std::string_view method = path.substr(path.rfind('/') + 1);
+      // Callers choose the path, and must not be able to make up labels.
+      const auto* known = google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
+          fmt::format("{}.{}", v1::Tier::service_full_name(), method));
+      return known == nullptr ? nullptr : new Stopwatch(hooks_, known->name());
+    }
+
+   private:
+    const GrpcServer::Hooks& hooks_;
+  };
+
+  Stopwatch(const GrpcServer::Hooks& hooks, std::string_view method)
+      : hooks_(hooks), method_(method) {}
+
+  void Intercept(taps::InterceptorBatchMethods* batch) override {
+    if (batch->QueryInterceptionHookPoint(taps::InterceptionHookPoints::PRE_SEND_STATUS)) {
+      hooks_.answered(method_, Clock::now() - start_);
+    }
+    batch->Proceed();
+  }
+
+ private:
+  const GrpcServer::Hooks& hooks_;
+  const std::string_view method_;
+  const Deadline start_ = Clock::now();
+};
+
 class HealthService final : public health::Health::Service {
   grpc::Status Check(grpc::ServerContext*, const health::HealthCheckRequest* request,
                      health::HealthCheckResponse* response) override {
@@ -139,8 +174,10 @@ class HealthService final : public health::Health::Service {
 class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
                               v1::Tier::WithStreamedUnaryMethod_ListShares<v1::Tier::Service>> {
  public:
-  TierService(const Catalog& catalog, Router& router, std::string boot_id)
-      : catalog_(catalog),
+  TierService(const Catalog& catalog, Router& router, std::string boot_id,
+              const GrpcServer::Hooks& hooks)
+      : hooks_(hooks),
+        catalog_(catalog),
         router_(router),
         broker_(router.broker()),
         boot_id_(std::move(boot_id)) {}
@@ -189,6 +226,11 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
   grpc::Status Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
                        v1::ReleaseResponse*) override {
     return Answer(*request, [&] { router_.Release(Caller(*context), *request); });
+  }
+
+  grpc::Status Declare(grpc::ServerContext* context, const v1::DeclareRequest* request,
+                       v1::DeclareResponse*) override {
+    return Answer(*request, [&] { broker_.Declare(Caller(*context), *request); });
   }
 
   grpc::Status Publish(grpc::ServerContext* context, const v1::PublishRequest* request,
@@ -255,11 +297,21 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
     });
   }
 
+  grpc::Status Reload(grpc::ServerContext* context, const v1::ReloadRequest* request,
+                      v1::ReloadResponse*) override {
+    return Answer(*request, [&] {
+      catalog_.access().RequireAdministrator(broker_.IdentityOf(Caller(*context)).credentials,
+                                             "reload the configuration");
+      hooks_.reload();
+    });
+  }
+
  private:
   ClientId Caller(const grpc::ServerContext& context) const {
     return broker_.Authenticate(Token(context));
   }
 
+  const GrpcServer::Hooks& hooks_;
   const Catalog& catalog_;
   Router& router_;
   Broker& broker_;
@@ -272,24 +324,28 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
 }  // namespace
 
 struct GrpcServer::Parts {
-  Parts(const Catalog& catalog, Router& router, const std::string& boot_id)
-      : service(catalog, router, boot_id) {}
+  Parts(const Catalog& catalog, Router& router, const std::string& boot_id, Hooks given)
+      : hooks(std::move(given)), service(catalog, router, boot_id, hooks) {}
 
+  Hooks hooks;
   TierService service;
   HealthService health;
   std::unique_ptr<grpc::Server> server;
 };
 
-GrpcServer::GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id)
-    : parts_(std::make_unique<Parts>(catalog, router, boot_id)) {
+GrpcServer::GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id,
+                       Hooks hooks)
+    : parts_(std::make_unique<Parts>(catalog, router, boot_id, std::move(hooks))) {
   // Protobuf would log a line for each malformed request, as many as a client cares to send.
   google::protobuf::SetLogHandler(nullptr);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.RegisterService(&parts_->service);
   builder.RegisterService(&parts_->health);
-  std::vector<std::unique_ptr<hooks::ServerInterceptorFactoryInterface>> interceptors;
+  std::vector<std::unique_ptr<taps::ServerInterceptorFactoryInterface>> interceptors;
   interceptors.push_back(std::make_unique<Explainer::Factory>());
+  if (parts_->hooks.answered)
+    interceptors.push_back(std::make_unique<Stopwatch::Factory>(parts_->hooks));
   builder.experimental().SetInterceptorCreators(std::move(interceptors));
   builder.SetMaxReceiveMessageSize(kMaxManifestBytes + kMaxRequestBytes);
   builder.SetResourceQuota(

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
+#include "common/clock.h"
 #include "common/fd.h"
 
 namespace mtier::daemon {
@@ -14,7 +17,14 @@ class Router;
 /// Only its source file includes gRPC, which is slow to compile.
 class GrpcServer {
  public:
-  GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id);
+  /// Called on any thread.
+  struct Hooks {
+    std::function<void()> reload;  // throws Failure
+    /// Told of each call to one of Tier's methods. May be empty.
+    std::function<void(std::string_view method, Clock::duration taken)> answered;
+  };
+
+  GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id, Hooks hooks);
   ~GrpcServer();
 
   void Adopt(Fd connection);

@@ -51,6 +51,7 @@ void Reaper::Run() {
     Ended ended = std::move(due_.extract(due_.begin()).mapped());
     lock.unlock();
     const Clock::duration age = Clock::now() - ended.since;
+    ended.segment->End();
     // Another owner is a lease call that is still exporting it.
     if (ended.segment.use_count() == 1 && !ended.segment->InUse()) {
       ended.segment.reset();

@@ -1,12 +1,10 @@
 #include "daemon/service/roster.h"
 
-#include <sys/random.h>
-
-#include <array>
 #include <cerrno>
 
 #include "common/failure.h"
 #include "common/protocol.h"
+#include "common/random.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
 
@@ -28,13 +26,7 @@ std::string Label(const Identity& identity) {
   return fmt::format("pid {} {}", identity.pid, Quote(name));
 }
 
-std::string NewToken() {
-  std::array<uint64_t, 2> random{};
-  if (getrandom(random.data(), sizeof random, 0) != sizeof random) {
-    FailErrno(errno, "draw random bytes");
-  }
-  return fmt::format("{:016x}{:016x}", random[0], random[1]);
-}
+std::string NewToken() { return fmt::format("{:016x}{:016x}", RandomId(), RandomId()); }
 
 ClientId Roster::Add(Identity identity, std::shared_ptr<const Fd> socket) {
   const ClientId client = ++last_client_;
@@ -77,11 +69,12 @@ Roster::Question Roster::Ask(const std::vector<ClientId>& clients,
   v1::DaemonPacket packet;
   packet.mutable_notice()->set_sequence(question.sequence);
   for (const BankId bank : trim) packet.mutable_notice()->add_trim_bank_ids(bank);
-  const std::string bytes = packet.SerializeAsString();
   for (const ClientId client : clients) {
     Member& member = members_.at(client);
-    if (Silent(member)) continue;
-    const int error = SendPacket(member.socket->get(), bytes);
+    if (Silent(member) && !member.missed_reload) continue;
+    packet.mutable_notice()->set_reloaded(member.missed_reload);
+    const int error = SendPacket(member.socket->get(), packet.SerializeAsString());
+    if (error == 0) member.missed_reload = false;
     // A closed socket is a client about to be removed, and its leases are worth waiting for.
     if (error != 0 && error != EPIPE && error != ECONNRESET && !Owes(member)) continue;
     if (!Owes(member)) member.silent_since = Clock::now();
@@ -89,6 +82,15 @@ Roster::Question Roster::Ask(const std::vector<ClientId>& clients,
     question.clients.push_back(client);
   }
   return question;
+}
+
+void Roster::AnnounceReload(const std::vector<BankId>& trim) {
+  std::vector<ClientId> clients;
+  for (auto& [client, member] : members_) {
+    member.missed_reload = !member.identity.observer;
+    if (member.missed_reload) clients.push_back(client);
+  }
+  Ask(clients, trim);
 }
 
 bool Roster::Awaits(const Question& question) const {
@@ -105,14 +107,17 @@ void Roster::Record(ClientId client, const v1::Report& report, BankId bank_count
   Member& member = members_.at(client);
   member.active_bytes.clear();
   for (const v1::Holding& holding : report.holdings()) {
-    if (holding.bank_id() < bank_count) {
-      member.active_bytes[holding.bank_id()] = holding.active_bytes();
+    if (holding.bank_id() >= bank_count) continue;
+    member.active_bytes[holding.bank_id()] = holding.active_bytes();
+    if (holding.written_bytes() > 0 || holding.read_bytes() > 0) {
+      member.moved[holding.bank_id()].Add(holding);
     }
   }
   if (report.sequence() > member.answered) {
     member.answered = std::min(report.sequence(), member.asked);
     HeardFrom(client);
   }
+  if (member.missed_reload) Ask({client}, {});
 }
 
 void Roster::HeardFrom(ClientId client) {

@@ -31,6 +31,17 @@ std::string Label(const Identity& identity);
 /// Random, in hexadecimal.
 std::string NewToken();
 
+/// Bytes moved into a bank, and out of it.
+struct Traffic {
+  void Add(const v1::Holding& reported) {
+    written += reported.written_bytes();
+    read += reported.read_bytes();
+  }
+
+  uint64_t written = 0;
+  uint64_t read = 0;
+};
+
 class Roster {
  public:
   struct Member {
@@ -38,6 +49,8 @@ class Roster {
     std::string token;
     std::shared_ptr<const Fd> socket;
     std::map<BankId, uint64_t> active_bytes;
+    std::map<BankId, Traffic> moved;
+    bool missed_reload = false;
     uint64_t asked = 0;
     uint64_t answered = 0;
     Deadline silent_since;  // meaningful while asked > answered
@@ -63,6 +76,8 @@ class Roster {
 
   /// Asks `clients` to release what they cache in `trim`, if any, and to report.
   Question Ask(const std::vector<ClientId>& clients, const std::vector<BankId>& trim);
+  /// Tells every client, now or when it next reads, and asks it as above.
+  void AnnounceReload(const std::vector<BankId>& trim);
   /// Whether an answer is still expected.
   bool Awaits(const Question& question) const;
   void Record(ClientId client, const v1::Report& report, BankId bank_count);

@@ -20,11 +20,11 @@ Router::Call::~Call() {
   }
 }
 
-Router::Router(const Catalog& catalog, Broker& broker, Access access)
-    : catalog_(catalog), broker_(broker), access_(std::move(access)), far_(catalog, access_) {}
+Router::Router(const Catalog& catalog, Broker& broker)
+    : catalog_(catalog), broker_(broker), far_(catalog) {}
 
 Router::~Router() {
-  for (const BankId bank : far_.banks()) catalog_.far(bank)->link().Stop();
+  for (const BankId bank : catalog_.dpu_banks()) catalog_.dpu(bank)->link().Stop();
 }
 
 v1::FindBankResponse Router::FindBank(const std::string& token,
@@ -32,7 +32,7 @@ v1::FindBankResponse Router::FindBank(const std::string& token,
   v1::FindBankResponse response = broker_.FindBank(token, request);
   std::vector<BankId> far;
   for (const v1::Bank& bank : response.banks()) {
-    if (catalog_.far(bank.id()) != nullptr) far.push_back(bank.id());
+    if (catalog_.dpu(bank.id()) != nullptr) far.push_back(bank.id());
   }
   if (far.empty()) return response;
   far_.Refresh(far);
@@ -47,7 +47,7 @@ void Router::Disconnect(ClientId client) {
 }
 
 void Router::Dismiss(ClientId client) {
-  for (const BankId bank : far_.banks()) catalog_.far(bank)->link().Dismiss(client);
+  for (const BankId bank : catalog_.dpu_banks()) catalog_.dpu(bank)->link().Dismiss(client);
   const std::lock_guard lock(mutex_);
   guests_.erase(client);
 }
@@ -61,7 +61,7 @@ std::optional<Router::Hold> Router::FindHold(ClientId client, LeaseId lease) con
 
 v1::LeaseResponse Router::Lease(ClientId client, const v1::LeaseRequest& request,
                                 const Broker::Cancelled& cancelled) {
-  if (far_.banks().empty()) return broker_.Lease(client, request, cancelled);
+  if (catalog_.dpu_banks().empty()) return broker_.Lease(client, request, cancelled);
   const Call call(*this, client, request.lease_id(), {cancelled});
   if (FindHold(client, request.lease_id())) {
     Fail(Code::kInvalidArgument, "lease_id {} is a hold on a share. Choose another",
@@ -71,13 +71,13 @@ v1::LeaseResponse Router::Lease(ClientId client, const v1::LeaseRequest& request
 }
 
 void Router::Release(ClientId client, const v1::ReleaseRequest& request) {
-  std::set<AgentLink*> told;
+  std::set<AgentPeer*> told;
   const auto tell = [&](FarSegment& segment) {
     segment.Release();
     told.insert(&segment.link());
   };
   for (const LeaseId lease : request.lease_ids()) {
-    if (!far_.banks().empty()) {
+    if (!catalog_.dpu_banks().empty()) {
       const auto leased = broker_.Inspect(client, lease).segment;
       if (auto* segment = dynamic_cast<FarSegment*>(leased.get())) tell(*segment);
       const std::lock_guard lock(mutex_);
@@ -88,7 +88,7 @@ void Router::Release(ClientId client, const v1::ReleaseRequest& request) {
     broker_.Release(client, lease);
   }
   const Deadline deadline = Clock::now() + kReleaseWait;
-  for (AgentLink* link : told) link->Flush(deadline);
+  for (AgentPeer* link : told) link->Flush(deadline);
 }
 
 }  // namespace mtier::daemon

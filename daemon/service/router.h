@@ -19,7 +19,7 @@ namespace mtier::daemon {
 /// Thread-safe. Calls are as the broker's of the same name.
 class Router {
  public:
-  Router(const Catalog& catalog, Broker& broker, Access access);
+  Router(const Catalog& catalog, Broker& broker);
   /// From here on nothing is released at any agent. The clients outlive this daemon, and so must
   /// the leases that go with the broker.
   ~Router();
@@ -90,7 +90,6 @@ class Router {
 
   const Catalog& catalog_;
   Broker& broker_;
-  const Access access_;
   const FarShares far_;
   Turns<std::pair<ClientId, LeaseId>> lease_turns_;
   Turns<ShareKey> name_turns_;

@@ -5,6 +5,7 @@
 
 #include "common/protocol.h"
 #include "common/text.h"
+#include "daemon/banks/inherited.h"
 #include "daemon/service/delivery.h"
 #include "daemon/service/router.h"
 #include "daemon/service/share_lookup.h"
@@ -64,7 +65,7 @@ const FarShares::Found& First(const FarShares::Search& search, const std::string
 
 v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
                           const Broker::Cancelled& cancelled) {
-  if (far_.banks().empty()) return broker_.Publish(client, request, cancelled);
+  if (catalog_.dpu_banks().empty()) return broker_.Publish(client, request, cancelled);
   CheckPublication(request.name(), request.manifest().size());
   const Wait wait{cancelled};
   const Call call(*this, client, request.lease_id(), wait);
@@ -86,7 +87,7 @@ v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
   const Credentials who = broker_.IdentityOf(client).credentials;
   const ShareKey key{who.uid, request.name()};
   const Turns<ShareKey>::Turn turn(name_turns_, key, wait);
-  const DpuBank* target = catalog_.far(leased.bank);
+  const DpuBank* target = catalog_.dpu(leased.bank);
   // The name is unique in the place where it is going without any help.
   std::vector<FarShares::Found> far = far_.Find(key, who, wait).found;
   v1::ListSharesResponse local;
@@ -108,8 +109,10 @@ v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
 
 v1::Share Router::PublishFar(ClientId client, const v1::PublishRequest& request,
                              const Broker::Leased& leased, const Wait& wait) {
-  const DpuBank& bank = *catalog_.far(leased.bank);
-  auto& segment = static_cast<FarSegment&>(*leased.segment);
+  const DpuBank& bank = *catalog_.dpu(leased.bank);
+  auto* own = dynamic_cast<FarSegment*>(leased.segment.get());
+  if (own == nullptr) FailInherited();
+  FarSegment& segment = *own;
   v1::AgentRequest forwarded = segment.NewRequest();
   *forwarded.mutable_publish() = request;
   forwarded.mutable_publish()->set_lease_id(segment.id());
@@ -158,7 +161,7 @@ void Router::RemoveOlder(ClientId client, const ShareKey& key, bool local,
 Broker::Attachment Router::Attach(ClientId client, const v1::AttachRequest& request,
                                   const Broker::Cancelled& cancelled,
                                   const std::function<void(size_t)>& make_room) {
-  if (far_.banks().empty()) return broker_.Attach(client, request, cancelled, make_room);
+  if (catalog_.dpu_banks().empty()) return broker_.Attach(client, request, cancelled, make_room);
   const Wait wait{cancelled};
   const Call call(*this, client, request.lease_id(), wait);
   const auto resolve = [&] {
@@ -193,8 +196,8 @@ Router::Hold Router::NewHold(ClientId client, const v1::AttachRequest& request, 
   // Of a damaged one, the agent says as much as this caller may know.
   if (key.user != who.credentials.uid && !share.is_public() && !damaged)
     FailPrivate(request.name());
-  access_.RequireAdmission(who.credentials, share.bank_id());
-  const DpuBank& bank = *catalog_.far(share.bank_id());
+  catalog_.access().RequireAdmission(who.credentials, share.bank_id());
+  const DpuBank& bank = *catalog_.dpu(share.bank_id());
   for (const std::string& mismatch : {Delivery(request).Mismatch(bank), bank.Mismatch(seen)}) {
     if (!mismatch.empty()) FailUnusable(request.name(), share.bank(), mismatch);
   }
@@ -210,7 +213,7 @@ Broker::Attachment Router::AttachFar(ClientId client, const v1::AttachRequest& r
                                      const Hold& hold, const Wait& wait,
                                      const std::function<void(size_t)>& make_room) {
   const Delivery delivery(request);
-  const DpuBank& bank = *catalog_.far(hold.bank);
+  const DpuBank& bank = *catalog_.dpu(hold.bank);
   v1::AgentRequest forwarded = hold.segment->NewRequest();
   forwarded.mutable_attach()->set_lease_id(hold.segment->id());
   forwarded.mutable_attach()->set_name(ByUid(hold.key));
@@ -239,17 +242,17 @@ Broker::Attachment Router::AttachFar(ClientId client, const v1::AttachRequest& r
   auto manifest = std::make_shared<const std::string>(std::move(*response.mutable_manifest()));
   make_room(manifest->size());
   wait.Check();
-  *response.mutable_segment() =
-      delivery.Send(bank, {.bank = hold.bank, .size = hold.segment->size()}, *hold.segment, Fd());
+  *response.mutable_segment() = delivery.Send(
+      catalog_, {.bank = hold.bank, .size = hold.segment->size()}, *hold.segment, Fd());
   return {std::move(response), std::move(manifest)};
 }
 
 void Router::Unpublish(ClientId client, const std::string& name,
                        const Broker::Cancelled& cancelled) {
-  if (far_.banks().empty()) return broker_.Unpublish(client, name);
+  if (catalog_.dpu_banks().empty()) return broker_.Unpublish(client, name);
   const Credentials who = broker_.IdentityOf(client).credentials;
   const ShareKey key = MustResolve(name, who.uid);
-  RequireRightToRemove(access_, who, key, name);
+  RequireRightToRemove(catalog_.access(), who, key, name);
   const Wait wait{cancelled};
   // With the turn, only another node can move the share, and only between agents.
   const Turns<ShareKey>::Turn turn(name_turns_, key, wait);
@@ -269,7 +272,7 @@ void Router::Unpublish(ClientId client, const std::string& name,
 
 v1::ListSharesResponse Router::ListShares(ClientId client, const v1::ListSharesRequest& request,
                                           const Broker::Cancelled& cancelled) const {
-  if (far_.banks().empty()) return broker_.ListShares(client, request);
+  if (catalog_.dpu_banks().empty()) return broker_.ListShares(client, request);
   const Credentials who = broker_.IdentityOf(client).credentials;
   v1::ListSharesResponse response;
   std::vector<FarShares::Found> far;
@@ -286,7 +289,8 @@ v1::ListSharesResponse Router::ListShares(ClientId client, const v1::ListSharesR
   }
   Qualifier qualifier(who.uid);
   for (auto& [share, seen, damaged] : far) {
-    if (!access_.Administers(who) && !share.is_public() && share.uid() != who.uid) continue;
+    if (!catalog_.access().Administers(who) && !share.is_public() && share.uid() != who.uid)
+      continue;
     qualifier.Qualify(share);
     *(damaged ? response.add_damaged() : response.add_shares()) = std::move(share);
   }

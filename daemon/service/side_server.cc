@@ -38,7 +38,8 @@ std::optional<uint32_t> Unmapped(const std::string& kind) {
 // None on a kernel before 4.13, which cannot tell.
 std::vector<uint32_t> SupplementaryGroups(const Fd& socket) {
   socklen_t length = 0;
-  getsockopt(socket.get(), SOL_SOCKET, SO_PEERGROUPS, nullptr, &length);
+  gid_t none = 0;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERGROUPS, &none, &length);
   std::vector<uint32_t> groups(length / sizeof(gid_t));
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERGROUPS, groups.data(), &length) != 0) return {};
   return groups;
@@ -48,10 +49,11 @@ Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, p
 
 }  // namespace
 
-SideServer::SideServer(EventLoop& loop, Router& router, std::string boot_id)
+SideServer::SideServer(EventLoop& loop, Router& router, std::string boot_id, bool temporary)
     : loop_(loop),
       router_(router),
       boot_id_(std::move(boot_id)),
+      temporary_(temporary),
       unmapped_uid_(Unmapped("uid")),
       unmapped_gid_(Unmapped("gid")) {}
 
@@ -109,6 +111,10 @@ void SideServer::Adopt(Fd socket) {
   }
 }
 
+void SideServer::HangUp() const {
+  for (const Peer& peer : peers_) shutdown(peer.socket->get(), SHUT_RDWR);
+}
+
 void SideServer::Read(PeerRef peer) {
   const Packet received = ReceivePacket(peer->socket->get(), false);
   if (received.state == Packet::State::kNone) return;
@@ -157,8 +163,9 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
   v1::Welcome& welcome = *packet.mutable_welcome();
   welcome.set_protocol_version(kProtocolVersion);
   welcome.set_token(admission.token);
+  welcome.set_temporary(temporary_);
   welcome.set_boot_id(boot_id_);
-  for (const char* name : {"leases", "shares", "admin"}) welcome.add_capabilities(name);
+  for (const char* name : {"leases", "shares", "admin", "restart"}) welcome.add_capabilities(name);
   SendPacket(peer.socket->get(), packet.SerializeAsString());
 }
 

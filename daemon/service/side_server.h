@@ -9,7 +9,7 @@
 
 #include "common/failure.h"
 #include "common/fd.h"
-#include "daemon/service/event_loop.h"
+#include "daemon/loop/event_loop.h"
 #include "daemon/service/router.h"
 
 namespace mtier::daemon {
@@ -18,13 +18,15 @@ namespace mtier::daemon {
 /// what it has at an agent must too.
 class SideServer {
  public:
-  SideServer(EventLoop& loop, Router& router, std::string boot_id);
+  SideServer(EventLoop& loop, Router& router, std::string boot_id, bool temporary);
 
   /// What this machine makes it do without, and why.
   static std::vector<std::string> Fallbacks();
   static void Refuse(const Fd& socket, const Failure& failure);
 
   void Adopt(Fd socket);
+  /// Once the loop has stopped: so that clients know why their calls are about to fail.
+  void HangUp() const;
 
  private:
   struct Peer {
@@ -44,6 +46,7 @@ class SideServer {
   EventLoop& loop_;
   Router& router_;
   std::string boot_id_;
+  bool temporary_;
   std::optional<uint32_t> unmapped_uid_;
   std::optional<uint32_t> unmapped_gid_;
   std::list<Peer> peers_;

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "common/failure.h"
-#include "daemon/banks/dpu/agent_link.h"
+#include "daemon/banks/dpu/wait.h"
 
 namespace mtier::daemon {
 
@@ -17,8 +17,6 @@ class Turns {
    public:
     /// Throws Failure if the wait ends first.
     Turn(Turns& turns, Key key, const Wait& wait) : turns_(turns), key_(std::move(key)) {
-      // A caller hanging up wakes nobody.
-      constexpr std::chrono::milliseconds kWaitSlice{50};
       const auto take = [&] { return turns.taken_.insert(key_).second; };
       std::unique_lock lock(turns.mutex_);
       while (!turns.freed_.wait_for(lock, kWaitSlice, take)) {

@@ -7,8 +7,9 @@
 No call to initialise is needed. The daemon is found through MTIER_SOCKET, else at its usual places.
 """
 
-from mtier import _dynamo, memory
+from mtier import _dynamo, cuda, memory
 from mtier._client import connect
+from mtier._dtypes import scaled_fp8
 from mtier.bank_info import (
     BankInfo,
     banks,
@@ -74,6 +75,7 @@ __all__ = [
     "attach",
     "banks",
     "connect",
+    "cuda",
     "is_available",
     "local_daemon",
     "mbank_count",
@@ -88,6 +90,7 @@ __all__ = [
     "prefetch_many",
     "publish",
     "reserve",
+    "scaled_fp8",
     "shares",
     "unpublish",
 ]

@@ -1,4 +1,4 @@
-"""libmtier through ctypes: <mtier/mtier.h> again, and nothing more.
+"""libmtier through ctypes: <mtier/mtier.h> and <mtier/allocator.h> again, and nothing more.
 
 No argument types are declared, since converting through them would double the cost of a call.
 Callers pass ctypes values, or `bytes` for a pointer to constant data.
@@ -35,6 +35,7 @@ INLINE = 0x1
 REPLACE = 0x1
 PUBLIC = 0x2
 TRANSIENT = 0x4
+SOLE_ALLOCATOR = 0x1
 
 MEMORY_LIMIT = 1
 CACHE_LIMIT = 2
@@ -42,7 +43,7 @@ WIRED_LIMIT = 3
 
 CONNECT_OPTIONS = struct.Struct("IIPPQ")
 ALLOCATE_OPTIONS = struct.Struct("IIiI")
-TRANSFER_OPTIONS = struct.Struct("IIPIi")
+TRANSFER_OPTIONS = struct.Struct("IIPIiII")
 ATTACH_OPTIONS = struct.Struct("IIQiI")
 SPAN = struct.Struct("QQPQ")
 STREAM = struct.Struct("Pi4x")
@@ -51,6 +52,9 @@ STREAM = struct.Struct("Pi4x")
 u64 = c_uint64.from_param
 ZERO = c_size_t.from_param(0)
 ONE = c_size_t.from_param(1)
+
+#: Keeps an object for good, through the end of the interpreter too.
+LEAK = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 _SONAME = "libmtier.so.0"
 
@@ -135,6 +139,8 @@ class BankInfo(ctypes.Structure):
         ("fallbacks", POINTER(c_char_p)),
         ("fallback_count", c_uint32),
         ("overflow_bank_id", c_int32),
+        ("written_bytes", c_uint64),
+        ("read_bytes", c_uint64),
     )
 
 
@@ -193,6 +199,16 @@ class Share(ctypes.Structure):
     )
 
 
+class Allocator(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("reserved", c_uint32),
+        ("allocate", c_void_p),
+        ("release", c_void_p),
+        ("record_stream", c_void_p),
+    )
+
+
 DaemonVisitor = ctypes.CFUNCTYPE(None, POINTER(DaemonInfo), c_void_p)
 BankVisitor = ctypes.CFUNCTYPE(None, POINTER(BankInfo), c_void_p)
 ShareVisitor = ctypes.CFUNCTYPE(None, POINTER(ShareInfo), c_void_p)
@@ -202,8 +218,11 @@ def library_path() -> str:
     """Where libmtier is, or its bare name for the loader to search for."""
     if given := os.environ.get("MTIER_LIB_PATH"):
         return os.path.join(given, _SONAME) if os.path.isdir(given) else given
-    installed = Path(sys.prefix, "lib", _SONAME)
-    return str(installed) if installed.exists() else _SONAME
+    # The wheel's own, else one that was installed into the environment.
+    for prefix in (Path(__file__).parents[1] / "mtier_native", Path(sys.prefix)):
+        if (installed := prefix / "lib" / _SONAME).exists():
+            return str(installed)
+    return _SONAME
 
 
 @functools.cache
@@ -212,9 +231,13 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(library_path())
         loaded.mtier_last_error.restype = c_char_p
     except (OSError, AttributeError) as error:
-        raise errors.MTierNotInitializedError(
-            f"cannot load libmtier: {error}. Run scripts/setup, or set MTIER_LIB_PATH to it"
-        ) from None
+        remedy = "Install mtier's wheel, run scripts/setup, or set MTIER_LIB_PATH to it"
+        if "GLIBC" in str(error):
+            remedy = (
+                "It was built on a newer system. Build mtier on this one, or, if the old library "
+                "is conda's, run: conda install -c conda-forge libstdcxx-ng"
+            )
+        raise errors.MTierNotInitializedError(f"cannot load libmtier: {error}. {remedy}") from None
     loaded.mtier_disconnect.restype = None
     loaded.mtier_transfer_release.restype = None
     loaded.mtier_share_release.restype = None
@@ -223,12 +246,15 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def error_of(status: int, message: bytes, *, of_bank: bool = False) -> errors.MTierError:
+    unknown_bank = of_bank and status == NOT_FOUND
+    kind = errors.UnknownBankError if unknown_bank else _ERRORS.get(status, errors.MTierError)
+    return kind(message.decode(errors="replace"))
+
+
 def fail(status: int, *, of_bank: bool = False) -> NoReturn:
     """Raises for a status that this thread has just been given, by a call that may name a bank."""
-    message = library().mtier_last_error().decode(errors="replace")
-    if of_bank and status == NOT_FOUND:
-        raise errors.UnknownBankError(message)
-    raise _ERRORS.get(status, errors.MTierError)(message)
+    raise error_of(status, library().mtier_last_error(), of_bank=of_bank)
 
 
 def check(status: int, *, of_bank: bool = False) -> None:

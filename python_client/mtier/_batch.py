@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from mtier import _cuda, _layout, _transfer
+from mtier import _abi, _cuda, _dtypes, _layout, _transfer
 from mtier._block import Block
 from mtier._client import Client
 from mtier._transfer import Transfer
@@ -22,7 +22,7 @@ class Stored(NamedTuple):
     offset: int
     shape: torch.Size
     strides: _layout.Strides
-    dtype: torch.dtype
+    dtype: _dtypes.StoredDtype
 
     def matches(self, tensor: torch.Tensor) -> bool:
         """Whether a transfer can use `tensor` as it is."""
@@ -30,13 +30,30 @@ class Stored(NamedTuple):
             info = self.block.describe()
             if 0 <= tensor.data_ptr() - info.address < info.bytes:
                 return False  # a view of this very block
-        return _layout.is_laid_out(tensor, self.dense_strides(), self.dtype)
+        strides = self.dense_strides()
+        # A cast is a kernel for each span, so it takes only one.
+        castable = tensor.dtype is self.dtype or (
+            self.cast(tensor) != _dtypes.NO_CAST
+            and strides == self.strides
+            and tensor.data_ptr() % tensor.element_size() == 0
+        )
+        return castable and _layout.is_laid_out(tensor, strides)
+
+    def cast(self, tensor: torch.Tensor) -> _dtypes.Cast:
+        return _dtypes.cast(tensor.dtype, self.dtype)
+
+    def stand_in_dtype(self, tensor: torch.Tensor) -> torch.dtype:
+        """The smallest that PyTorch can convert `tensor` to, and a transfer can use."""
+        return self.dtype if isinstance(self.dtype, torch.dtype) else tensor.dtype
 
     def dense_strides(self) -> _layout.Strides:
         return _layout.dense(self.shape, self.strides)
 
     def spans(self, tensor: torch.Tensor) -> bytes:
-        return _layout.spans(self.block.id, self.offset, self.strides, tensor)
+        if tensor.dtype is self.dtype:
+            return _layout.spans(self.block.id, self.offset, self.strides, tensor)
+        size = _dtypes.stored_bytes(tensor.numel(), self.dtype)
+        return _abi.SPAN.pack(self.block.id, self.offset, tensor.data_ptr(), size)
 
 
 class Pending:
@@ -113,6 +130,14 @@ class _Copy(NamedTuple):
     pending: Pending
 
 
+class _Group(NamedTuple):
+    """What the copies of one transfer have in common."""
+
+    client: Client
+    device: torch.device
+    cast: _dtypes.Cast
+
+
 class _Batch:
     """Adding a copy checks it, and moves nothing in or out of a bank until `start`."""
 
@@ -123,11 +148,12 @@ class _Batch:
             _cuda.check_stream(stream)
         self._stream = stream
         self._blocking = blocking
-        self._groups: dict[tuple[Client, torch.device], list[_Copy]] = {}
+        self._groups: dict[_Group, list[_Copy]] = {}
 
     def _add(self, stored: Stored, own: torch.Tensor, used: torch.Tensor) -> Pending:
         copy = _Copy(stored, own, used, Pending(reads=self._FUNCTION == "mtier_read"))
-        self._groups.setdefault((stored.block.client, own.device), []).append(copy)
+        group = _Group(stored.block.client, own.device, stored.cast(used))
+        self._groups.setdefault(group, []).append(copy)
         return copy.pending
 
     def _streams(self, device: torch.device, copies: Sequence[_Copy]) -> list[_cuda.Stream]:
@@ -145,14 +171,15 @@ class _Batch:
     def start(self) -> None:
         """If the batch is blocking, this also waits for it."""
         groups, self._groups = self._groups, {}
-        for (client, device), copies in groups.items():
-            self._start_group(client, device, copies)
+        for group, copies in groups.items():
+            self._start_group(group, copies)
         if self._blocking:
             for copies in groups.values():
                 for copy in copies:
                     copy.pending.wait()
 
-    def _start_group(self, client: Client, device: torch.device, copies: list[_Copy]) -> Transfer:
+    def _start_group(self, group: _Group, copies: list[_Copy]) -> Transfer:
+        client, device, cast = group
         mapped = {copy.stored.block.mapped for copy in copies}
         if device.type != "cpu" and (True in mapped or not any(c.used.numel() for c in copies)):
             # libmtier would wait for these itself, but out of reach of Ctrl-C.
@@ -167,6 +194,7 @@ class _Batch:
             streams=self._streams(device, copies),
             tensors=[(copy.own, copy.used) for copy in copies],
             inline=self._blocking,
+            cast=cast,
         )
         transfer.on_host |= False in mapped
         for copy in copies:
@@ -186,8 +214,8 @@ class Writes(_Batch):
         if source.is_cpu and streams:  # which may still be writing what the CPU is about to read
             _transfer.fence(stored.block.client, streams, ()).wait()
         with _cuda.working_on(device, self._stream):
-            strides = stored.dense_strides()
-            used = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
+            strides, dtype = stored.dense_strides(), stored.stand_in_dtype(source)
+            used = torch.empty_strided(stored.shape, strides, dtype=dtype, device=device)
             _layout.copy(used, source)
         return self._add(stored, source, used)
 
@@ -198,16 +226,17 @@ class Reads(_Batch):
     def add(self, stored: Stored, target: torch.Tensor) -> Pending:
         if stored.matches(target):
             return self._add(stored, target, target)
-        strides = stored.dense_strides()
-        used = _cuda.empty(stored.shape, strides, stored.dtype, target.device, self._stream)
+        strides, dtype = stored.dense_strides(), stored.stand_in_dtype(target)
+        used = _cuda.empty(stored.shape, strides, dtype, target.device, self._stream)
         pending = self._add(stored, target, used)
         pending.converts = True
         return pending
 
-    def _start_group(self, client: Client, device: torch.device, copies: list[_Copy]) -> Transfer:
+    def _start_group(self, group: _Group, copies: list[_Copy]) -> Transfer:
+        client, device, _ = group
         for copy in copies:
             _layout.mark_written((copy.own,))
-        transfer = super()._start_group(client, device, copies)
+        transfer = super()._start_group(group, copies)
         converted = [copy for copy in copies if copy.pending.converts]
         if transfer.on_host:
             for copy in converted:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
@@ -153,30 +154,50 @@ def allocate_many(client: Client, bank: bytes | None, sizes: Sequence[int]) -> l
         ids, bank_ids = array.array("Q", [0]) * count, array.array("I", [0]) * count
         places = (c_void_p(each.buffer_info()[0]) for each in (ids, bank_ids))
         options = allocate_options(_abi.HOST, flags)
-        status = client.lib.mtier_allocate_many(
-            client.handle, bank, wanted, c_size_t(count), options, *places
-        )
-        if status == _abi.WOULD_BLOCK:
-            return []
-        _abi.check(status, of_bank=True)
-        return _adopt(client, ids.tolist(), bank_ids.tolist())
+        blocks: list[Block] = []
+        try:
+            status = client.lib.mtier_allocate_many(
+                client.handle, bank, wanted, c_size_t(count), options, *places
+            )
+            if status != _abi.WOULD_BLOCK:
+                _abi.check(status, of_bank=True)
+                blocks += map(object.__new__, itertools.repeat(Block, count))
+                _adopt(client, blocks, ids.tolist(), bank_ids.tolist())
+        except BaseException:
+            # After an interrupt, only some of the ids have a Block to free them.
+            if any(ids):
+                _free_ids(client, ids, blocks)
+            raise
+        return blocks
 
     return attempt(_abi.NO_WAIT) or _asking_daemon(client, lambda: attempt(0))
 
 
-def _adopt(client: Client, ids: list[int], bank_ids: list[int]) -> list[Block]:
-    blocks = []
+def free_many(blocks: Sequence[Block]) -> None:
+    """Now, in one call. They are one client's, and nothing else refers to them."""
+    _free_ids(blocks[0].client, array.array("Q", [block.id for block in blocks]), blocks)
+
+
+def _free_ids(client: Client, ids: array.array[int], blocks: Sequence[Block]) -> None:
+    packed, count = ids.tobytes(), c_size_t(len(ids))
+    client.owned.difference_update(ids)
+    try:
+        for block in blocks:
+            block.client, block.id = client, 0
+    finally:
+        # If the loop is interrupted some are freed twice, and the library refuses a stale id.
+        client.lib.mtier_free_many(client.handle, packed, count)
+
+
+def _adopt(client: Client, blocks: list[Block], ids: list[int], bank_ids: list[int]) -> None:
     mapped: dict[int, bool] = {}
     client.owned.update(ids)
-    for own_id, bank_id in zip(ids, bank_ids):
-        block = object.__new__(Block)
+    for block, own_id, bank_id in zip(blocks, ids, bank_ids):
         block.last = block.streams = None
         block.client, block.id, block.bank_id = client, own_id, bank_id
         if bank_id not in mapped:
             mapped[bank_id] = block.describe().address is not None
         block.mapped = mapped[bank_id]
-        blocks.append(block)
-    return blocks
 
 
 class ShareBlock(Block):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import operator
 import os
@@ -13,7 +14,7 @@ from typing import Any, Callable, TypeVar, Union
 import torch
 
 from mtier import _abi
-from mtier.errors import MTierInvalidArgumentError
+from mtier.errors import MTierError, MTierInvalidArgumentError
 
 BankRef = Union[int, str, None]
 T = TypeVar("T")
@@ -97,11 +98,22 @@ class Client:
         handle = c_void_p()
         _abi.check(self.lib.mtier_connect(options, byref(handle)))
         self.handle = c_void_p.from_param(handle.value)
+        #: Of the run of the daemon that it first met.
+        self.boot_id = self.ask_boot_id()
+
+    def ask_boot_id(self) -> bytes:
+        """Does not wait for a daemon that is restarting."""
         seen: list[bytes] = []
         visit = _abi.DaemonVisitor(lambda record, _: seen.append(record.contents.boot_id))
         _abi.check(self.lib.mtier_describe_daemon(self.handle, visit, None))
-        #: Of the run of the daemon that it first met.
-        self.boot_id = seen[0]
+        return seen[0]
+
+    def find_daemon(self) -> bytes | None:
+        """The present boot id, or None where no daemon answers."""
+        try:
+            return interruptibly(self.ask_boot_id)
+        except MTierError:
+            return None
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit the kernel does it sooner.
@@ -147,7 +159,7 @@ def connect(path: str | os.PathLike[str] | None = None) -> None:
         raise MTierInvalidArgumentError(f"path is a {type(path).__name__}. Give a socket's path")
     socket = None if path is None else _abi.text(os.fsdecode(path), "a socket's path")
     client = interruptibly(lambda: Client(socket))
-    if _current is not None and _current.boot_id == client.boot_id:
+    if _current is not None and client.boot_id in (_current.boot_id, _current.find_daemon()):
         return
     if before := replace(client):
         client.earlier = before if before.holds_shares else before.earlier
@@ -158,4 +170,11 @@ def _after_fork() -> None:
     _connecting = threading.Lock()
 
 
+def _at_exit() -> None:
+    """Clients are not closed at exit, so the last second's traffic would go uncounted."""
+    if _current is not None and _current.handle:
+        _current.lib.mtier_report_usage(_current.handle)
+
+
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)

@@ -28,6 +28,18 @@ def usable() -> bool:
     return torch.cuda.device_count() > 0 and not torch.cuda._is_in_bad_fork()
 
 
+def require_gpu() -> None:
+    if usable():
+        return
+    if torch.version.cuda is None:
+        why = "this PyTorch was built without CUDA. Install a CUDA build"
+    elif torch.cuda._is_in_bad_fork():
+        why = "CUDA does not work in a process forked after its first use. Use the spawn method"
+    else:
+        why = "PyTorch finds none. Check the NVIDIA driver, nvidia-smi and CUDA_VISIBLE_DEVICES"
+    raise MTierUnsupportedError(f"this needs a GPU, and {why}")
+
+
 def resolve(device: DeviceRef) -> torch.device:
     """The CPU, or one GPU that exists."""
     try:

@@ -15,6 +15,10 @@ from typing import Any
 
 import torch
 
+# PyTorch 2.0 traces into a disabled function. It can be told to trace another in its place, and
+# breaks the graph at one from the standard library.
+_INLINES_DISABLED = torch.__version__.startswith("2.0.")
+
 
 def _skip(code: CodeType) -> None:
     frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
@@ -45,4 +49,6 @@ def exempt(package: str) -> None:
         if name.startswith(f"{package}."):
             for function in _functions(module, name):
                 function._torchdynamo_disable = True  # type: ignore[attr-defined]
+                if _INLINES_DISABLED:
+                    function._torchdynamo_inline = inspect.unwrap  # type: ignore[attr-defined]
                 _skip(function.__code__)

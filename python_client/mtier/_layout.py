@@ -24,14 +24,14 @@ PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter}
 _MAX_RUNS = 1 << 24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # By size. None of these is quantized, or can have the conjugate bit.
-_SIMPLE_DTYPES = {
+SIMPLE_DTYPES = {
     dtype: torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
     for dtype in (
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
         *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     )
 }
-NOT_SIMPLE = (0, 0)
+_NOT_SIMPLE = (0, 0)
 
 
 def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
@@ -41,19 +41,19 @@ def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
     fails it gets a size of 0, and goes through `plain`.
     """
     if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
-        return NOT_SIMPLE
+        return _NOT_SIMPLE
     try:
         address = tensor.data_ptr()
     except RuntimeError:  # it is sparse, or wrapped
-        return NOT_SIMPLE
-    itemsize = _SIMPLE_DTYPES.get(tensor.dtype, 0)
+        return _NOT_SIMPLE
+    itemsize = SIMPLE_DTYPES.get(tensor.dtype, 0)
     if (
         address == tensor.storage_offset() * itemsize
         or not tensor.is_contiguous()
         or tensor.is_neg()
         or (torch.cuda.is_initialized() and tensor.is_pinned())  # type: ignore[no-untyped-call]
     ):
-        return NOT_SIMPLE
+        return _NOT_SIMPLE
     return address, tensor.numel() * itemsize
 
 
@@ -101,13 +101,17 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def check_movable(tensor: torch.Tensor, name: str) -> None:
+    if obstacle := _obstacle(tensor):
+        raise MTierInvalidArgumentError(f"{name} {obstacle}")
+
+
 def plain(value: object, name: str) -> torch.Tensor:
     """The strided CPU or CUDA tensor that `value` is or stands for, outside any autograd graph."""
     tensor = value if type(value) in PLAIN_TYPES else _local(value)
     if not isinstance(tensor, torch.Tensor):
         raise MTierInvalidArgumentError(f"{name} is a {type(value).__name__}. Give a torch.Tensor")
-    if obstacle := _obstacle(tensor):
-        raise MTierInvalidArgumentError(f"{name} {obstacle}")
+    check_movable(tensor, name)
     # It also keeps the storage alive if the caller gives the original another.
     return tensor.detach()
 
@@ -120,18 +124,6 @@ def item_size(dtype: torch.dtype) -> int:
 def is_quantized(dtype: torch.dtype) -> bool:
     """A plain tensor of such a type crashes PyTorch."""
     return str(dtype).startswith("torch.q")
-
-
-def narrowed(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    """The type in which to store a tensor, given `offload`'s dtype."""
-    if wanted is None:
-        return own
-    # PyTorch cannot convert to a packed type, and on a GPU the attempt may end the context.
-    if not isinstance(wanted, torch.dtype) or not wanted.is_floating_point or "_x2" in str(wanted):
-        raise MTierInvalidArgumentError(
-            f"dtype is {wanted!r}. Give a floating type that is not packed, such as torch.bfloat16"
-        )
-    return wanted if own.is_floating_point and item_size(wanted) < item_size(own) else own
 
 
 def _dimension_order(strides: Strides) -> list[int]:
@@ -163,12 +155,10 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_laid_out(tensor: torch.Tensor, strides: Strides, dtype: torch.dtype) -> bool:
-    """Whether its bytes are those of a tensor with these strides and this type."""
-    return (
-        tensor.dtype is dtype
-        and not (tensor.is_conj() or tensor.is_neg())
-        and alike(tensor.shape, tensor.stride(), strides)
+def is_laid_out(tensor: torch.Tensor, strides: Strides) -> bool:
+    """Whether its bytes are those of a tensor with these strides."""
+    return not (tensor.is_conj() or tensor.is_neg()) and alike(
+        tensor.shape, tensor.stride(), strides
     )
 
 
@@ -178,7 +168,10 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
     lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
     # The target may have been made in inference mode, and this may run outside it.
     with torch.inference_mode():
-        if integer is None or lazy or target.dtype is not source.dtype:
+        if lazy and target.dtype is not source.dtype:
+            # Between float32 and float16 on a CPU, copy_ loses the negative bit.
+            target.copy_(source.resolve_neg().to(target.dtype))
+        elif integer is None or lazy or target.dtype is not source.dtype:
             target.copy_(source)
         else:
             target.view(integer).copy_(source.view(integer))

@@ -33,7 +33,7 @@ class Manifest(NamedTuple):
 
 def _identity(tensor: torch.Tensor, strides: _layout.Strides) -> object:
     """Equal for tensors whose stored bytes would be the same bytes, such as a transpose's."""
-    whole = _layout.is_laid_out(tensor, strides, tensor.dtype)
+    whole = _layout.is_laid_out(tensor, strides)
     view = None if whole else (tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), tensor.numel(), tensor.dtype, view
 

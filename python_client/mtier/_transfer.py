@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_int64, c_size_t, c_void_p
 from typing import Callable
 
-from mtier import _abi, _cuda
+from mtier import _abi, _cuda, _dtypes, _kernel_abi
 from mtier._client import Client
 from mtier.errors import MTierInvalidArgumentError
 
@@ -31,8 +31,6 @@ _LONGEST = 1e18
 _POLL = 0.002
 # It looks at the oldest transfers, and this seldom at those behind one that is held up.
 _POLLS_BETWEEN_SWEEPS = 25
-
-_LEAK = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -55,8 +53,8 @@ class Transfer:
         self.spare: object = None
         self.handle = c_void_p()
 
-    def __del__(self, leak: Callable[[object], object] = _LEAK) -> None:
-        if not self.handle:
+    def __del__(self, leak: Callable[[object], object] = _abi.LEAK) -> None:
+        if not getattr(self, "handle", None):  # an interrupt may have cut __init__ short
             return
         # The keeper lets go early only at exit, or never had it if the start was interrupted.
         if self.tensors is not None:
@@ -112,6 +110,7 @@ def start(
     streams: Sequence[_cuda.Stream],
     tensors: object,
     inline: bool,
+    cast: _dtypes.Cast = _dtypes.NO_CAST,
 ) -> Transfer:
     """Starts mtier_write or mtier_read."""
     after = _cuda.pack(streams)
@@ -121,7 +120,10 @@ def start(
         ctypes.cast(after, c_void_p).value if after else 0,  # type: ignore[arg-type]
         len(after) // _abi.STREAM.size,
         device,
+        *cast,
     )
+    if cast[0] and device != _abi.HOST:
+        _kernel_abi.load_pytorchs_nvrtc()
     transfer = Transfer(client.lib, device, tensors)
     count = c_size_t(len(spans) // _abi.SPAN.size)
     call = getattr(client.lib, function)

@@ -17,7 +17,7 @@ from typing import Any, Callable, NoReturn
 import torch
 
 from mtier import _layout
-from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
+from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
 
 _MAX_DEPTH = 64
 _MAX_VALUES = 1 << 22
@@ -127,6 +127,10 @@ def unflatten(tensors: Mapping[str, object], text: str | None) -> Any:
 
     def read(tagged: dict[str, Any]) -> object:
         ((tag, body),) = tagged.items()
+        if tag not in readers:
+            raise MTierUnsupportedError(
+                f"the share holds a {tag!r:.60}, which this mtier does not know. Upgrade it"
+            )
         return readers[tag](body)
 
     try:

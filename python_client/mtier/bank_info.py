@@ -27,6 +27,9 @@ class BankInfo:
     peak_bytes: int
     #: Faulted ahead of need; part of `available_bytes`.
     reserve_bytes: int
+    #: Moved into it and out of it since the daemon started, as clients have reported.
+    written_bytes: int
+    read_bytes: int
     #: The number of the bank that takes what this one has no room for.
     overflow: int | None
     #: What it runs on, in words.
@@ -46,6 +49,8 @@ def _read_bank(record: _abi.BankInfo) -> BankInfo:
         available_bytes=record.available_bytes,
         peak_bytes=record.peak_bytes,
         reserve_bytes=record.reserve_bytes,
+        written_bytes=record.written_bytes,
+        read_bytes=record.read_bytes,
         overflow=None if record.overflow_bank_id < 0 else record.overflow_bank_id,
         detail=record.detail.decode(errors="replace"),
         fallbacks=tuple(
@@ -79,7 +84,7 @@ def mbank_count() -> int:
 def is_available() -> bool:
     """Whether libmtier loads and a daemon answers. Never raises."""
     try:
-        return bool(banks())
+        return _client.current().find_daemon() is not None
     except Exception:
         return False
 

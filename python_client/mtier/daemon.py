@@ -47,7 +47,9 @@ def _program() -> str:
             return found
     if found := shutil.which("mtierd"):
         return found
-    raise MTierNotInitializedError("cannot find mtierd. Run scripts/setup, or put it on PATH")
+    raise MTierNotInitializedError(
+        "cannot find mtierd. Install mtier's wheel, run scripts/setup, or put it on PATH"
+    )
 
 
 def _spec(bank: object) -> str:

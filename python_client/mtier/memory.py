@@ -93,7 +93,7 @@ def stats(bank_id: BankRef = None) -> Stats:
 
 
 def active_memory(bank_id: BankRef = None) -> int:
-    """The bytes of live remote tensors, and of pinned pools."""
+    """The bytes of live remote tensors, of pinned pools, and of what `mtier.cuda` has allocated."""
     return stats(bank_id).active_memory
 
 

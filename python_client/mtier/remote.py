@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, overload
 
 import torch
 
-from mtier import _abi, _cuda, _layout
+from mtier import _abi, _cuda, _dtypes, _layout
 from mtier._batch import Pending, Reads, Stored, Writes
 from mtier._block import Block, Viewer
 from mtier._transfer import deadline_after
@@ -19,6 +19,7 @@ from mtier.errors import MTierError, MTierInvalidArgumentError, MTierTimeoutErro
 _FREED = "has been freed, and its data is gone. Offload the tensor again"
 _PREFETCHED = "was freed by its prefetch. Pass reuse=True to prefetch more than once"
 _PREFETCHING = "is being prefetched, which frees it. Call wait() for the tensor"
+_INTERRUPTED = "was freed by a prefetch that was then interrupted. Call wait() for the tensor"
 
 
 class RemoteTensor:
@@ -44,7 +45,7 @@ class RemoteTensor:
         shape: torch.Size,
         strides: _layout.Strides,
         dtype: torch.dtype,
-        stored_dtype: torch.dtype,
+        stored_dtype: _dtypes.StoredDtype,
         device: torch.device,
     ) -> None:
         self._block: Block | None = block
@@ -73,7 +74,7 @@ class RemoteTensor:
     @property
     def size(self) -> int:
         """The bytes stored."""
-        return self._shape.numel() * _layout.item_size(self._stored_dtype)
+        return _dtypes.stored_bytes(self._shape.numel(), self._stored_dtype)
 
     @property
     def bank_id(self) -> int:
@@ -158,6 +159,10 @@ class RemoteTensor:
         self._block = None
         self._unusable = _PREFETCHED
 
+    def _consume_for_wait(self, target: torch.Tensor) -> None:
+        """The caller will never be given `target`, which has the only copy."""
+        self._block, self._unusable, self._result = None, _INTERRUPTED, target
+
     def _target(
         self, given: torch.Tensor | None, device: _cuda.DeviceRef | None, stream: Any
     ) -> torch.Tensor:
@@ -182,8 +187,14 @@ class RemoteTensor:
         block = self._block
         if block is None or not block.mapped or not (block.last is None or block.last.ended()):
             return False
-        address, size = self._simple_place(target)
-        if not size:
+        address, size = _layout.simple_bytes(target)
+        if not (
+            size
+            and block.streams is None
+            and target.dtype is self._dtype is self._stored_dtype
+            and target.shape == self._shape
+            and target.stride() == self._strides
+        ):
             return False
         _layout.mark_written((target,))
         client = block.client
@@ -191,21 +202,6 @@ class RemoteTensor:
         if status := client.lib.mtier_read(client.handle, span, _abi.ONE, None, None):
             _abi.fail(status)
         return True
-
-    def _simple_place(self, target: torch.Tensor) -> tuple[int, int]:
-        """`simple_bytes`, of a target that the stored bytes can go to as they are."""
-        block = self._block
-        place = _layout.simple_bytes(target)
-        if (
-            place[1]
-            and block is not None
-            and block.streams is None
-            and target.dtype is self._dtype is self._stored_dtype
-            and target.shape == self._shape
-            and target.stride() == self._strides
-        ):
-            return place
-        return _layout.NOT_SIMPLE
 
     def _add_read(self, reads: Reads, target: torch.Tensor) -> Pending:
         tensor = self._counterpart(target, "dst_tensor")
@@ -341,7 +337,8 @@ class RemoteTensor:
         keeps the memory alive. Kernels may use it on the current stream; for any other, call
         `record_stream`.
         """
-        block, offset, shape, strides, dtype = self._stored()
+        block, offset, shape, strides, _ = self._stored()
+        dtype = self._element_dtype()
         if block.mapped and block.last is not None and block.last.settle():
             # That may have been a read, of a batch. This fails only if the data is not whole.
             client, nothing = block.client, _abi.SPAN.pack(block.id, 0, 0, 0)
@@ -352,11 +349,14 @@ class RemoteTensor:
     def record_stream(self, stream: _cuda.Stream) -> None:
         """Says that kernels on `stream` use a view, so that freeing it waits for them."""
         _cuda.check_stream(stream)
-        self._stored().block.note_streams().add(stream)
+        block = self._stored().block
+        if block.mapped:  # any other has no views
+            block.note_streams().add(stream)
 
     def __getitem__(self, index: int | slice) -> RemoteTensor:
         """A part along the first dimension. It shares the data, and keeps it alive."""
-        block, offset, shape, strides, dtype = self._stored()
+        block, offset, shape, strides, _ = self._stored()
+        dtype = self._element_dtype()
         first, rows, step = _select(index, shape)
         if rows is None:
             shape, own_strides = shape[1:], strides[1:]
@@ -397,6 +397,14 @@ class RemoteTensor:
         if block is None or self._unusable:
             self._refuse()
         return Stored(block, self._offset, self._shape, self._strides, self._stored_dtype)
+
+    def _element_dtype(self) -> torch.dtype:
+        if not isinstance(self._stored_dtype, torch.dtype):
+            raise MTierInvalidArgumentError(
+                "a tensor stored as scaled_fp8 has no parts or views, since its elements share "
+                "their scales. Prefetch the whole"
+            )
+        return self._stored_dtype
 
     def _refuse(self) -> NoReturn:
         raise MTierInvalidArgumentError(f"this remote tensor {self._unusable}")

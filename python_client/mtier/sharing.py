@@ -20,13 +20,20 @@ from mtier._client import BankRef, Client
 from mtier._manifest import Entry, Manifest
 from mtier._transfer import deadline_after
 from mtier.bank_info import describe_bank
-from mtier.errors import MTierAlreadyExistsError, MTierInvalidArgumentError, MTierTimeoutError
+from mtier.errors import (
+    MTierAlreadyExistsError,
+    MTierInvalidArgumentError,
+    MTierServiceUnavailableError,
+    MTierTimeoutError,
+)
 from mtier.remote import RemoteTensor
 
 T = TypeVar("T")
 
 # After Ctrl-C, a wait for a publisher goes on in the background for at most this long.
 _WAIT_SLICE = 1.0
+# Of publishing, where each is cut short by a restart of the daemon.
+_MOST_TRIES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,8 +138,30 @@ def publish(
         raise MTierAlreadyExistsError(
             f"the share {name!r} exists. Pass replace=True, or choose another name"
         )
-    gpus = (tensor.device for tensor in tensors.values() if not tensor.is_cpu)
     flags = _abi.REPLACE * bool(replace) | _abi.PUBLIC * bool(public) | _abi.TRANSIENT * (not keep)
+    client.holds_shares |= not keep
+    met = client.boot_id
+    for tries_left in reversed(range(_MOST_TRIES)):
+        try:
+            _write_and_name(client, text, tensors, tree, bank_id, flags)
+            break
+        except MTierServiceUnavailableError:
+            # A new daemon cannot seal what the last one leased, so the tensors are copied again.
+            now = client.find_daemon()
+            if now is None or now == met or tries_left == 0:
+                raise
+            met = now
+
+
+def _write_and_name(
+    client: Client,
+    text: bytes,
+    tensors: dict[str, torch.Tensor],
+    tree: str | None,
+    bank_id: BankRef,
+    flags: int,
+) -> None:
+    gpus = (tensor.device for tensor in tensors.values() if not tensor.is_cpu)
     block = ShareBlock(client)
     try:
         entries, distinct = _find_room(block, tensors, bank_id, next(gpus, _cuda.CPU))
@@ -141,7 +170,6 @@ def publish(
             writes.add(_stored(block, entries[key]), tensors[key])
         writes.start()
         record = _manifest.to_record(Manifest(entries, tree))
-        client.holds_shares |= not keep
         client.call("mtier_publish", text, _abi.u64(block.id), byref(record), flags, of_bank=False)
     finally:
         block.free()  # or a traceback would hold its room

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from mtier import _abi, _client, _cuda, _layout, _quick
+from mtier import _abi, _client, _cuda, _dtypes, _layout, _quick
 from mtier._batch import Reads, Writes
-from mtier._block import Addressed, Block, allocate_many
+from mtier._block import Addressed, Block, allocate_many, free_many
 from mtier._client import BankRef
+from mtier._dtypes import StoredDtype
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
 from mtier.remote import RemoteTensor
 
 K = TypeVar("K")
+
+# For `map`, which then runs no Python for each tensor of a batch.
+_BLOCK, _OFFSET, _SHAPE, _STRIDES, _DTYPE, _STORED_DTYPE = map(
+    operator.attrgetter, ("_block", "_offset", "_shape", "_strides", "_dtype", "_stored_dtype")
+)
+_UNUSABLE, _PENDING, _PARTS, _CLIENT, _STREAMS = map(
+    operator.attrgetter, ("_unusable", "_pending", "_left_by_parts", "client", "streams")
+)
 
 
 def offload(
@@ -25,7 +35,7 @@ def offload(
     non_blocking: bool = False,
     stream: _cuda.Stream | None = None,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: StoredDtype | None = None,
 ) -> RemoteTensor:
     """Copies a CUDA or CPU tensor into a bank. Drop the tensor to free its memory.
 
@@ -35,7 +45,8 @@ def offload(
         non_blocking: Return at once. The tensor may then be dropped, but not written until the
             remote tensor's `wait()` returns.
         stream: Follow the work on this CUDA stream instead of the current one.
-        dtype: Store a floating tensor in this type, unscaled, if it is narrower.
+        dtype: Store a floating tensor in this type, unscaled, if it is narrower; or as
+            `mtier.scaled_fp8`. It is cast as it is copied.
 
     Raises:
         MTierOutOfMemoryError: The bank, and each that it overflows to, is full.
@@ -60,15 +71,14 @@ def _offload_all(
     bank_id: BankRef,
     non_blocking: bool,
     stream: _cuda.Stream | None,
-    dtype: torch.dtype | None,
+    dtype: StoredDtype | None,
 ) -> list[RemoteTensor]:
     bank = _client.bank_text(bank_id)
 
     def attempt() -> list[RemoteTensor]:
-        if tensors and not non_blocking and stream is None and dtype is None:
-            places = list(map(_layout.simple_bytes, tensors))
-            if all(size for _, size in places):
-                return _offload_simple(tensors, places, bank)
+        plain = not non_blocking and stream is None and dtype is None
+        if plain and (columns := _quick.survey(tensors)):
+            return _offload_simple(tensors, columns, bank)
         return _offload_any(tensors, bank, non_blocking, stream, dtype)
 
     try:
@@ -79,16 +89,15 @@ def _offload_all(
 
 
 def _offload_simple(
-    tensors: Sequence[torch.Tensor], places: list[tuple[int, int]], bank: bytes | None
+    tensors: Sequence[torch.Tensor], columns: _quick.Columns, bank: bytes | None
 ) -> list[RemoteTensor]:
-    blocks = allocate_many(_client.current(), bank, [size for _, size in places])
+    blocks = allocate_many(_client.current(), bank, columns.sizes)
     remotes: list[RemoteTensor] = []
     try:
-        with _quick.moving("mtier_write", blocks, [0] * len(blocks), tensors, places):
-            remotes += (
-                RemoteTensor(block, each.shape, each.stride(), each.dtype, each.dtype, _cuda.CPU)
-                for block, each in zip(blocks, tensors)
-            )
+        with _quick.moving("mtier_write", blocks, [0] * len(blocks), tensors, columns):
+            _, _, shapes, strides, dtypes = columns
+            devices = itertools.repeat(_cuda.CPU)
+            remotes += map(RemoteTensor, blocks, shapes, strides, dtypes, dtypes, devices)
     except BaseException:
         # The traceback would hold their room.
         blocks.clear()
@@ -102,7 +111,7 @@ def _offload_any(
     bank: bytes | None,
     non_blocking: bool,
     stream: _cuda.Stream | None,
-    dtype: torch.dtype | None,
+    dtype: StoredDtype | None,
 ) -> list[RemoteTensor]:
     sources = [_layout.plain(tensor, "the tensor") for tensor in tensors]
     writes = Writes(stream, blocking=not non_blocking)
@@ -111,7 +120,7 @@ def _offload_any(
         # All the room is found first, so that a full bank is met before any work is done.
         for source in sources:
             strides = _layout.dense(source.shape, source.stride())
-            stored = _layout.narrowed(source.dtype, dtype)
+            stored = _dtypes.narrowed(source.dtype, dtype)
             remotes.append(_new(bank, source.shape, strides, source.dtype, stored, source.device))
         for remote, source in zip(remotes, sources):
             remote._expect(writes.add(remote._stored(), source))
@@ -130,12 +139,12 @@ def _new(
     shape: torch.Size,
     strides: _layout.Strides,
     dtype: torch.dtype,
-    stored: torch.dtype,
+    stored: StoredDtype,
     device: torch.device,
     *,
     need: Addressed = "no",
 ) -> RemoteTensor:
-    size = shape.numel() * _layout.item_size(stored)
+    size = _dtypes.stored_bytes(shape.numel(), stored)
     block = Block(_client.current(), bank, size, _cuda.ordinal(device), need)
     return RemoteTensor(block, shape, strides, dtype, stored, device)
 
@@ -194,7 +203,7 @@ def offload_many(  # type: ignore[overload-overlap]
     non_blocking: bool = ...,
     stream: _cuda.Stream | None = ...,
     *,
-    dtype: torch.dtype | None = ...,
+    dtype: StoredDtype | None = ...,
 ) -> dict[K, RemoteTensor]: ...
 
 
@@ -205,7 +214,7 @@ def offload_many(
     non_blocking: bool = ...,
     stream: _cuda.Stream | None = ...,
     *,
-    dtype: torch.dtype | None = ...,
+    dtype: StoredDtype | None = ...,
 ) -> list[RemoteTensor]: ...
 
 
@@ -215,9 +224,9 @@ def offload_many(
     non_blocking: bool = False,
     stream: _cuda.Stream | None = None,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: StoredDtype | None = None,
 ) -> Any:
-    """`offload` for a list or dict, as one transfer for each device. All are stored, or none.
+    """`offload` for a list or dict, one transfer for each device and cast. Stores all, or none.
 
     Returns a list or dict of remote tensors, each of which can be prefetched or freed alone.
     """
@@ -272,37 +281,60 @@ def prefetch_many(
     `non_blocking` of the remote tensors, each of whose `wait()` returns its tensor.
     """
     items = _items(remotes, "remotes")
-    for item in items:
-        if not isinstance(item, RemoteTensor):
+    for kind in set(map(type, items)):
+        if not issubclass(kind, RemoteTensor):
             raise MTierInvalidArgumentError(
-                f"remotes holds a {type(item).__name__}. Give what offload returned"
+                f"remotes holds a {kind.__name__}. Give what offload returned"
             )
     reads = Reads(stream, blocking=not non_blocking)
     given = _destinations(remotes, dst_tensors, len(items))
-    targets = [remote._target(dst, device, stream) for remote, dst in zip(items, given)]
-    if non_blocking or stream is not None or not _read_simple(items, targets):
+    targets = given
+    if device is not None or any(map(_UNUSABLE, items)) or any(dst is None for dst in given):
+        targets = [remote._target(dst, device, stream) for remote, dst in zip(items, given)]
+    simple = not non_blocking and stream is None and _read_simple(items, targets)
+    if not simple:
         pendings = [remote._add_read(reads, target) for remote, target in zip(items, targets)]
         reads.start()
     if non_blocking:
         for remote, pending, target, dst in zip(items, pendings, targets, given):
             remote._expect_read(pending, target, given=dst is not None, reuse=reuse)
         return _like(remotes, items)
-    for remote in items:
-        if not reuse:
-            remote._consume()
-        if remote._pending:
-            remote._forget_failures()
-    return _like(remotes, targets)
+    for remote in filter(_PENDING, items):
+        remote._forget_failures()
+    result = _like(remotes, targets)
+    if not reuse:
+        blocks = list(map(_BLOCK, items))
+        try:
+            for remote in items:
+                remote._consume()
+            # With no view, only parts, and the tensors of a share, have a block in common.
+            if simple and _all_are(None, map(_PARTS, items)) and _all_are(Block, map(type, blocks)):
+                free_many(blocks)
+        except BaseException:
+            for remote, target in zip(items, targets):
+                remote._consume_for_wait(target)
+            raise
+    return result
+
+
+def _all_are(wanted: object, values: Iterable[object]) -> bool:
+    return all(map(operator.is_, values, itertools.repeat(wanted)))
 
 
 def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bool:
     """Does all the copies, if each is a plain one."""
-    places = list(map(RemoteTensor._simple_place, remotes, targets))
-    blocks = [block for remote in remotes if (block := remote._block) is not None]
-    if not all(size for _, size in places) or len({block.client for block in blocks}) != 1:
+    columns, blocks = _quick.survey(targets), list(map(_BLOCK, remotes))
+    if (
+        columns is None
+        or None in blocks
+        or not _all_are(blocks[0].client, map(_CLIENT, blocks))
+        or not _all_are(None, map(_STREAMS, blocks))
+        or list(map(_SHAPE, remotes)) != columns.shapes
+        or list(map(_STRIDES, remotes)) != columns.strides
+        or not list(map(_DTYPE, remotes)) == list(map(_STORED_DTYPE, remotes)) == columns.dtypes
+    ):
         return False
-    offsets = [remote._offset for remote in remotes]
-    with _quick.moving("mtier_read", blocks, offsets, targets, places):
+    with _quick.moving("mtier_read", blocks, list(map(_OFFSET, remotes)), targets, columns):
         _layout.mark_written(tuple(targets))
     return True
 

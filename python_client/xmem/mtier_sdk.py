@@ -15,6 +15,17 @@ _UNHEALTHY = 1
 _blocks: dict[int, Block] = {}
 os.register_at_fork(after_in_child=_blocks.clear)
 
+__all__ = [
+    "BankStatus",
+    "Status",
+    "free",
+    "get_bank_status",
+    "get_status",
+    "init",
+    "malloc",
+    "reset_all",
+]
+
 
 @dataclasses.dataclass(frozen=True)
 class Status:
@@ -43,6 +54,7 @@ def init(path: str | os.PathLike[str] | None = None) -> None:
 def get_status() -> Status:
     """Asks the daemon how it is. If it does not answer, the status says so."""
     try:
+        _client.interruptibly(_client.current().ask_boot_id)  # which waits for no restart
         return Status(0, mtier.mbank_count())
     except (mtier.MTierServiceUnavailableError, mtier.MTierTimeoutError) as error:
         return Status(_UNHEALTHY, 0, str(error))

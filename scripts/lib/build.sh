@@ -5,7 +5,8 @@
 built=build/setup-finished
 
 has_cuda_13() {
-  [[ -e $1/cudaTypedefs.h ]] && grep -Eqs '^#define CUDA_VERSION (1[3-9]|[2-9].)...$' "$1/cuda.h"
+  [[ -e $1/cudaTypedefs.h && -e $1/nvtx3/nvToolsExt.h ]] &&
+    grep -Eqs '^#define CUDA_VERSION (1[3-9]|[2-9].)...$' "$1/cuda.h"
 }
 
 # Sets cuda_headers: those asked for, else a toolkit's, else those from PyTorch's wheels.
@@ -22,10 +23,36 @@ find_cuda_headers() {
     cuda_headers=$site_packages/nvidia/cu13/include
   fi
   has_cuda_13 "$cuda_headers" ||
-    die "$cuda_headers lacks the headers of CUDA 13. Name their directory in MTIER_CUDA_INCLUDE_DIR"
+    die "$cuda_headers lacks the headers of CUDA 13 and NVTX. Set MTIER_CUDA_INCLUDE_DIR to them"
 }
 
 cached() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt 2>/dev/null || :; }
+
+# build_variant NAME SANITIZERS TARGETS [OPTION OF cmake]...: in build/NAME, once build/ is there.
+# It is not optimised, which is quicker to build.
+build_variant() {
+  local targets
+  read -ra targets <<<"$3"
+  cmake -S "$root" -B "$root/build/$1" -G Ninja --log-level=WARNING -DMTIER_TESTS=ON \
+    -DCMAKE_BUILD_TYPE=Sanitized "-DMTIER_SANITIZE=$2" -DCMAKE_INSTALL_LIBDIR=lib \
+    "-DMTIER_CUDA_INCLUDE_DIR=$(cached MTIER_CUDA_INCLUDE_DIR)" \
+    -DCMAKE_{C,CXX}_COMPILER_LAUNCHER=ccache "${@:4}" &&
+    CCACHE_BASEDIR=$root cmake --build "build/$1" --target "${targets[@]}"
+}
+
+# run_ctest BUILD [COMMAND TO RUN IT UNDER]...
+run_ctest() {
+  local status=0 nvrtc
+  # The tests use PyTorch's NVRTC, so that they need no toolkit.
+  for nvrtc in "$root"/.venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.*; do
+    [[ ! -e $nvrtc ]] || export MTIER_NVRTC=${MTIER_NVRTC:-$nvrtc}
+  done
+  "${@:2}" ctest --test-dir "$1" --output-on-failure --no-tests=error --timeout 600 --parallel 2 ||
+    status=$?
+  # ctest lists the tests that it skipped, and only its log has their reasons.
+  grep -hs -A1 ': Skipped$' "$1/Testing/Temporary/LastTest.log" || :
+  return "$status"
+}
 
 # build TESTS WERROR, each ON or OFF.
 build() {

@@ -6,13 +6,16 @@ build_packages=(
   ccache cmake g++ ninja-build pkgconf python3-venv
   libcli11-dev libgrpc++-dev libnghttp2-dev libnuma-dev libprotobuf-dev libsodium-dev libspdlog-dev
   libsystemd-dev libtomlplusplus-dev libucx-dev libxxhash-dev nlohmann-json3-dev
-  protobuf-compiler protobuf-compiler-grpc
+  prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 )
+packaging_packages=(dpkg-dev patchelf)
 # shellcheck disable=SC2034
 test_packages=(
+  "${packaging_packages[@]}"
   libbenchmark-dev libgmock-dev libgtest-dev
-  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 patchelf python3-dev shellcheck strace
+  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 python3-dev shellcheck strace
   systemd ucx-utils util-linux util-linux-extra
+  fish groff-base tmux zsh
 )
 
 install_packages() {
@@ -39,4 +42,25 @@ install_packages() {
   "${apt[@]}" update || :
   "${apt[@]}" install --yes --no-install-recommends "${missing[@]}" ||
     die "cannot install the missing system packages. $remedy"
+}
+
+# Where it is offered, since the default one takes four times as long.
+install_newer_clang_tidy() {
+  if command -v apt-cache >/dev/null && apt-cache show clang-tidy-22 >/dev/null 2>&1; then
+    install_packages clang-tidy-22
+  fi
+}
+
+# Debian's is in the package of the Prometheus server, which installing would start.
+unpack_promtool() {
+  [[ ! -x .venv/bin/promtool ]] && command -v dpkg-deb >/dev/null || return 0
+  say "Unpacking promtool"
+  local scratch package=prometheus
+  ! apt-cache show promtool >/dev/null 2>&1 || package=promtool
+  scratch=$(mktemp -d)
+  (cd "$scratch" && { apt-get -qq download "$package" || { apt-get -q update && apt-get -qq download "$package"; }; }) ||
+    die "cannot download $package, for its promtool. Run apt-get update as root, and try again"
+  dpkg-deb --fsys-tarfile "$scratch"/*.deb | tar -x -C "$scratch" ./usr/bin/promtool
+  mv "$scratch/usr/bin/promtool" .venv/bin/
+  rm -r "$scratch"
 }

@@ -110,6 +110,7 @@ TEST_F(ArenaTest, ATrimDoesNotEndWhileAnotherIsStillReleasing) {
   gate_->Open();
   second.get();
   EXPECT_EQ(model_.leased[0], 0U);
+  first.get();
 }
 
 TEST_F(ArenaTest, ARetiringBlockIsNeitherReusedNorTrimmed) {

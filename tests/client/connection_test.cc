@@ -42,6 +42,7 @@ TEST(Connection, ADaemonOfAnotherProtocolVersionSaysSo) {
   packet.mutable_hello()->set_protocol_version(packet.hello().protocol_version() + 1);
   EXPECT_EQ(SendPacket(onward.get(), packet.SerializeAsString()), 0);
   EXPECT_EQ(SendPacket(accepted.get(), NextPacket(onward)), 0);
+  client.wait();
 }
 
 TEST(Connection, AStoppedDaemonTimesOutAndLeaksNoLease) {
@@ -87,7 +88,7 @@ TEST(Connection, DisconnectingDoesNotWaitForAStoppedDaemon) {
 TEST(Connection, BlocksOutliveARestartAndTheClientReconnects) {
   for (const int signal : {SIGTERM, SIGKILL}) {
     Daemon daemon;
-    Client client = daemon.Connect();
+    Client client = daemon.Connect(2s);
     const Block before = Stored(client, kMiB, 1);
     daemon.Stop(signal);
     EXPECT_TRUE(Holds(before, 1));
@@ -96,7 +97,7 @@ TEST(Connection, BlocksOutliveARestartAndTheClientReconnects) {
     EXPECT_TRUE(Holds(Stored(client, 32 * kMiB, 2), 2));
     EXPECT_TRUE(Holds(before, 1));
     // The new connection answers notices too.
-    EXPECT_EQ(daemon.Connect().Allocate(64 * kMiB).bank_id(), 0U);
+    EXPECT_EQ(daemon.Connect().Allocate(56 * kMiB).bank_id(), 0U);
   }
 }
 
@@ -134,6 +135,7 @@ TEST(Connection, ManyThreadsShareASmallBank) {
   Client clients[] = {daemon.Connect(), daemon.Connect()};
   std::atomic<uint64_t> stored = 0;
   std::vector<std::future<void>> threads;
+  threads.reserve(kThreads);
   for (uint64_t thread = 0; thread < kThreads; ++thread) {
     threads.push_back(InBackground([&, thread] {
       Client& client = clients[thread % 2];

@@ -147,7 +147,11 @@ TEST_P(Contract, ABlockFreedAfterAStreamKeepsItsViewUntilThen) {
 }
 
 TEST_P(Contract, SubmissionsDoNotWaitForAHeldEngine) {
+#ifdef __SANITIZE_THREAD__
+  constexpr uint64_t kCount = 1'500;  // or this takes longer than all the other tests together
+#else
   constexpr uint64_t kCount = 15'000;
+#endif
   constexpr uint64_t kEach = 16;
   const Buffer from(device_, Pattern(kCount * kEach, 1));
   const Buffer to(device_, kCount * kEach);

@@ -16,17 +16,17 @@ bool CopiesExactly(CopyPool& pool, const std::vector<uint64_t>& lengths, uint64_
   constexpr uint64_t kGap = 3;
   uint64_t total = kGap;
   for (const uint64_t length : lengths) total += length + kGap;
-  const std::string from = test::Pattern(total, seed);
+  std::string from = test::Pattern(total, seed);
   std::string to(total, '-');
   std::string expected = to;
   std::vector<CopyPool::Copy> copies;
   for (uint64_t at = kGap; const uint64_t length : lengths) {
-    copies.push_back({reinterpret_cast<std::byte*>(&to[at]),
-                      reinterpret_cast<const std::byte*>(&from[at]), length});
+    copies.push_back(
+        {reinterpret_cast<std::byte*>(&to[at]), reinterpret_cast<std::byte*>(&from[at]), length});
     expected.replace(at, length, from, at, length);
     at += length + kGap;
   }
-  pool.Run(copies);
+  pool.Run(copies, Direction::kWrite);
   return to == expected;
 }
 

@@ -54,6 +54,42 @@ TEST(Cuda, ASegmentIsRegisteredOnceAndNoCopyIsPageable) {
   EXPECT_EQ(fake_cuda_pageable_copies(), pageable);
 }
 
+// A kernel reaches host memory only where it is pinned, and at the GPU's own address for it.
+TEST(Cuda, ACastWorksOnMemoryPinnedInPartsOrNotAtAll) {
+  const std::map<std::string, std::string> machine = {{"FAKE_CUDA_HOST_POINTER", "0"},
+                                                      {"FAKE_CUDA_REGISTER_LIMIT", "2097152"}};
+  InFreshProcess(machine, [] {
+    for (const bool pinned : {true, false}) {
+      Rig rig;
+      if (!pinned) rig.client.SetLimit(MTIER_WIRED_LIMIT, 0);
+      std::string floats = Pattern(10 * kMiB + 4, 1);
+      for (uint64_t at = 0; at < floats.size(); at += 4) {
+        floats[at] = floats[at + 1] = 0;
+        floats[at + 3] &= 0x3F;
+      }
+      const Buffer from(0, floats);
+      const Buffer to(0, floats.size());
+      const Where casting = from.where().Casting(MTIER_FLOAT32, MTIER_BFLOAT16);
+      Block block = rig.client.Allocate(floats.size() / 2, {}, 0);
+      block.Write(from.pointer(), casting);
+      block.Read(to.pointer(), casting);
+      EXPECT_TRUE(to.Get() == floats);
+      EXPECT_EQ(rig.client.Usage().wired_bytes > 0, pinned);
+    }
+  });
+}
+
+TEST(Cuda, WithoutNvrtcACastFailsInTheCall) {
+  InFreshProcess({{"MTIER_NVRTC", "/dev/null/libnvrtc.so"}}, [] {
+    Rig rig("kind=disk,size=64MiB,path={dir}/ssd");
+    const Buffer from(0, 8);
+    Block block = rig.client.Allocate(4, {}, 0);
+    const Where casting = from.where().Casting(MTIER_FLOAT32, MTIER_BFLOAT16);
+    EXPECT_TRUE(Gives([&] { (void)block.WriteAsync(from.pointer(), casting); }, MTIER_UNSUPPORTED,
+                      "NVRTC"));
+  });
+}
+
 TEST(Cuda, ReservingForAGpuRegistersAhead) {
   Rig rig;
   rig.client.Reserve(kMiB, {}, 0);
@@ -103,6 +139,22 @@ TEST(Cuda, ABatchIsOneCallWhereTheDriverHasOne) {
       EXPECT_EQ(fake_cuda_calls("cuMemcpyAsync"), version >= 12080 ? 1U : 3U);
     });
   }
+}
+
+TEST(Cuda, AVeryLongBatchIsSeveralCalls) {
+  constexpr uint64_t kCopies = 10000;
+  Rig rig;
+  const Block block = rig.client.Allocate(kCopies, {}, 0);
+  const Buffer from(0, Pattern(kCopies, 1));
+  std::vector<mtier_span> spans;
+  spans.reserve(kCopies);
+  for (uint64_t i = 0; i < kCopies; ++i) {
+    spans.push_back(block.Span(from.pointer() + i, i, 1));
+  }
+  const CallCount calls("cuMemcpyBatchAsync");
+  rig.client.WriteAsync(spans, from.where()).Wait();
+  EXPECT_EQ(calls.get(), 3U);
+  EXPECT_TRUE(Holds(block, 1));
 }
 
 TEST(Cuda, ARefusedBatchIsCopiedOneByOne) {

@@ -136,6 +136,7 @@ TEST_F(Staged, RandomBatchesOfPartsAgreeWithPlainMemory) {
 TEST_F(Staged, NeighboursShareARequest) {
   std::string bytes = Pattern(100, 1);
   std::vector<Piece> pieces;
+  pieces.reserve(8);
   for (uint64_t page = 0; page < 8; ++page)
     pieces.push_back(At(*segment_, page * kPage, bytes, true));
   EXPECT_FALSE(Outcome(Start(Direction::kWrite, pieces)));

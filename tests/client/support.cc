@@ -134,6 +134,9 @@ void Daemon::Start() {
   command.insert(command.end(), flags_.begin(), flags_.end());
   std::vector<std::string> environment = {"LD_LIBRARY_PATH=" + build + "/fake_cuda",
                                           "FAKE_CUDA_IMEX=1"};
+  for (const char* name : {"ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS"}) {
+    if (const char* value = getenv(name)) environment.push_back(fmt::format("{}={}", name, value));
+  }
   const std::string log = directory_.path() / "log";
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);

@@ -10,6 +10,7 @@ import pytest
 from tests.harness import BUILD, ROOT
 
 LIBRARY = BUILD / "lib" / "libmtier.so"
+KERNELS = BUILD / "lib" / "libmtier_kernels.so"
 INCLUDE = ROOT / "client" / "include"
 STRICT = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-pedantic", "-Werror"]
 
@@ -60,22 +61,34 @@ def socket(start_daemon):
     return start_daemon("kind=host,size=16MiB,reserve=0").socket
 
 
+def declared(header):
+    text = run("cc", "-E", "-P", f"-I{INCLUDE}", INCLUDE / "mtier" / header)
+    return set(re.findall(r"\b(mtier_\w+)\(", text))
+
+
+def exported(library):
+    symbols = [line.split()[1:] for line in run("nm", "-D", "--defined-only", library).splitlines()]
+    return {name.partition("@")[0] for kind, name in symbols if kind != "A"}
+
+
 def test_the_exports_are_exactly_the_headers_functions():
-    header = run("cc", "-E", "-P", INCLUDE / "mtier" / "mtier.h")
-    symbols = [line.split()[1:] for line in run("nm", "-D", "--defined-only", LIBRARY).splitlines()]
-    exported = {name.partition("@")[0] for kind, name in symbols if kind != "A"}
-    assert "mtier_connect" in exported
-    assert exported == set(re.findall(r"\b(mtier_\w+)\(", header))
+    assert "mtier_connect" in exported(LIBRARY)
+    assert exported(LIBRARY) == declared("allocator.h")
+    assert exported(KERNELS) == declared("kernels.h") - declared("mtier.h")
 
 
-def test_neither_grpc_nor_the_cuda_driver_is_linked():
-    libraries = [line.split()[0] for line in run("ldd", LIBRARY).splitlines()]
+def test_neither_grpc_nor_cuda_nor_the_kernels_are_linked():
+    libraries = re.findall(r"^\t(\S+)", run("ldd", LIBRARY, KERNELS), re.MULTILINE)
     assert any("nghttp2" in name for name in libraries)
-    assert [name for name in libraries if re.search("grpc|cuda", name)] == []
+    assert [name for name in libraries if re.search("grpc|cuda|nvrtc|mtier", name)] == []
 
 
 @pytest.mark.parametrize(
-    ("compiler", "standard", "header"), [("cc", "c99", "mtier.h"), ("c++", "c++17", "mtier.hpp")]
+    ("compiler", "standard", "header"),
+    [
+        *(("cc", "c99", f"{name}.h") for name in ("mtier", "allocator", "kernels")),
+        ("c++", "c++17", "mtier.hpp"),
+    ],
 )
 def test_the_installed_header_compiles_alone(prefix, tmp_path, compiler, standard, header):
     source = tmp_path / "main.c"

@@ -12,7 +12,7 @@ namespace {
 TEST(Checksums, AreTheLowHalvesOfXxh3) {
   std::vector<std::byte> pages(2 * kPageBytes);
   for (size_t i = 0; i < pages.size(); ++i) pages[i] = static_cast<std::byte>(i % 251);
-  EXPECT_EQ(Hash({}), 0x2d06800538d394c2U);
+  EXPECT_EQ(Hash(""), 0x2d06800538d394c2U);
   EXPECT_EQ(Hash(std::span(pages).first(kPageBytes)), 0x7135ffa504f1bc71U);
   std::array<Checksum, 2> checksums{};
   ChecksumPages(pages.data(), checksums);

@@ -1,7 +1,10 @@
 // What is true of the UCX wire alone: it checks sizes, and leaves the process as it found it.
 
+#include <dlfcn.h>
+
 #include <csignal>
 #include <future>
+#include <map>
 #include <set>
 
 #include "tests/common/wire_support.h"
@@ -34,6 +37,19 @@ void ExpectRefusal(Peer& peer, std::string_view part) {
   EXPECT_TRUE(peer.Output().starts_with("cannot use UCX")) << peer.Output();
   EXPECT_NE(peer.Output().find(part), std::string::npos) << peer.Output();
 }
+
+// The first instructions of the functions that UCX would patch.
+std::map<std::string, std::string> MemoryFunctions() {
+  void* libc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+  std::map<std::string, std::string> code;
+  for (const char* name : {"mmap", "munmap", "mremap", "madvise", "brk"}) {
+    code[name].assign(static_cast<const char*>(dlsym(libc, name)), 16);
+  }
+  return code;
+}
+
+// Before any test has loaded UCX.
+const auto kOriginalMemoryFunctions = MemoryFunctions();
 
 TEST(Ucx, AMessageOfTheWrongSizeBreaksTheWire) {
   const std::pair<size_t, size_t> cases[] = {
@@ -144,6 +160,11 @@ TEST(Ucx, SignalsStayTheProgramsOwn) {
     others += main ? 0 : 1;
   }
   EXPECT_GT(others, 0);
+}
+
+TEST(Ucx, MemoryFunctionsStayTheProgramsOwn) {
+  ExpectToCarry(Wires("Ucx"));
+  EXPECT_EQ(MemoryFunctions(), kOriginalMemoryFunctions);
 }
 
 TEST(Ucx, AForkedChildIsRefusedAndDoesNoHarm) {

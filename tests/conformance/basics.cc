@@ -14,7 +14,7 @@ namespace conformance {
 namespace {
 
 void AnswerLookUp(const std::string& name, const char* symbol, int version) {
-  void* function = &function;
+  void* function = static_cast<void*>(&function);
   const CUresult result =
       cu.GetProcAddress(symbol, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
   if (result != CUDA_SUCCESS) {

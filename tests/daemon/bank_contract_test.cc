@@ -10,6 +10,7 @@
 
 #include "common/sizes.h"
 #include "common/unix_socket.h"
+#include "daemon/banks/open.h"
 #include "tests/common/support.h"
 
 namespace mtier::daemon {

@@ -147,7 +147,7 @@ TEST_F(ConfigReader, AMistypedWordNamesItsLineAndTheNearest) {
   EXPECT_TRUE(Refuses("[[bank]]\nkind = 'host'\nsise = 1", {"m.toml:3", "mean \"size\""}));
   EXPECT_TRUE(Refuses("[[bank]]\nknid = 'host'", {"m.toml:2", "mean \"kind\""}));
   EXPECT_TRUE(Refuses("[[bank]]\nkind = 'hots'", {"m.toml:2", "mean \"host\""}));
-  EXPECT_TRUE(Refuses("\n[[banks]]\nkind = 'host'", {"m.toml:2", "[[bank]]"}));
+  EXPECT_TRUE(Refuses("\n[[banks]]\nkind = 'host'", {"m.toml:2", "mean \"bank\""}));
   EXPECT_TRUE(RefusesSpecs({"kind=host,sise=1G"}, {"--bank", "mean \"size\""}));
 }
 

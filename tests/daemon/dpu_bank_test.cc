@@ -66,7 +66,7 @@ class Agent {
     address_ =
         fmt::format("127.0.0.1:{}", std::stoi(log.str().substr(log.str().find(':', at) + 1)));
     // The banks under test share it, so what one leaves to be released still is.
-    link_ = AgentLink::To(wire::HostPort::Parse(address_, 0), kToken);
+    link_ = AgentPeer::To(wire::HostPort::Parse(address_, 0), kToken);
     link_->Start();
   }
 
@@ -114,7 +114,7 @@ class Agent {
   pid_t pid_ = -1;
   Fd supervisor_;
   std::string address_;
-  std::shared_ptr<AgentLink> link_;
+  std::shared_ptr<AgentPeer> link_;
 };
 
 // With nothing but the ticket.

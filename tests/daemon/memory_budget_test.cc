@@ -1,4 +1,4 @@
-#include "daemon/banks/host/memory_budget.h"
+#include "daemon/banks/memory_budget.h"
 
 #include "common/sizes.h"
 #include "tests/common/support.h"

@@ -49,6 +49,25 @@ TEST(Allowance, OneClientCannotTakeItAllAndSmallMessagesNeverWait) {
   EXPECT_NO_THROW(take(3, 2 * kMiB));
 }
 
+TEST(Shares, ARestoredTransientOneEndsUnlessItsOwnPublisherComesBack) {
+  Ledger ledger;
+  ledger.AddBank({kGiB}, 1);
+  Shares shares(ledger, {});
+  const auto restore = [&](const std::string& name, uint64_t version) {
+    Shares::Terms terms = {.transient = true, .id = {7, version}};
+    terms.key = {7, name};
+    terms.manifest = std::make_shared<std::string>();
+    return shares.Restore(terms, 0, 1);
+  };
+  const SegmentId reclaimed = restore("a", 1);
+  const SegmentId forgotten = restore("b", 2);
+  shares.Readopt(1, {7, 1});
+  shares.Readopt(2, {8, 2});
+  EXPECT_EQ(shares.StopAwaiting(), Shares::Ended{forgotten});
+  EXPECT_TRUE(shares.Consistent());
+  EXPECT_EQ(shares.Disconnect(1), Shares::Ended{reclaimed});
+}
+
 TEST(Shares, AtTheirLimitsOnlyAnUnreadVersionCanBeReplaced) {
   Ledger ledger;
   ledger.AddBank({kGiB}, 1);

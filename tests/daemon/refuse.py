@@ -8,10 +8,10 @@ import platform
 import struct
 import sys
 
-CALLS = ("madvise", "mbind", "pidfd_open", "openat", "fcntl", "fallocate", "fsync")
+CALLS = ("madvise", "mbind", "pidfd_open", "openat", "fcntl", "fallocate", "fsync", "chmod")
 NUMBERS = {
-    "x86_64": dict(zip(CALLS, (28, 237, 434, 257, 72, 285, 74))),
-    "aarch64": dict(zip(CALLS, (233, 235, 434, 56, 25, 47, 82))),
+    "x86_64": dict(zip(CALLS, (28, 237, 434, 257, 72, 285, 74, 90))),
+    "aarch64": dict(zip(CALLS, (233, 235, 434, 56, 25, 47, 82, 53))),
 }
 
 LOAD, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x15, 0x45, 0x06

@@ -138,6 +138,22 @@ def test_of_one_name_in_two_banks_the_newer_wins(daemon, connect, tmp_path, newe
     assert not older.exists()
 
 
+def test_a_bank_that_was_away_keeps_a_share_whose_name_was_used_again(
+    daemon, start_daemon, connect, tmp_path
+):
+    publish(connect(daemon), "w", b"only copy")
+    daemon.stop()
+    without = start_daemon(disk(tmp_path / "hdd", name="hdd"))
+    publish(connect(without), "w", b"unrelated")
+    without.stop()
+    daemon.start()
+    client = connect(daemon)
+    assert fetch(client, "w") == b"unrelated"
+    assert 'leaving alone share "w" in bank "ssd"' in daemon.log()
+    client.unpublish("w")
+    assert fetch(connect(restart(daemon)), "w") == b"only copy"
+
+
 def test_stored_shares_hold_no_descriptors(daemon, connect):
     client = connect(daemon)
     client.bank()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.daemon.launchers import refusing
 from tests.daemon.wire import Code, assert_fails, open_descriptors, refused, run_mtierd
 from tests.harness import KIB, MIB, PATIENCE, Daemon, until
 
@@ -45,7 +46,9 @@ def test_a_killed_daemons_sockets_are_taken_over_and_a_stopped_one_leaves_none(d
     daemon.stop(signal.SIGKILL)
     assert files() == {".sock", ".fd", ".lock"}
     daemon.start()
-    assert connect(daemon).lease(1, MIB).size_bytes == MIB
+    client = connect(daemon)
+    assert client.lease(1, MIB).size_bytes == MIB
+    client.release(1)  # or the lock file would stay, to tell the next daemon of it
     assert daemon.stop() == 0
     assert not files()
 
@@ -57,6 +60,12 @@ def test_a_path_too_long_for_a_socket_address_is_served(tmp_path, cleanup, conne
     (tmp_path / "g").symlink_to(directory / ("s" * 80))
     (tmp_path / "g.fd").symlink_to(directory / ("s" * 80 + ".fd"))
     assert connect(tmp_path / "g").lease(1, MIB).size_bytes == MIB
+
+
+def test_a_socket_has_its_mode_from_the_moment_it_exists(start_daemon, tmp_path):
+    with pytest.raises(AssertionError, match="cannot listen"):
+        start_daemon(BANK, prefix=refusing("chmod"))
+    assert stat.S_IMODE((tmp_path / "d0.sock.fd").stat().st_mode) == 0o660
 
 
 @pytest.mark.parametrize(("flags", "mode"), [((), 0o660), (("--socket-mode", "0606"), 0o606)])

@@ -1,7 +1,10 @@
 add_library(fake_cuda SHARED
   address_space.cc allocation.cc capture.cc config.cc context.cc control.cc copy.cc device.cc
-  driver.cc errors.cc event.cc host.cc lookup.cc physical.cc stream.cc vmm.cc work.cc)
-target_link_libraries(fake_cuda PUBLIC mtier_cuda_headers PRIVATE Threads::Threads)
+  driver.cc errors.cc event.cc grid.cc host.cc lookup.cc module.cc physical.cc stream.cc vmm.cc
+  work.cc)
+target_link_libraries(fake_cuda PUBLIC mtier_cuda_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+embed_text(fake_cuda warp tests/fake_cuda/warp.h)
+embed_text(fake_cuda host_cuda tests/fake_cuda/host_cuda.cuh)
 # Never unloaded, since its fork handler and its state must outlive any dlclose.
 target_link_options(fake_cuda PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"

@@ -127,6 +127,17 @@ std::vector<RegionPtr> RegionsIn(CUdeviceptr address, size_t size) {
   return found;
 }
 
+bool Permits(const Region& region, const Context& context, bool write) {
+  if (region.kind == Region::Kind::kIpc) return region.context == &context;
+  if (region.kind == Region::Kind::kAlias && !region.portable && region.context != &context) {
+    return false;
+  }
+  if (region.kind != Region::Kind::kMapping) return !(write && region.read_only);
+  const auto granted = region.access.find(context.device);
+  const auto needed = write ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
+  return granted != region.access.end() && granted->second >= needed;
+}
+
 bool HostRangeIsMapped(CUdeviceptr address, size_t size) {
   const size_t slack = address % PageSize();
   return msync(reinterpret_cast<void*>(address - slack), size + slack, MS_ASYNC) == 0;

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 
@@ -15,7 +16,8 @@ using namespace fake_cuda;
 namespace {
 
 CUresult Place(Region::Kind kind, const std::shared_ptr<Physical>& memory, CUdeviceptr* address) {
-  const CUdeviceptr base = Reserve(memory->size(), PageSize(), false);
+  const size_t alignment = memory->size() < kGranularity ? PageSize() : kGranularity;
+  const CUdeviceptr base = Reserve(memory->size(), alignment, false);
   if (base == 0) return CUDA_ERROR_OUT_OF_MEMORY;
   if (!MapRegion(kind, base, memory)) {
     Unreserve(base);
@@ -69,6 +71,25 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
     const size_t used = driver.used[config.visible[CurrentContext()->device]];
     if (free != nullptr) *free = config.memory - used;
     if (total != nullptr) *total = config.memory;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuPointerGetAttribute(void* answer, CUpointer_attribute attribute, CUdeviceptr address) {
+  return Call("cuPointerGetAttribute", Needs::kNoFault, [&](Driver& driver) {
+    const RegionPtr region = FindRegion(address);
+    if (answer == nullptr || !region) return CUDA_ERROR_INVALID_VALUE;
+    if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+      *static_cast<unsigned*>(answer) =
+          region->OnDevice() ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+      return CUDA_SUCCESS;
+    }
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return CUDA_ERROR_NOT_SUPPORTED;
+    const auto& visible = driver.config.visible;
+    *static_cast<int*>(answer) =
+        region->OnDevice()
+            ? static_cast<int>(std::ranges::find(visible, region->memory->gpu()) - visible.begin())
+            : region->context->device;
     return CUDA_SUCCESS;
   });
 }

@@ -106,6 +106,8 @@ Config ReadConfig() {
   config.host_pointer = Number("FAKE_CUDA_HOST_POINTER", 1) != 0;
   config.read_only_register = Number("FAKE_CUDA_READ_ONLY_REGISTER", 1) != 0;
   config.register_limit = Number("FAKE_CUDA_REGISTER_LIMIT", std::numeric_limits<size_t>::max());
+  config.sms = Number("FAKE_CUDA_SMS", 132);
+  config.l2_mask = Number("FAKE_CUDA_L2_MASK", uint32_t{0x0B3000});
   config.numa = Numbers("FAKE_CUDA_NUMA");
   config.numa.resize(config.devices, -1);
   const auto hidden = Numbers("FAKE_CUDA_UNREACHABLE");

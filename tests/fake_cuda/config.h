@@ -21,6 +21,8 @@ struct Config {
   bool host_pointer = true;        ///< FAKE_CUDA_HOST_POINTER: registered memory keeps its address.
   bool read_only_register = true;  ///< FAKE_CUDA_READ_ONLY_REGISTER.
   size_t register_limit = 0;       ///< FAKE_CUDA_REGISTER_LIMIT, the largest one registration.
+  int sms = 0;                     ///< FAKE_CUDA_SMS, default 132.
+  uint32_t l2_mask = 0;            ///< FAKE_CUDA_L2_MASK, by default the H100's; 0 for no sides.
   std::vector<int> numa;           ///< FAKE_CUDA_NUMA, by physical ordinal.
   std::vector<int> reachable;      ///< Physical ordinals not in FAKE_CUDA_UNREACHABLE.
   std::vector<int> visible;        ///< What CUDA_VISIBLE_DEVICES leaves of those, in its order.

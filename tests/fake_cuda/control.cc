@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "tests/fake_cuda/driver.h"
+#include "tests/fake_cuda/grid.h"
 
 using namespace fake_cuda;
 
@@ -95,6 +96,22 @@ void* fake_cuda_backing(CUdeviceptr pointer) {
   return Locked([&](Driver&) -> void* {
     const RegionPtr region = FindRegion(pointer);
     return region ? region->bytes + (pointer - region->base) : nullptr;
+  });
+}
+
+void fake_cuda_place_blocks(FakeCudaPlacement placement) {
+  Locked([&](Driver& driver) { driver.placement = placement; });
+}
+
+FakeCudaShape fake_cuda_last_launch() {
+  return Locked([](Driver& driver) { return driver.last_launch; });
+}
+
+bool fake_cuda_is_near(CUdeviceptr pointer, unsigned sm) {
+  return Locked([&](Driver&) {
+    const RegionPtr region = FindRegion(pointer);
+    if (!region || !region->OnDevice()) Abort(Hex(pointer) + " is not device memory");
+    return IsNear(*region, pointer - region->base, sm);
   });
 }
 

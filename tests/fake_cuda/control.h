@@ -11,6 +11,14 @@
 /// end.
 inline constexpr unsigned char kFakeCudaPoison = 0xDB;
 
+/// On which SMs a kernel's blocks land.
+enum FakeCudaPlacement { kFakeCudaInTurn, kFakeCudaAnywhere, kFakeCudaOneSide, kFakeCudaOneSm };
+
+struct FakeCudaShape {
+  unsigned blocks;
+  unsigned threads;
+};
+
 extern "C" {
 
 /// Queues a gate on `stream`: later work there does not run until the gate is opened.
@@ -23,6 +31,15 @@ CUresult fake_cuda_launch(CUstream stream, void (*kernel)(void*), void* argument
 
 /// A CPU address for the device bytes at `pointer`, or null if they are not mapped.
 void* fake_cuda_backing(CUdeviceptr pointer);
+
+/// For the kernels that run from now on.
+void fake_cuda_place_blocks(FakeCudaPlacement placement);
+
+/// That of the latest cuLaunchKernel.
+FakeCudaShape fake_cuda_last_launch();
+
+/// Whether the device byte at `pointer` is on the same side of the L2 cache as `sm`.
+bool fake_cuda_is_near(CUdeviceptr pointer, unsigned sm);
 
 /// Runs all queued work that no gate holds back.
 void fake_cuda_drain();

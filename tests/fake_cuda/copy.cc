@@ -34,21 +34,10 @@ struct Copy {
   bool faults = false;
 };
 
-bool Permits(const Region& region, const Context& context, bool write) {
-  if (region.kind == Region::Kind::kIpc) return region.context == &context;
-  if (region.kind == Region::Kind::kAlias && !region.portable && region.context != &context) {
-    return false;
-  }
-  if (region.kind != Region::Kind::kMapping) return !(write && region.read_only);
-  const auto granted = region.access.find(context.device);
-  const auto needed = write ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
-  return granted != region.access.end() && granted->second >= needed;
-}
-
 std::optional<Operand> Resolve(CUdeviceptr address, size_t size, const Context& context,
                                bool write) {
   if (address + size < address) return std::nullopt;
-  const Operand pageable = {reinterpret_cast<std::byte*>(address), {}};
+  Operand pageable = {reinterpret_cast<std::byte*>(address), {}};
   auto regions = RegionsIn(address, size);
   if (regions.empty()) {
     if (FindReservation(address) != nullptr) return std::nullopt;

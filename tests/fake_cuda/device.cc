@@ -36,6 +36,8 @@ int Attribute(const Config& config, int physical, CUdevice_attribute attribute) 
       return PciBus(physical);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
       return 9;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return config.sms;
     case CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT:
       return 3;
     default:

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "tests/fake_cuda/config.h"
+#include "tests/fake_cuda/control.h"
 #include "tests/fake_cuda/memory.h"
 #include "tests/fake_cuda/stream.h"
 #include "tests/fake_cuda/work.h"
@@ -65,6 +66,8 @@ struct Driver {
   std::map<uint64_t, OpPtr> gates;  ///< Those still closed.
   std::map<std::string, Tally, std::less<>> tallies;
   uint64_t pageable_copies = 0;
+  FakeCudaPlacement placement = kFakeCudaInTurn;
+  FakeCudaShape last_launch = {};
   std::vector<std::string> violations;
 };
 

@@ -38,6 +38,7 @@ bool CanPin(CUdeviceptr address, size_t size, bool read_only) {
     uintptr_t last = 0;
     char mode[5] = {};
     int path = 0;
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the kernel wrote it
     const int fields = std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %4s %*s %*s %*s %n",
                                    &first, &last, mode, &path);
     if (fields != 3 || last <= address) continue;

@@ -132,6 +132,9 @@ RegionPtr FindRegion(Region::Kind kind, CUdeviceptr base);
 /// The regions that overlap a range, by address.
 std::vector<RegionPtr> RegionsIn(CUdeviceptr address, size_t size);
 
+/// Whether work in `context` may read it, or `write` it.
+bool Permits(const Region& region, const Context& context, bool write);
+
 /// Whether the CPU has every page of the range mapped.
 bool HostRangeIsMapped(CUdeviceptr address, size_t size);
 

@@ -115,6 +115,15 @@ CUresult cuStreamDestroy(CUstream handle) {
   });
 }
 
+CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
+  return Call("cuStreamGetId", Needs::kContext, [&](Driver&) {
+    const StreamPtr stream = FindStream(handle);
+    if (!stream) return CUDA_ERROR_INVALID_HANDLE;
+    *id = stream->id;
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamQuery(CUstream handle) {
   return Call("cuStreamQuery", Needs::kNoCapture, [&](Driver& driver) {
     StreamPtr stream;

@@ -57,8 +57,18 @@ struct Where {
   /// GPU memory. `stream` is a cudaStream_t or CUstream of that GPU.
   explicit Where(int gpu, void* stream = nullptr) : device(gpu), after({{stream, gpu}}) {}
 
+  /// The same, for elements of `own` that the blocks store as the narrower `stored`.
+  Where Casting(mtier_dtype own, mtier_dtype stored) const {
+    Where casting = *this;
+    casting.dtype = own;
+    casting.stored_dtype = stored;
+    return casting;
+  }
+
   int device = kHost;
   std::vector<mtier_stream> after;
+  mtier_dtype dtype = MTIER_OPAQUE;
+  mtier_dtype stored_dtype = MTIER_OPAQUE;
 };
 
 /// Destroying it neither waits nor cancels: the caller's memory must stay until it has ended.
@@ -95,6 +105,8 @@ inline Transfer Start(decltype(mtier_write)* start, mtier_client* client, const 
                       size_t count, const Where& where, bool wait) {
   mtier_transfer_options options = MTIER_TRANSFER_OPTIONS_INIT;
   options.device = where.device;
+  options.dtype = where.dtype;
+  options.stored_dtype = where.stored_dtype;
   options.streams = where.after.data();
   options.stream_count = static_cast<uint32_t>(where.after.size());
   mtier_transfer* handle = nullptr;

@@ -66,6 +66,8 @@ struct BankInfo {
         available_bytes(c.available_bytes),
         peak_bytes(c.peak_bytes),
         reserve_bytes(c.reserve_bytes),
+        written_bytes(c.written_bytes),
+        read_bytes(c.read_bytes),
         fallbacks(c.fallbacks, c.fallbacks + c.fallback_count) {
     if (c.overflow_bank_id >= 0) overflow_bank_id = c.overflow_bank_id;
   }
@@ -73,16 +75,18 @@ struct BankInfo {
   uint32_t id;
   std::string name, kind, state, detail;
   uint64_t capacity_bytes, leased_bytes, available_bytes, peak_bytes, reserve_bytes;
+  uint64_t written_bytes, read_bytes;
   std::vector<std::string> fallbacks;
   std::optional<uint32_t> overflow_bank_id;
 };
 
 struct ClientInfo {
   explicit ClientInfo(const mtier_client_info& c)
-      : pid(c.pid), uid(c.uid), job(c.job), command(c.command) {
+      : id(c.id), pid(c.pid), uid(c.uid), job(c.job), command(c.command) {
     for (uint32_t i = 0; i < c.holding_count; ++i) holdings.push_back(*c.holdings[i]);
   }
 
+  uint64_t id;
   uint32_t pid, uid;
   std::string job, command;
   std::vector<mtier_holding> holdings;

@@ -4,8 +4,13 @@
  * MTIER_OK, mtier_last_error() says why. A bank is named by text: its name, its number in decimal,
  * or NULL for the daemon's choice.
  *
- * A struct that starts with `size` may gain fields at its end. Start yours from its _INIT macro,
- * or pass NULL for the defaults.
+ * A struct that starts with `size` may gain fields at its end. Start yours from its _INIT macro;
+ * options may also be NULL. In a record from the library, check `size` before reading a field of a
+ * later release. Statuses, dtypes and the words for kinds and states may gain values. Each flag
+ * belongs to the one call or struct that it stands beside.
+ *
+ * Blocks outlive a restart of the daemon. Meanwhile a call that needs it waits, until timeout_ms
+ * after it went; mtier_describe_daemon and an observer's calls do not.
  *
  * After fork() a client connects afresh on first use. The parent's blocks and transfers give
  * MTIER_INVALID_ARGUMENT in the child, and freeing them there does nothing to the parent. */
@@ -15,6 +20,8 @@
 /* NOLINTBEGIN(modernize-*): this is C. */
 #include <stddef.h>
 #include <stdint.h>
+
+#include "mtier/dtype.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -58,7 +65,7 @@ typedef struct mtier_stream {
 
 typedef struct mtier_client mtier_client;
 
-/* The client only reads figures: it cannot allocate, and is left out of listings. */
+/* The client cannot allocate, publish or attach, and is left out of listings. */
 #define MTIER_OBSERVER 0x1U
 
 typedef struct mtier_connect_options {
@@ -123,6 +130,9 @@ mtier_status mtier_allocate_many(mtier_client* client, const char* bank, const u
 mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
                         size_t stream_count);
 
+/* mtier_free for each, with no streams. If one is refused, the others are freed all the same. */
+mtier_status mtier_free_many(mtier_client* client, const mtier_block* blocks, size_t count);
+
 typedef struct mtier_block_info {
   uint32_t size;
   uint32_t bank_id;
@@ -145,7 +155,8 @@ mtier_status mtier_block_view(mtier_client* client, mtier_block block, int32_t d
                               void** address);
 
 /* Makes sure that the cache has room for `bytes` in `bank` itself, ready for `options->device`.
- * The daemon may still ask for it back. More than the cache limit is MTIER_OUT_OF_MEMORY. */
+ * The daemon may still ask for it back. More than the cache limit is MTIER_OUT_OF_MEMORY. It takes
+ * no flags. */
 mtier_status mtier_reserve(mtier_client* client, const char* bank, uint64_t bytes,
                            const mtier_allocate_options* options);
 
@@ -196,6 +207,10 @@ typedef enum mtier_limit {
 mtier_status mtier_set_limit(mtier_client* client, const char* bank, mtier_limit limit,
                              uint64_t bytes, uint64_t* before);
 
+/* Tells the daemon now how many bytes have moved, which it otherwise hears once a second and at
+ * mtier_disconnect. For a program that exits without that. Never waits. */
+mtier_status mtier_report_usage(mtier_client* client);
+
 /* The machine's. */
 uint64_t mtier_physical_memory(void);
 
@@ -242,9 +257,13 @@ typedef struct mtier_transfer_options {
   uint32_t stream_count;
   /* Where the spans' pointers point. */
   int32_t device;
+  /* To cast while copying: the floating mtier_dtype at the pointers, and a narrower one in the
+   * blocks. A span's offset and length still count the block's bytes. On a GPU this needs NVRTC. */
+  uint32_t dtype;
+  uint32_t stored_dtype;
 } mtier_transfer_options;
 #define MTIER_TRANSFER_OPTIONS_INIT \
-  { sizeof(mtier_transfer_options), 0, NULL, 0, MTIER_HOST }
+  { sizeof(mtier_transfer_options), 0, NULL, 0, MTIER_HOST, MTIER_OPAQUE, MTIER_OPAQUE }
 
 /* Copy into blocks, and out of them. A transfer follows every earlier one on any of its blocks.
  *
@@ -266,7 +285,7 @@ mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t co
 #define MTIER_FOREVER (-1)
 
 /* The transfer's final status, as often as it is asked for; or MTIER_TIMEOUT, and then the
- * transfer is still under way. A time-out of 0 only looks. */
+ * transfer is still under way. A time-out of 0, or below MTIER_FOREVER, only looks. */
 mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us);
 
 /* Work put on `stream` from now on follows the transfer. The host waits here, unless the transfer
@@ -281,8 +300,8 @@ void mtier_transfer_release(mtier_transfer* transfer);
  * A share is a sealed block under a name, with a manifest of the tensors in it. To publish one,
  * allocate with MTIER_FOR_SHARE, write the block, and call mtier_publish.
  *
- * A name is 1 to 255 bytes of UTF-8, with no control character and no slash. Each user has its own;
- * another's share is "USER/NAME", with a user's name or uid. */
+ * A name is 1 to 255 bytes of UTF-8, with no slash, control character, line separator or direction
+ * override. Each user has its own; another's share is "USER/NAME", with a user's name or uid. */
 
 /* In a disk or dpu bank, damage spoils this many bytes, aligned. Tensors that start at multiples
  * of it can only be lost one by one. */
@@ -330,7 +349,9 @@ typedef struct mtier_manifest {
 
 /* Waits for the block's transfers, and names it in one step. Views of it must no longer be in use.
  * The block is gone afterwards. After a failure it may be, and freeing it is safe either way.
- * After MTIER_TIMEOUT or MTIER_UNAVAILABLE the share may have been published all the same. */
+ * After MTIER_TIMEOUT, or if no daemon is there, the share may have been published all the same.
+ * A block that was allocated before the daemon restarted gives MTIER_UNAVAILABLE, and stays: copy
+ * it to a new one. */
 mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block block,
                            const mtier_manifest* manifest, uint32_t flags);
 
@@ -386,6 +407,9 @@ mtier_status mtier_trim_clients(mtier_client* client, const char* bank, uint64_t
 /* `size` is as in the configuration: "24GiB", "50%". Nothing that is leased is taken away. */
 mtier_status mtier_resize_bank(mtier_client* client, const char* bank, const char* size);
 
+/* Has the daemon read its configuration again. If that is wrong, nothing changes. */
+mtier_status mtier_reload_daemon(mtier_client* client);
+
 /* ---- The daemon's figures ----
  *
  * Each calls `visit` on the calling thread, with a record that is valid during that visit. Text is
@@ -409,7 +433,7 @@ typedef struct mtier_bank_info {
   uint32_t id;
   const char* name;
   const char* kind;   /* "gpu", "host", "disk", "dpu" */
-  const char* state;  /* "ready", "offline" */
+  const char* state;  /* "ready", "offline", "retired" */
   const char* detail; /* What it runs on, in words. */
   uint64_t capacity_bytes;
   uint64_t leased_bytes;
@@ -420,6 +444,9 @@ typedef struct mtier_bank_info {
   const char* const* fallbacks;
   uint32_t fallback_count;
   int32_t overflow_bank_id; /* -1 for none. */
+  /* Moved into it and out of it since the daemon started, as clients have reported. */
+  uint64_t written_bytes;
+  uint64_t read_bytes;
 } mtier_bank_info;
 
 typedef struct mtier_holding {
@@ -427,6 +454,9 @@ typedef struct mtier_holding {
   uint32_t bank_id;
   uint64_t leased_bytes;
   uint64_t active_bytes;
+  /* Moved into the bank and out of it, since the client connected to this run of the daemon. */
+  uint64_t written_bytes;
+  uint64_t read_bytes;
 } mtier_holding;
 
 typedef struct mtier_client_info {
@@ -437,6 +467,7 @@ typedef struct mtier_client_info {
   const mtier_holding* const* holdings;
   const char* job;
   const char* command;
+  uint64_t id; /* Unique within one run of the daemon. */
 } mtier_client_info;
 
 mtier_status mtier_describe_daemon(mtier_client* client,

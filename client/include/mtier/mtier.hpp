@@ -105,6 +105,7 @@ class Client {
   void ResizeBank(const BankRef& bank, const std::string& size) const {
     detail::Check(mtier_resize_bank(get(), bank.c_str(), detail::Text(size)));
   }
+  void ReloadDaemon() const { detail::Check(mtier_reload_daemon(get())); }
 
   /// Each starts a batch as one transfer.
   [[nodiscard]] Transfer WriteAsync(const std::vector<mtier_span>& spans,

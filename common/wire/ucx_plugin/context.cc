@@ -114,7 +114,7 @@ void SetDefaults(ucp_config_t* config, const Interface& interface) {
   // (in uct_tcp_ep_sendv), and aborts.
   set_tcp("MAX_IOV", "0");
   if (rdma_ports.empty()) {
-    // Only RDMA gains from this cache, which patches mmap and munmap in the whole process.
+    // Only RDMA gains from this cache.
     set("RCACHE_ENABLE", "n");
     // On TCP a rendezvous adds a round trip to each part, and saves no copy.
     set("RNDV_THRESH", "inf");

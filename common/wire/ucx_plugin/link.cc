@@ -22,8 +22,6 @@ struct AddressPrefix {
   uint64_t segment_bytes;
 };
 
-uint64_t HashOf(std::string_view bytes) { return Hash(std::as_bytes(std::span(bytes))); }
-
 bool InProgress(void* request) { return ucp_request_check_status(request) == UCS_INPROGRESS; }
 
 }  // namespace
@@ -40,7 +38,7 @@ Link::Link(const Context& context, int socket, Patience patience)
 
   const std::string_view own(reinterpret_cast<char*>(attributes.address),
                              attributes.address_length);
-  const AddressPrefix prefix = {HashOf(own), context.segment_bytes};
+  const AddressPrefix prefix = {Hash(own), context.segment_bytes};
   address_.append(reinterpret_cast<const char*>(&prefix), sizeof prefix).append(own);
   ucp_worker_release_address(worker_, attributes.address);
 }
@@ -50,7 +48,7 @@ void Link::Connect(std::string_view peer_address, uint64_t tag) {
   if (worker_ == nullptr) throw Broken(cause_);
   AddressPrefix prefix{};
   peer_address.remove_prefix(peer_address.copy(reinterpret_cast<char*>(&prefix), sizeof prefix));
-  if (peer_address.empty() || HashOf(peer_address) != prefix.hash) {
+  if (peer_address.empty() || Hash(peer_address) != prefix.hash) {
     Break("what the peer sent is not a UCX address");
   }
   if (prefix.segment_bytes != context_.segment_bytes) {

@@ -10,11 +10,11 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <random>
 #include <thread>
 
 #include "common/clock.h"
 #include "common/failure.h"
+#include "common/random.h"
 #include "common/text.h"
 
 namespace mtier::daemon {
@@ -31,10 +31,7 @@ constexpr int kTemporaryDigits = 16;
 constexpr std::array<uint32_t, 8> kNetworkFileSystems = {
     0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x00C36400, 0x0BD00BD0, 0x47504653, 0x19830326};
 
-std::string TemporaryName() {
-  std::random_device random;
-  return fmt::format("mtier-{:08x}{:08x}.partial", random(), random());
-}
+std::string TemporaryName() { return fmt::format("mtier-{:016x}.partial", RandomId()); }
 
 bool IsTemporary(const std::string& name) {
   std::string pattern = "mtier-";
@@ -63,8 +60,11 @@ Directory::Directory(Setting path, BankRole role)
   }
   if (faccessat(AT_FDCWD, nearest.c_str(), W_OK | X_OK, AT_EACCESS) != 0) {
     const int refusal = errno;
-    setting_.Reject(fmt::format("uid {} cannot write in {}: {}. Give it a directory of its own",
-                                geteuid(), Quote(nearest.native()), ErrnoText(refusal)));
+    const char* remedy =
+        refusal == EROFS ? "Under systemd, add it to the unit's ReadWritePaths; else give another"
+                         : "Give it a directory of its own";
+    setting_.Reject(fmt::format("uid {} cannot write in {}: {}. {}", geteuid(),
+                                Quote(nearest.native()), ErrnoText(refusal), remedy));
   }
   // A cluster's nodes would all choose the same directory in a shared home, unseen by the lock.
   if (role_ != BankRole::kConfigured && OnNetwork(nearest)) {

@@ -14,7 +14,7 @@
 #include "common/text.h"
 #include "daemon/banks/disk/file_segment.h"
 #include "daemon/banks/disk/share_file.h"
-#include "daemon/banks/host/memory_budget.h"
+#include "daemon/banks/memory_budget.h"
 
 namespace mtier::daemon {
 namespace {
@@ -83,7 +83,7 @@ class DiskBank final : public Bank {
            Quote(directory_.path()), FormatSize(Room(space)), FormatSize(size));
     }
     std::optional<MemoryBudget::Claim> claim;
-    if (space.in_memory) claim.emplace(memory_, size, std::nullopt);
+    if (space.in_memory) claim.emplace(MemoryBudget::OfMachine(), size, std::nullopt);
     return FileSegment::Create(directory_, size);
   }
 
@@ -131,7 +131,6 @@ class DiskBank final : public Bank {
 
   Directory directory_;
   BankFacts facts_;
-  MemoryBudget memory_;  // files on tmpfs are charged to the daemon, as host banks are
 };
 
 }  // namespace

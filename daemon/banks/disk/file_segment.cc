@@ -64,26 +64,19 @@ void FileSegment::RequireSameVersion() const {
   }
 }
 
-// The client gets a description of its own, holding a shared lock. The kernel drops that lock with
-// the last descriptor made from it, in whatever process.
 Handle FileSegment::Export(v1::HandleType) const {
   // A file system too full to be tried still serves its shares.
   const std::optional<Refusals> refusals = directory_.refusals();
   const int direct = refusals && refusals->direct == 0 ? O_DIRECT : 0;
   const std::lock_guard lock(mutex_);
   if (!stored_name_.empty()) RequireSameVersion();
-  Fd file = Open((sealed_ ? O_RDONLY : O_RDWR) | direct);
-  flock(file.get(), LOCK_SH | LOCK_NB);
-  return {.descriptor = std::move(file)};
+  return {.descriptor = ForHolder(Open((sealed_ ? O_RDONLY : O_RDWR) | direct))};
 }
 
 bool FileSegment::HasHolder() const {
   // Over NFS only a writer can take this lock.
   const Fd writable = Reopen(file_, O_RDWR | O_NONBLOCK);
-  const int file = writable ? writable.get() : file_.get();
-  const bool held = flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  flock(file, LOCK_UN);
-  return held;
+  return IsHeld(writable ? writable : file_);
 }
 
 bool FileSegment::HasWriter() const {

@@ -42,10 +42,6 @@ Refusals Probe(const Fd& file) {
   return refusals;
 }
 
-Fd Reopen(const Fd& file, int flags) {
-  return Fd(open(fmt::format("/proc/self/fd/{}", file.get()).c_str(), flags | O_CLOEXEC));
-}
-
 void Allocate(const Fd& file, uint64_t size, const Refusals& refusals) {
   const Fd writable = Reopen(file, O_RDWR | (refusals.direct == 0 ? O_DIRECT : 0));
   if (!writable) FailErrno(errno, "open a segment's file");

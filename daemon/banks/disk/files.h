@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/fd.h"
+#include "daemon/banks/file_locks.h"
 
 namespace mtier::daemon {
 
@@ -17,9 +17,6 @@ struct Refusals {
 
 /// Tries all but O_TMPFILE on an empty file, which is open only for reading.
 Refusals Probe(const Fd& file);
-
-/// A description of its own for an open file, named or not. Empty, with errno set, on failure.
-Fd Reopen(const Fd& file, int flags);
 
 /// Gives an empty file `size` bytes of real blocks, which read as zeros. Throws Failure.
 void Allocate(const Fd& file, uint64_t size, const Refusals& refusals);

@@ -12,12 +12,11 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/sizes.h"
-#include "mtier/v1/share_file.pb.h"
+#include "daemon/banks/record.h"
 
 namespace mtier::daemon {
 namespace {
 
-constexpr uint32_t kFormatVersion = 1;
 constexpr uint64_t kMaxRecordBytes = kMaxManifestBytes + kMiB;
 constexpr std::string_view kSuffix = ".share";
 constexpr std::array<char, 8> kMagic = {'m', 't', 'i', 'e', 'r', 's', 'h', 'r'};
@@ -42,8 +41,6 @@ static_assert(sizeof(Footer) == 24);
   Fail(Code::kDataLoss, "cannot store the share: {}. See dmesg for the state of the drive",
        ErrnoText(error));
 }
-
-uint64_t HashOf(std::string_view bytes) { return Hash(std::as_bytes(std::span(bytes))); }
 
 void ReadAt(const Fd& file, uint64_t offset, std::span<std::byte> to) {
   while (!to.empty()) {
@@ -87,16 +84,8 @@ bool IsShareFileName(std::string_view name) {
 }
 
 uint64_t WriteRecord(const Fd& file, uint64_t size, const ShareRecord& record) {
-  v1::ShareRecord message;
-  message.set_format_version(kFormatVersion);
-  message.set_name(record.name);
-  message.set_uid(record.uid);
-  message.set_is_public(record.is_public);
-  message.set_size_bytes(size);
-  message.set_serial(record.serial);
-  message.set_manifest(*record.manifest);
-  std::string tail = message.SerializeAsString();
-  const Footer footer{.record_bytes = tail.size(), .checksum = HashOf(tail)};
+  std::string tail = Encode(record, size).SerializeAsString();
+  const Footer footer{.record_bytes = tail.size(), .checksum = Hash(tail)};
   tail.append(reinterpret_cast<const char*>(&footer), sizeof footer);
 
   // The publisher, or an earlier attempt, may have made the file longer.
@@ -122,24 +111,15 @@ ShareFile ReadRecord(const Fd& file) {
   ReadAt(file, size, std::as_writable_bytes(std::span(bytes)));
   posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
   v1::ShareRecord message;
-  if (HashOf(bytes) != footer.checksum || !message.ParseFromString(bytes)) {
+  if (Hash(bytes) != footer.checksum || !message.ParseFromString(bytes)) {
     Fail(Code::kDataLoss, "its record is damaged");
   }
-  if (message.format_version() != kFormatVersion) {
-    Fail(Code::kDataLoss, "it has format version {}, and this mtierd reads only version {}",
-         message.format_version(), kFormatVersion);
-  }
+  ShareRecord record = Decode(message);
   if (message.size_bytes() != size || size == 0 || size % kPageBytes != 0) {
     Fail(Code::kDataLoss, "it has {} bytes of data, and its record says {}", size,
          message.size_bytes());
   }
-  return {{.uid = message.uid(),
-           .name = message.name(),
-           .manifest = std::make_shared<std::string>(std::move(*message.mutable_manifest())),
-           .is_public = message.is_public(),
-           .serial = message.serial()},
-          size,
-          footer.checksum};
+  return {std::move(record), size, footer.checksum};
 }
 
 uint64_t ReadChecksum(const Fd& file) { return ReadFooter(file).first.checksum; }

@@ -5,11 +5,7 @@
 #include "common/wire/greeting.h"
 
 namespace mtier::daemon {
-namespace {
-
-constexpr std::chrono::milliseconds kWaitSlice{50};
-
-}  // namespace
+namespace {}  // namespace
 
 AgentConnection::AgentConnection(const wire::Address& address)
     : address_(address), socket_(wire::NewSocket(address)), wire_(socket(), kAgentPatience) {

@@ -23,7 +23,6 @@ constexpr auto kSilence = 1s;
 // One damaged frame, or a connection gone stale, does not make an agent offline.
 constexpr int kTriesWhileOnline = 4;
 constexpr size_t kMaxAddresses = 8;
-constexpr auto kWaitSlice = 50ms;
 
 Fd NewEventFd() {
   Fd made(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));

@@ -5,7 +5,7 @@
 #include "common/sizes.h"
 #include "common/text.h"
 #include "common/wire/ucx.h"
-#include "daemon/agent/token.h"
+#include "daemon/config/token.h"
 
 namespace mtier::daemon {
 namespace {
@@ -71,10 +71,11 @@ DpuBank::DpuBank(const Table& settings)
   const wire::HostPort where = ReadAddress(settings.Get("address", ""));
   const uint64_t capacity = ReadCapacity(size_, kPageBytes, kMaxBytes, "that any bank may have");
   if (!IsPercentage(size_)) fixed_capacity_ = facts_.capacity = capacity;
-  link_ = AgentLink::To(where, ReadToken(settings.Get("token_file", "")));
+  link_ = AgentPeer::To(where, ReadToken(settings.Get("token_file", "")));
   link_->watch().Follow(remote_bank_);
 }
 
+// The broker takes these two steps itself, so as to pass on its caller's wait and a larger wish.
 std::unique_ptr<Segment> DpuBank::Create(uint64_t size, const Lessee& lessee) {
   const Wait wait;
   Reach(wait);
@@ -92,12 +93,19 @@ uint64_t DpuBank::Measure(const Setting& size) const {
   return ReadCapacity(size, kPageBytes, kMaxBytes, "that any bank may have");
 }
 
+void DpuBank::Reconfigure(const Table& settings, uint64_t capacity) {
+  const std::lock_guard lock(mutex_);
+  size_ = settings.Get("size", "100%");
+  fixed_capacity_ = capacity;
+}
+
 DpuBank::Extent DpuBank::ExtentOf(const Sighting& seen) const {
   Extent extent{.far_capacity = Sum(seen, &v1::Bank::capacity_bytes),
                 .capacity = fixed_capacity_,
                 .shared = Sum(seen, &v1::Bank::shared_bytes)};
   if (extent.far_capacity == 0) return extent;
   if (extent.capacity == 0) {
+    const std::lock_guard lock(mutex_);
     extent.capacity = RoundDown(size_.Size(extent.far_capacity), kPageBytes);
   }
   extent.capacity = std::min(extent.capacity, extent.far_capacity);

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "daemon/banks/bank.h"
@@ -31,10 +32,11 @@ class DpuBank final : public Bank {
   std::unique_ptr<Segment> Create(uint64_t size, const Lessee& lessee) override;
   uint64_t Measure(const Setting& size) const override;
   void Resize(uint64_t capacity) override { fixed_capacity_ = capacity; }
+  void Reconfigure(const Table& settings, uint64_t capacity) override;
   /// As last seen: it does not wait for the agent.
   void Describe(v1::Bank& bank) const override;
 
-  AgentLink& link() const { return *link_; }
+  AgentPeer& link() const { return *link_; }
   Sighting Look() const { return link_->watch().Look(remote_bank_); }
   /// Looks afresh, dialling at once if need be. Throws Offline.
   Sighting Reach(const Wait& wait) const;
@@ -70,10 +72,11 @@ class DpuBank final : public Bank {
   v1::Transport TransportTo(const Sighting& seen) const;
 
   BankFacts facts_;
-  const Setting size_;
+  mutable std::mutex mutex_;
+  Setting size_;
   const std::string remote_bank_;
   const v1::Transport transport_;  // unspecified for auto
-  std::shared_ptr<AgentLink> link_;
+  std::shared_ptr<AgentPeer> link_;
   /// 0 while the size is a part of the far bank's.
   std::atomic<uint64_t> fixed_capacity_ = 0;
 };

@@ -1,30 +1,19 @@
 #include "daemon/banks/dpu/far_segment.h"
 
-#include <cstring>
-
 #include "common/checksums.h"
 #include "common/protocol.h"
-#include "common/wire/proof.h"
+#include "common/random.h"
 
 namespace mtier::daemon {
-namespace {
 
-uint64_t NewLeaseId() {
-  uint64_t id = 0;
-  while (id == 0) std::memcpy(&id, wire::RandomBytes(sizeof id).data(), sizeof id);
-  return id;
-}
-
-}  // namespace
-
-FarSegment::FarSegment(AgentLink& link, std::string boot_id, const Lessee& lessee, v1::Ticket terms)
+FarSegment::FarSegment(AgentPeer& link, std::string boot_id, const Lessee& lessee, v1::Ticket terms)
     : link_(link),
       boot_id_(std::move(boot_id)),
       holder_(link.HolderOf(lessee)),
       terms_(std::move(terms)) {
   terms_.set_holder_id(holder_.id());
   terms_.set_holder_key(link.KeyOf(holder_));
-  terms_.set_lease_id(NewLeaseId());
+  terms_.set_lease_id(RandomId());
 }
 
 v1::AgentRequest FarSegment::NewRequest() const {

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "daemon/banks/dpu/agent_link.h"
+#include "daemon/banks/dpu/agent_peer.h"
 
 namespace mtier::daemon {
 
@@ -11,7 +11,7 @@ namespace mtier::daemon {
 class FarSegment final : public Segment {
  public:
   /// `terms` lacks the holder, the lease and its size.
-  FarSegment(AgentLink& link, std::string boot_id, const Lessee& lessee, v1::Ticket terms);
+  FarSegment(AgentPeer& link, std::string boot_id, const Lessee& lessee, v1::Ticket terms);
   ~FarSegment() override { Release(); }
 
   /// A request in the holder's name, with no body.
@@ -20,7 +20,7 @@ class FarSegment final : public Segment {
   uint64_t size() const { return size_; }
   /// Of the agent. The segment does not outlive a restart.
   const std::string& boot_id() const { return boot_id_; }
-  AgentLink& link() const { return link_; }
+  AgentPeer& link() const { return link_; }
 
   /// The agent has granted it. Throws Failure unless `size` could be that of a segment of `least`.
   void Granted(uint64_t size, uint64_t least);
@@ -33,7 +33,7 @@ class FarSegment final : public Segment {
   bool InUse() const override { return false; }
 
  private:
-  AgentLink& link_;
+  AgentPeer& link_;
   const std::string boot_id_;
   const v1::Holder holder_;
   v1::Ticket terms_;

@@ -111,6 +111,8 @@ class GpuBank final : public Bank {
     }
   }
 
+  void Uncount(uint64_t) override { ended_at_ = Clock::now(); }
+
   uint64_t Measure(const Setting& size) const override {
     return ReadCapacity(size, facts_.granularity, facts_.most_capacity,
                         fmt::format("of GPU {}", device_));

@@ -2,6 +2,9 @@
 
 #include <fcntl.h>
 
+#include <mutex>
+#include <set>
+
 #include "common/failure.h"
 
 namespace mtier::daemon {
@@ -101,6 +104,11 @@ std::string FabricProblem(int device) {
   if (cuda::Attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) != 1) {
     return "this GPU or driver has no fabric handles";
   }
+  // A reload asks again, perhaps with the GPU too full for the trial.
+  static std::mutex mutex;
+  static std::set<int> proved;
+  const std::lock_guard lock(mutex);
+  if (proved.contains(device)) return "";
   try {
     const unsigned bits = CU_MEM_HANDLE_TYPE_FABRIC | CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     const VmmSegment trial(device, bits, VmmGranularity(device, bits));
@@ -110,8 +118,10 @@ std::string FabricProblem(int device) {
                                              CU_MEM_HANDLE_TYPE_FABRIC),
           "import a fabric handle");
     Api().MemRelease(imported);
+    proved.insert(device);
     return "";
   } catch (const Failure& failure) {
+    if (failure.code() == Code::kOutOfMemory) return "the GPU is too full to try fabric handles";
     return fmt::format("fabric handles need a channel in /dev/nvidia-caps-imex-channels ({})",
                        failure.what());
   }

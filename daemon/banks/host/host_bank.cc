@@ -1,7 +1,6 @@
 #include "daemon/banks/host/host_bank.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <atomic>
 #include <cerrno>
@@ -10,6 +9,7 @@
 #include "common/failure.h"
 #include "common/mapping.h"
 #include "common/threads.h"
+#include "daemon/banks/file_locks.h"
 #include "daemon/banks/host/reserve.h"
 
 namespace mtier::daemon {
@@ -21,14 +21,8 @@ constexpr unsigned kMaxFaultingThreads = 16;
 constexpr std::chrono::milliseconds kSealWait{200};
 constexpr std::chrono::milliseconds kSealPause{5};
 
-// One for all host banks: they draw on the same machine.
-MemoryBudget& Budget() {
-  static MemoryBudget budget;
-  return budget;
-}
-
 uint64_t MeasureHost(const Setting& size, const BankFacts& facts) {
-  const MemoryBudget::Bound memory = Budget().Smallest(facts.numa_node);
+  const MemoryBudget::Bound memory = MemoryBudget::OfMachine().Smallest(facts.numa_node);
   return ReadCapacity(size, facts.granularity, memory.total, memory.what);
 }
 
@@ -45,14 +39,8 @@ class HostSegment final : public Segment {
     reserve_.Uncount(pages_.size);
   }
 
-  // The client gets a description of its own, holding a shared lock. The kernel drops that lock
-  // with the last descriptor or mapping made from it, in whatever process.
   Handle Export(v1::HandleType) const override {
-    const std::string path = fmt::format("/proc/self/fd/{}", pages_.memfd.get());
-    Fd reopened(open(path.c_str(), (sealed_ ? O_RDONLY : O_RDWR) | O_CLOEXEC));
-    if (!reopened) FailErrno(errno, "export a segment");
-    flock(reopened.get(), LOCK_SH | LOCK_NB);
-    return {.descriptor = std::move(reopened)};
+    return {.descriptor = ForHolder(Reopen(pages_.memfd, sealed_ ? O_RDONLY : O_RDWR))};
   }
 
   void Seal() override {
@@ -81,9 +69,7 @@ class HostSegment final : public Segment {
     sealed_ = true;
   }
 
-  bool InUse() const override {
-    return flock(pages_.memfd.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  }
+  bool InUse() const override { return IsHeld(pages_.memfd); }
 
  private:
   Pages pages_;
@@ -96,7 +82,7 @@ class HostBank final : public Bank {
   HostBank(BankFacts facts, Pager::HugePages huge_pages, std::optional<Setting> reserve)
       : facts_(std::move(facts)),
         reserve_setting_(std::move(reserve)),
-        pager_(Budget(), facts_.numa_node, huge_pages),
+        pager_(MemoryBudget::OfMachine(), facts_.numa_node, huge_pages),
         reserve_(pager_, ReserveTarget(reserve_setting_, facts_.capacity), facts_.capacity) {}
 
   const BankFacts& facts() const override { return facts_; }
@@ -118,6 +104,13 @@ class HostBank final : public Bank {
     reserve_.Resize(ReserveTarget(reserve_setting_, capacity), capacity);
   }
 
+  void Reconfigure(const Table& settings, uint64_t capacity) override {
+    reserve_setting_ = settings.Find("reserve");
+    Resize(capacity);
+  }
+
+  void Count(uint64_t size) override { reserve_.Count(size); }
+  void Uncount(uint64_t size) override { reserve_.Uncount(size); }
   void Shed() override { reserve_.Drop(); }
 
   void Describe(v1::Bank& bank) const override {
@@ -152,14 +145,14 @@ class HostBank final : public Bank {
 
 std::unique_ptr<Bank> OpenHostBank(const Table& settings) {
   BankFacts facts{.kind = v1::BANK_KIND_HOST,
-                  .granularity = PageBytes(),
+                  .granularity = MachinePageBytes(),
                   .handle_types = {v1::HANDLE_TYPE_MEMFD}};
   if (const std::optional<Setting> node = settings.Find("numa_node")) {
     facts.numa_node = node->Number();
     const std::string problem = Pager::NodeProblem(*facts.numa_node);
     if (!problem.empty()) node->Reject(problem);
   }
-  facts.most_capacity = Budget().Smallest(facts.numa_node).total;
+  facts.most_capacity = MemoryBudget::OfMachine().Smallest(facts.numa_node).total;
   facts.capacity = MeasureHost(settings.Get("size", "25%"), facts);
 
   const Setting huge = settings.Get("huge_pages", "auto");

@@ -18,7 +18,6 @@
 namespace mtier::daemon {
 namespace {
 
-constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1; newer than some C libraries
 constexpr int kCollapseTries = 3;
 constexpr uint64_t kStepBytes = 32 * kMiB;
 constexpr uint32_t kMaxNodes = 1024;
@@ -129,6 +128,7 @@ void Pager::Fault(int memfd, uint64_t from, uint64_t to, unsigned threads) {
   const uint64_t helpers = std::min<uint64_t>(threads, (to - from + kStepBytes - 1) / kStepBytes);
   if (helpers == 1 && !node_) return work();
   std::vector<std::future<void>> running;
+  running.reserve(helpers);
   for (uint64_t i = 0; i < helpers; ++i) {
     running.push_back(std::async(std::launch::async, [&] {
       // Clearing pages is faster from their own node, and places them there if mbind is refused.
@@ -152,7 +152,7 @@ void Pager::FaultStep(std::byte* start, uint64_t length) {
   }
   if (madvise(start, length, MADV_POPULATE_WRITE) == 0) return;
   if (errno == ENOMEM || errno == EFAULT) FailErrno(ENOMEM, "fault a segment");
-  Touch(start, length, PageBytes());  // before Linux 5.14
+  Touch(start, length, MachinePageBytes());  // before Linux 5.14
 }
 
 std::string Pager::Detail() const {

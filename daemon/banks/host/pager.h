@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "common/fd.h"
-#include "daemon/banks/host/memory_budget.h"
+#include "daemon/banks/memory_budget.h"
 
 namespace mtier::daemon {
 

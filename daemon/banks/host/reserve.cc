@@ -31,7 +31,7 @@ Reserve::~Reserve() {
 }
 
 void Reserve::Start() {
-  if (target_ > 0) thread_ = StartThread("reserve", [this] { Refill(); });
+  thread_ = StartThread("reserve", [this] { Refill(); });
 }
 
 void Reserve::Resize(uint64_t target, uint64_t capacity) {
@@ -60,6 +60,13 @@ Pages Reserve::Take(uint64_t size) {
   resume_at_ = std::max(resume_at_, Clock::now() + kQuietTime);
   changed_.notify_all();
   return taken;
+}
+
+void Reserve::Count(uint64_t size) {
+  std::vector<Pages> excess;  // freed after the lock is released
+  const std::lock_guard lock(mutex_);
+  leased_ += size;
+  excess = TakeExcess();
 }
 
 void Reserve::Uncount(uint64_t size) {

@@ -28,7 +28,9 @@ class Reserve {
 
   /// Counts `size` bytes as leased, and returns the pages best resized to that, perhaps none.
   Pages Take(uint64_t size);
-  /// `size` bytes counted by Take are free again.
+  /// The same, for a segment that exists already.
+  void Count(uint64_t size);
+  /// `size` bytes that were counted are free again.
   void Uncount(uint64_t size);
   /// Frees everything, because the machine is short. False if there was nothing.
   bool Drop();

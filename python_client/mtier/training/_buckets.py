@@ -11,6 +11,10 @@ T = TypeVar("T")
 
 #: Parameters, each with the number of its group and its place there.
 Bucket = list[tuple[int, int, torch.Tensor]]
+Group = dict[str, Any]
+
+# The keys of a group that have an item for each parameter.
+_LISTS = ("params", "param_names")
 
 
 def in_buckets(sized: Iterable[tuple[T, int]], most_bytes: int) -> list[list[T]]:
@@ -24,13 +28,6 @@ def in_buckets(sized: Iterable[tuple[T, int]], most_bytes: int) -> list[list[T]]
         buckets[-1].append(item)
         filled += size
     return buckets
-
-
-def part_of(group: dict[str, Any], number: int, bucket: Bucket) -> dict[str, Any]:
-    """The group, with only the bucket's parameters."""
-    places = [place for own, place, _ in bucket if own == number]
-    listed = (key for key in ("params", "param_names") if key in group)
-    return {**group, **{key: [group[key][place] for place in places] for key in listed}}
 
 
 def _scalars(holder: Mapping[Any, Any]) -> dict[str, Any]:
@@ -67,3 +64,42 @@ class Counters:
             for key in _scalars(holder).keys() - before.keys():
                 del holder[key]
             holder.update({key: _copy(value) for key, value in before.items()})
+
+
+class Groups:
+    """An optimizer's groups, as each bucket sees them: every one begins from the same settings."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self._groups = groups
+        #: For each, the part that had most to do. Some optimizers count no step for an idle group.
+        self._busiest: dict[int, tuple[int, Group]] = {}
+
+    def parts(self, bucket: Bucket) -> list[Group]:
+        """The groups, with only the bucket's parameters."""
+        parts = []
+        for number, group in enumerate(self._groups):
+            places = [place for own, place, _ in bucket if own == number]
+            part = {**group, **{key: _copy(value) for key, value in _scalars(group).items()}}
+            part.update({key: [group[key][at] for at in places] for key in _LISTS if key in group})
+            parts.append(part)
+        return parts
+
+    def note(self, stepped: list[Group]) -> None:
+        for number, part in enumerate(stepped):
+            work = bool(part["params"]) + any(p.grad is not None for p in part["params"])
+            if work >= self._busiest.get(number, (0, part))[0]:
+                self._busiest[number] = work, part
+
+    @torch.no_grad()
+    def keep_changes(self) -> None:
+        """So a count that is kept in a group rises by one, however many buckets there were."""
+        for group, (_, part) in zip(self._groups, self._busiest.values()):
+            for key, value in part.items():
+                old: Any = group.get(key)
+                if key in _LISTS or value is old:
+                    continue
+                # A scheduler may hold a tensor that is the learning rate.
+                if all(isinstance(t, torch.Tensor) and t.numel() == 1 for t in (old, value)):
+                    old.copy_(value.view_as(old))
+                else:
+                    group[key] = value

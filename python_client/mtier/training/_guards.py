@@ -28,7 +28,8 @@ _OPTIMIZER_HOOKS = tuple(
 
 def refuse() -> NoReturn:
     raise MTierInvalidArgumentError(
-        "this is parked, so its tensors are in a bank. Call restore() on what mtier.park returned"
+        "this is parked, so its tensors are in a bank. Call restore() on what mtier.park returned, "
+        "which mtier.Parked.of(model) finds again"
     )
 
 
@@ -69,6 +70,12 @@ def guard_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
     tensor.__class__ = _guarded(type(tensor))
 
 
+def first_hooks(owner: nn.Module | Optimizer) -> Iterable[object]:
+    """Those that run before its forward pass or its step."""
+    names = _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS
+    return list(getattr(owner, names[0], {}).values())
+
+
 def guard_calls(
     owners: Iterable[nn.Module | Optimizer], hook: Callable[..., None], undo: contextlib.ExitStack
 ) -> None:
@@ -79,3 +86,7 @@ def guard_calls(
                 handle = undo.enter_context(RemovableHandle(hooks))
                 hooks[handle.id] = hook
                 hooks.move_to_end(handle.id, last=False)
+            elif isinstance(owner, Optimizer):  # PyTorch 2.0 has hooks for `step` alone
+                method = name.removeprefix("_optimizer_").removesuffix("_pre_hooks")
+                vars(owner)[method] = hook
+                undo.callback(vars(owner).pop, method, None)

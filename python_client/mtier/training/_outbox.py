@@ -7,10 +7,9 @@ import contextlib
 import math
 from typing import NamedTuple
 
-import torch
-
 from mtier import bank_info
 from mtier._client import BankRef
+from mtier._dtypes import StoredDtype
 from mtier._transfer import Transfer
 from mtier.errors import MTierError, MTierOutOfMemoryError, MTierPermissionError
 from mtier.training._pages import Trimmer
@@ -23,7 +22,7 @@ _USABLE = 0.9
 
 class Settings(NamedTuple):
     bank: BankRef
-    dtype: torch.dtype | None
+    dtype: StoredDtype | None
     in_flight_bytes: int
     #: What may stay is the first, and that part of all that is saved.
     resident_bytes: int

@@ -8,6 +8,7 @@ import torch
 
 from mtier import _cuda, _layout
 from mtier._client import BankRef
+from mtier._dtypes import StoredDtype, scaled_fp8
 from mtier._transfer import Transfer
 from mtier.errors import MTierError
 from mtier.tensors import offload
@@ -49,12 +50,16 @@ class Activation(Stash):
         #: Kept because, if it fails, it keeps the original.
         self._write: Transfer | None = None
         self._exact = True
+        #: Whether one of its saved tensors has every byte, so that none is stale padding.
+        self._filled = False
         self._dtype = tensor.dtype
         self._stream = _cuda.current_stream_of(tensor.device)
 
     def add_saver(self, tensor: torch.Tensor, *, computed: bool) -> None:
         self.savers += 1
         self.computed |= computed
+        if tensor.numel() * tensor.element_size() == self.size:
+            self._filled |= not _layout.overlaps_itself(tensor)
         if tensor.dtype is not self._dtype or self.size % _layout.item_size(self._dtype):
             self._dtype = torch.uint8
 
@@ -63,16 +68,18 @@ class Activation(Stash):
         assert self._storage is not None
         return _storage.holders(self._storage) > 0 if _storage.CAN_COUNT else not self.computed
 
-    def send(self, bank: BankRef, dtype: torch.dtype | None) -> Transfer | None:
+    def send(self, bank: BankRef, dtype: StoredDtype | None) -> Transfer | None:
         """Its memory is freed when the transfer has succeeded. None if it must stay."""
         storage = self._storage
         if storage is None or storage.nbytes() != self.size:  # it has been resized
             return None
+        if dtype is scaled_fp8 and not self._filled:  # padding would set its neighbours' scale
+            dtype = None
         remote = offload(_storage.flat(storage, self._dtype), bank, True, self._stream, dtype=dtype)
         self._write = write = remote._pending[-1].transfer
         assert write is not None
         write.keep_unless_it_succeeds(storage)
-        self._exact = remote.size == self.size
+        self._exact = remote._stored_dtype is remote.dtype
         self._original = _storage.Weak(storage)
         self.remote, self._storage = remote, None
         self._stats.offloaded_bytes += remote.size

@@ -43,12 +43,12 @@ class Stash:
         self._load: Load | None = None
 
     def start_loading(self) -> None:
-        if self._load is None and self.remote is not None:
+        if self._load is None and (remote := self.remote) is not None:
             reads = Reads(None, blocking=False)
-            load = Load(self.remote, reads)
+            load = Load(remote, reads)
             reads.start()
             self._load = load
-            self._stats.prefetched_bytes += self.remote.size
+            self._stats.prefetched_bytes += remote.size
 
     def get(self) -> Storage:
         self.start_loading()

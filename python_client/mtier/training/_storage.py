@@ -16,6 +16,8 @@ Storage = torch.UntypedStorage
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 CAN_COUNT = _use_count is not None
 
+_IMPOSSIBLE_BYTES = 1 << 62
+
 
 def of(tensor: torch.Tensor) -> Storage | None:
     """Its storage, if its elements simply lie there, on the CPU or a GPU."""
@@ -47,7 +49,15 @@ def bytes_of(value: Any) -> int:
 
 def is_foreign(storage: Storage) -> bool:
     """Whether the memory is another's, such as NumPy's or a file's, who may use it unseen."""
-    return not storage.resizable()
+    if hasattr(storage, "resizable"):
+        return not storage.resizable()
+    # An older PyTorch tells only in how it refuses a size. On a GPU, that would empty its cache.
+    if storage.device.type == "cpu":
+        try:
+            storage.resize_(_IMPOSSIBLE_BYTES)
+        except RuntimeError as refusal:
+            return "not resizable" in str(refusal)
+    return False
 
 
 def holders(storage: Storage) -> int:

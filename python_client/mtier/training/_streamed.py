@@ -6,6 +6,7 @@ recomputation load it again with no hooks.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -14,9 +15,9 @@ import torch
 from mtier import _cuda
 from mtier.errors import MTierInvalidArgumentError
 from mtier.training import _storage
-from mtier.training._streamer import Streamer
+from mtier.training._streamer import Hold, Streamer
 
-OWN_ATTRIBUTES = ("streamer", "number", "outline", "cast")
+OWN_ATTRIBUTES = ("streamer", "number", "hold", "outline", "cast")
 
 # Those that never copy.
 _VIEWS = {
@@ -28,10 +29,46 @@ _VIEWS = {
     )
 }
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Restores the caller's autocast, which is off within __torch_dispatch__.
+_as_called: Any = torch.overrides.enable_reentrant_dispatch
+
+
+def _in_autocast() -> bool:
+    """It switches itself off while it works, and only its depth shows that."""
+    depth: int = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return depth > 0
+
+
+def _has_kernel(function: Any, key: str | torch._C.DispatchKey) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(function.name(), key))
+
+
+def _may_view(function: Any) -> bool:
+    """Inference mode hands over such as `reshape` whole, and a write to its result must count."""
+    return (
+        torch.is_inference_mode_enabled()
+        and not function._schema.is_mutable
+        and any(result.alias_info is not None for result in function._schema.returns)
+        and _has_kernel(function, _COMPOSITE)
+    )
+
+
+def _autocasts_within(function: Any, operand: torch.Tensor) -> bool:
+    """Whether autocast has passed it over, and is to apply to the operations that it calls."""
+    whole = function._schema.name == "aten::_transformer_encoder_layer_fwd"
+    return (
+        (whole or torch.is_inference_mode_enabled())
+        and _in_autocast()
+        and not _has_kernel(function, "AutocastCUDA" if operand.is_cuda else "AutocastCPU")
+    )
+
 
 class StreamedTensor(torch.Tensor):
     streamer: Streamer
     number: int
+    hold: Hold
     #: On the meta device: where its elements lie in the weight's storage.
     outline: torch.Tensor
     #: If it stands for autocast's copy of the weight: that copy's type.
@@ -58,6 +95,7 @@ class StreamedTensor(torch.Tensor):
             device=remote.device,
         )
         made.streamer, made.number, made.outline, made.cast = streamer, number, outline, cast
+        made.hold = streamer.hold(number)
         return made
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -72,14 +110,18 @@ class StreamedTensor(torch.Tensor):
         if function is torch.ops.aten._to_copy.default and args[0]._is_autocast(kwargs):
             outline = args[0].outline.to(kwargs["dtype"])
             return cls.over(args[0].streamer, args[0].number, outline, outline.dtype)
+        if _may_view(function):
+            with _as_called():
+                return function._op_dk(_COMPOSITE, *args, **kwargs)
         written = _written(function, args, kwargs)
         streamed = list(_among([*args, *kwargs.values()]))
         storages = _load(streamed)
         real = {id(each): each._over(storages[each.streamer, each.number]) for each in streamed}
-        result = function(
-            *(_made_real(value, real) for value in args),
-            **{key: _made_real(value, real) for key, value in kwargs.items()},
-        )
+        with _as_called() if _autocasts_within(function, streamed[0]) else contextlib.nullcontext():
+            result = function(
+                *(_made_real(value, real) for value in args),
+                **{key: _made_real(value, real) for key, value in kwargs.items()},
+            )
         for tensor in written:
             tensor.streamer.store(tensor.number, storages[tensor.streamer, tensor.number])
         return next((tensor for tensor in written if real[id(tensor)] is result), result)
@@ -135,12 +177,9 @@ class StreamedTensor(torch.Tensor):
 
     def _is_autocast(self, options: dict[str, Any]) -> bool:
         """Backward would save the copy, so it too is made only when it is needed."""
-        # Autocast switches itself off while it casts, and only its depth shows that it is at work.
-        depth = torch.autocast_increment_nesting() - 1
-        torch.autocast_decrement_nesting()
         remote = self.streamer.remote(self.number)
         return (
-            depth > 0
+            _in_autocast()
             and options.keys() == {"dtype"}
             and options["dtype"] in (torch.float16, torch.bfloat16)
             and (self.cast, self.dtype, self.shape) == (None, remote.dtype, remote.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +22,17 @@ from mtier.training.stats import TransferStats
 _PAIRS_FOR_EACH = 16
 
 
+class Hold:
+    """Keeps a weight in its bank. All the tensors over it share one."""
+
+    def __init__(self, stash: Stash) -> None:
+        self._stash = stash
+
+    def __del__(self) -> None:
+        self._stash.remote = None
+        self._stash.drop()
+
+
 class Streamer:
     """Thread-safe. Weights are known by their numbers, which follow the model's own order."""
 
@@ -32,6 +44,7 @@ class Streamer:
         self._writable = writable
         self._lock = threading.RLock()
         self._stashes: list[Stash] = []
+        self._holds: weakref.WeakValueDictionary[int, Hold] = weakref.WeakValueDictionary()
         #: The order to expect until one has been seen, and each weight's place in it.
         self._order: list[int] = []
         self._places: dict[int, int] = {}
@@ -44,25 +57,28 @@ class Streamer:
         self._stashes.append(Stash(remote, self.stats))
         return len(self._stashes) - 1
 
+    def hold(self, number: int) -> Hold:
+        with self._lock:
+            if (hold := self._holds.get(number)) is None:
+                hold = self._holds[number] = Hold(self._stashes[number])
+            return hold
+
     def expect(self, order: Sequence[int]) -> None:
         self._order = list(dict.fromkeys(order))
         self._places = {number: place for place, number in enumerate(self._order)}
 
     def remote(self, number: int) -> RemoteTensor:
+        """Of a weight that is held, or has just been added."""
         remote = self._stashes[number].remote
-        if remote is None:
-            raise MTierInvalidArgumentError(
-                "this views a streamed weight that has since been given other data"
-            )
+        assert remote is not None
         return remote
 
     def replace(self, number: int, tensor: torch.Tensor) -> int:
-        """Stores another weight instead, and returns its number."""
+        """Stores another weight to be expected instead, and returns its number."""
         with self._lock:
             new = self.add(offload(tensor, self._bank))
             self.stats.offloaded_bytes += self.remote(new).size
             self.drop_all()
-            self._stashes[number].remote = None
             self.expect([new if each == number else each for each in self._order])
             self._follows.clear()
             self._latest = (-1, -1)
@@ -72,7 +88,6 @@ class Streamer:
         """For one operation. The others that were used before it leave memory."""
         with self._lock:
             for number in numbers:
-                self.remote(number)  # which may have been replaced
                 self._note(number)
             wanted = dict.fromkeys([*numbers, *self._guess()])
             for number in self._loaded - wanted.keys():
@@ -122,5 +137,6 @@ class Streamer:
             if number is None:
                 number = self._order[(self._places.get(pair[1], 0) + step) % len(self._order)]
             coming.append(number)
-            pair, room = (pair[1], number), room - self.remote(number).size
+            remote = self._stashes[number].remote  # which may have gone
+            pair, room = (pair[1], number), room - (0 if remote is None else remote.size)
         return coming

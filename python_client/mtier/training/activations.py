@@ -12,8 +12,9 @@ from typing import Any, Callable, Union
 
 import torch
 
-from mtier import _client, _layout, bank_info
+from mtier import _client, _dtypes, _layout, bank_info
 from mtier._client import BankRef
+from mtier._dtypes import StoredDtype
 from mtier.errors import MTierInvalidArgumentError
 from mtier.training import _storage
 from mtier.training._outbox import Settings
@@ -151,7 +152,7 @@ def offload_activations(
     resident_bytes: int | str = "12.5%",
     in_flight_bytes: int | str = 256 << 20,
     exclude: Excluded | Iterable[Excluded] | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: StoredDtype | None = None,
 ) -> ActivationOffloader:
     """A context for a forward pass, whose saved tensors wait in a bank until backward needs them.
 
@@ -168,9 +169,10 @@ def offload_activations(
         in_flight_bytes: The most that is on its way out, and that is loaded ahead of backward.
         exclude: What stays: all that a module saves, a tensor and its views, tensors for which a
             function is true, or a list of those.
-        dtype: Store floating tensors in this narrower type, which does change the gradients.
+        dtype: Store floating tensors in this narrower type, or as `mtier.scaled_fp8`. That does
+            change the gradients.
     """
-    _layout.narrowed(torch.float64, dtype)
+    _dtypes.narrowed(torch.float64, dtype)
     window = bank_info.parse_size(in_flight_bytes)
     settings = Settings(bank_id, dtype, window, *_resident(resident_bytes))
     least, exclusions = bank_info.parse_size(min_bytes), _Exclusions(exclude)

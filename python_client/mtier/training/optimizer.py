@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from mtier import _cuda, bank_info
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError
 from mtier.training import _guards, _pages
-from mtier.training._buckets import Bucket, Counters, in_buckets, part_of
+from mtier.training._buckets import Bucket, Counters, Groups, in_buckets
 from mtier.training._state import Away, Mover, ParameterState
 from mtier.training._storage import bytes_of
 from mtier.training.stats import TransferStats
@@ -25,6 +26,10 @@ from mtier.training.stats import TransferStats
 _BUCKETS = 32
 _LEAST_BUCKET = 64 << 10
 _LARGEST_BUCKET = 128 << 20
+
+# What PyTorch wraps `step` in. Its mark, `hooked`, will not do: an older Dynamo puts that on the
+# bare `step`, whose own wrapper switches gradients off.
+_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 _HOOKS = tuple(
     f"_optimizer_{call}_{when}_hooks"
@@ -61,6 +66,13 @@ def _check(optimizer: object) -> None:
             "that"
         )
     _guards.check_unparked(p for group in optimizer.param_groups for p in group["params"])
+    masters = getattr(optimizer, "param_groups_master", ())
+    if any(master is not None for group in masters for master in group["params"]):
+        raise MTierInvalidArgumentError(
+            f"{type(optimizer).__name__} finds its master weights by their place in a group, so it "
+            "cannot step a bucket at a time. Use master_weights=False, or an optimizer that keeps "
+            "them in its state"
+        )
     patched = vars(optimizer).get("step")
     if patched and not {"_wrapped_by_lr_sched", "_with_counter"} & set(dir(patched)):
         raise MTierInvalidArgumentError(
@@ -167,26 +179,23 @@ class OffloadOptimizer(Optimizer):
             with self._unhooked():
                 self._step_buckets(groups, options)
         finally:
-            stepped, inner.param_groups = inner.param_groups, groups
+            inner.param_groups = groups
             self._mover.finish_sending()
         if len(self.state) > known:
             _pages.trim_heap()
-        # Each bucket began from the same settings, so a count kept in a group has risen by one.
-        for group, part in zip(groups, stepped):
-            group.update({k: v for k, v in part.items() if k not in ("params", "param_names")})
         return loss
 
     def _step_buckets(self, groups: list[dict[str, Any]], options: dict[str, Any]) -> None:
         inner, mover = self.optimizer, self._mover
         step: Any = type(inner).step
-        step = step.__wrapped__ if getattr(step, "hooked", False) else step
+        step = step.__wrapped__ if getattr(step, "__code__", None) is _HOOK_RUNNER else step
         places = (
             ((number, place, parameter), 0 if parameter.grad is None else bytes_of(parameter))
             for number, group in enumerate(groups)
             for place, parameter in enumerate(group["params"])
         )
         buckets: list[Bucket] = in_buckets(places, self._bucket_size())
-        counters = Counters(inner)
+        counters, parted = Counters(inner), Groups(groups)
         for index, bucket in enumerate(buckets):
             try:
                 for soon in buckets[index : index + 2]:
@@ -197,11 +206,13 @@ class OffloadOptimizer(Optimizer):
             except MTierError as error:
                 done = sum(map(len, buckets[:index]))
                 raise type(error)(f"{error}. The first {done} parameters have stepped") from None
-            inner.param_groups = [part_of(group, n, bucket) for n, group in enumerate(groups)]
+            inner.param_groups = parted.parts(bucket)
             if index:
                 counters.rewind()
             step(inner, **options)
+            parted.note(inner.param_groups)
             mover.start_sending(self._states(parameter for _, _, parameter in bucket))
+        parted.keep_changes()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the CPU, which the wrapped kind of optimizer loads without mtier."""
@@ -211,6 +222,7 @@ class OffloadOptimizer(Optimizer):
         with self._unhooked():
             packed = self.optimizer.state_dict()
         packed["state"] = _on_cpu(packed["state"])
+        packed["param_groups"] = copy.deepcopy(packed["param_groups"])
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             changed = post_hook(self, packed)
             packed = packed if changed is None else changed

@@ -112,6 +112,13 @@ class Parked:
             self.restore()
             raise
 
+    @staticmethod
+    def of(owner: nn.Module | Optimizer) -> Parked | None:
+        """What `park` returned for a model or optimizer, while that is parked."""
+        inner = _innermost(owner) if isinstance(owner, Optimizer) else owner
+        guards = (getattr(hook, "__self__", None) for hook in _guards.first_hooks(inner))
+        return next((guard for guard in guards if isinstance(guard, Parked)), None)
+
     @property
     def size(self) -> int:
         """The bytes freed. Memory that other tensors still view is not."""
@@ -182,5 +189,9 @@ def park(
     modules = list({id(module): module for each in models for module in each.modules()}.values())
     optimizers = list(map(_innermost, _listed(optimizer, Optimizer, "optimizer")))
     parked = Parked(_store(_by_storage(modules, optimizers), bank_id), [*modules, *optimizers])
-    _pages.give_back()
+    try:
+        _pages.give_back()
+    except BaseException:  # it takes long enough for a Ctrl-C
+        parked.restore()
+        raise
     return parked

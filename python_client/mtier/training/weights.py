@@ -32,9 +32,13 @@ def _places(model: nn.Module) -> _Places:
     return places
 
 
+def _key(place: tuple[nn.Module, str]) -> tuple[int, str]:
+    return id(place[0]), place[1]
+
+
 def _replace(old: torch.Tensor, owners: list[tuple[nn.Module, str]], data: torch.Tensor) -> None:
     """In the same object if PyTorch allows, or an optimizer that lists it would keep its memory."""
-    new = nn.Parameter(data, old.requires_grad)
+    new = nn.Parameter(data, old.requires_grad and (data.is_floating_point() or data.is_complex()))
     vars(new).update(
         {k: v for k, v in vars(old).items() if k not in (*OWN_ATTRIBUTES, "_is_param")}
     )
@@ -67,10 +71,11 @@ def _layer_bytes(model: nn.Module) -> int:
 
 
 def _read_into_state_dict(_: object, state: dict[str, Any], prefix: str, __: object) -> None:
-    copies: dict[tuple[Streamer, int], torch.Tensor] = {}
+    copies: dict[object, torch.Tensor] = {}
     for key, value in state.items():
         if key.startswith(prefix) and isinstance(value, StreamedTensor):
-            if (weight := (value.streamer, value.number)) not in copies:
+            place = value.dtype, value.storage_offset(), value.shape, value.stride()
+            if (weight := (value.hold, place)) not in copies:
                 copies[weight] = value.fetch(_cuda.CPU)
             state[key] = copies[weight]
 
@@ -197,11 +202,14 @@ def _from_share(model: nn.Module, choice: _Choice, name: str, device: torch.devi
     remotes, tree = sharing.hold_remotely(name, device)
     made = {id(r): StreamedTensor.over(streamer, streamer.add(r)) for r in remotes.values()}
     state = _tree.unflatten({key: made[id(remote)] for key, remote in remotes.items()}, tree)
+    originals = {slot: old for old, owners in _places(model).values() for slot in map(_key, owners)}
     Assignment(model).apply(state)
     del state, made
     for weight, owners in _places(model).values():
-        if isinstance(weight, StreamedTensor) and not choice.takes(weight, owners):
-            _replace(weight, owners, weight.fetch())
+        if isinstance(weight, StreamedTensor):
+            data = weight.detach() if choice.takes(weight, owners) else weight.fetch()
+            # An optimizer may list the original.
+            _replace(originals[_key(owners[0])], owners, data)
     buffers: dict[int, torch.Tensor] = {}
     for owner in model.modules():
         for key, value in (*owner._buffers.items(), *vars(owner).items()):

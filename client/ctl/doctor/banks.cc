@@ -1,0 +1,103 @@
+// Each bank's state, and what it has fallen back to.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "client/ctl/doctor/checks.h"
+#include "client/ctl/figures.h"
+#include "common/sizes.h"
+#include "common/text.h"
+
+namespace mtier::ctl {
+namespace {
+
+struct Advice {
+  /// In the daemon's words for the fall-back.
+  const char* sign;
+  Level level;
+  const char* remedy;
+};
+
+constexpr const char* kBetterFileSystem =
+    "Put the bank's path on a local ext4 or XFS file system; in a container, on a volume.";
+
+// The first that fits.
+constexpr Advice kAdvice[] = {
+    {"no disk bank", Level::kWarning,
+     "Give the daemon a local cache directory that it can write, or configure a disk bank."},
+    {"MADV_COLLAPSE", Level::kWarning,
+     "Mend huge pages as below, or allow madvise to the daemon, and restart it. To do without, "
+     "set huge_pages = \"off\"."},
+    {"no huge ones free", Level::kWarning,
+     "Memory is fragmented. As root: echo 1 > /proc/sys/vm/compact_memory"},
+    {"mbind", Level::kWarning,
+     "Allow the daemon mbind: in Docker with --cap-add SYS_NICE, and in a unit by keeping it in "
+     "SystemCallFilter."},
+    {"pidfd_open", Level::kWarning,
+     "Run Linux 5.3 or later, and allow pidfd_open in the daemon's seccomp profile. Until then, a "
+     "dead client's leases may last as long as its children."},
+    {"O_DIRECT", Level::kWarning, kBetterFileSystem},
+    {"O_TMPFILE", Level::kWarning, kBetterFileSystem},
+    {"fallocate", Level::kWarning, kBetterFileSystem},
+    {"F_SETLEASE", Level::kWarning,
+     "Put the bank's path on a local file system, and keep sysctl fs.leases-enable at 1."},
+    {"has no fabric handles", Level::kNote, "Nothing to mend: fd handles serve the whole node."},
+    {"imex", Level::kNote,
+     "fd handles serve the whole node. For fabric handles, give the daemon's user an IMEX channel "
+     "and restart it."},
+    {"no RDMA device", Level::kNote, "Nothing to mend, unless both ends should have RDMA."},
+    {"UCX", Level::kWarning, "Install UCX and mtier's UCX plug-in at both ends."},
+    {"", Level::kWarning, "See the daemon's log: journalctl -u mtierd"},
+};
+
+Finding CheckState(const BankInfo& bank) {
+  const std::string name = Quote(bank.name);
+  if (IsRetired(bank)) {
+    return {
+        Level::kNote, "bank",
+        fmt::format("{} is retired: it is no longer configured, and keeps the {} that it holds",
+                    name, FormatSize(bank.leased_bytes)),
+        bank.leased_bytes == 0 ? "" : "mtierctl clients and mtierctl shares show whose that is."};
+  }
+  if (!IsReady(bank)) {
+    return {Level::kFailed, "bank", fmt::format("{} is {}: {}", name, bank.state, bank.detail),
+            "Check that its agent runs, that its address can be reached, and that both ends have "
+            "the same token. The bank comes back by itself, but a new token needs a restart."};
+  }
+  const std::string facts =
+      fmt::format("{}, {}, {}: {}", name, bank.kind, FormatSize(bank.capacity_bytes), bank.detail);
+  // The detail names the remedy.
+  if (bank.kind == "dpu" && Contains(bank.detail, ", unusable: ")) {
+    return {Level::kFailed, "bank", facts};
+  }
+  if (bank.leased_bytes <= bank.capacity_bytes) return {Level::kOk, "bank", facts};
+  return {Level::kWarning, "bank",
+          fmt::format("{} grants nothing: {} are leased, and its size is {}", name,
+                      FormatSize(bank.leased_bytes), FormatSize(bank.capacity_bytes)),
+          "Free tensors or shares, or make it larger with mtierctl resize."};
+}
+
+}  // namespace
+
+void CheckBanks(const Patient& patient, Findings& findings) {
+  for (const BankInfo& bank : patient.banks) findings.push_back(CheckState(bank));
+
+  // The daemon's own fall-backs come with every bank, and are said once.
+  std::set<std::string> said;
+  for (const BankInfo& bank : patient.banks) {
+    for (const std::string& fallback : bank.fallbacks) {
+      if (IsRetired(bank) || !said.insert(fallback).second) continue;
+      std::vector<std::string> names;
+      for (const BankInfo& other : patient.banks) {
+        if (std::ranges::count(other.fallbacks, fallback) > 0) names.push_back(Quote(other.name));
+      }
+      const Advice& advice = *std::ranges::find_if(
+          kAdvice, [&](const Advice& one) { return Contains(fallback, one.sign); });
+      findings.push_back({advice.level, "fall-back",
+                          fmt::format("{} fell back to {}", fmt::join(names, ", "), fallback),
+                          advice.remedy});
+    }
+  }
+}
+
+}  // namespace mtier::ctl

@@ -1,0 +1,10 @@
+#include "client/ctl/doctor/checks.h"
+
+namespace mtier::ctl {
+
+void CheckGpus(const Patient&, Findings& findings) {
+  findings.push_back({Level::kNote, "cuda", "this build has no GPU support",
+                      "For GPUs, build with MTIER_CUDA=ON and the headers of CUDA 13."});
+}
+
+}  // namespace mtier::ctl

@@ -1,0 +1,26 @@
+# What differs when scikit-build-core drives the build, for `pip install` and `pip wheel`.
+if(SKBUILD_STATE STREQUAL editable)
+  message(FATAL_ERROR "mtier has no editable install. Run scripts/setup, whose .venv imports mtier "
+                      "from this checkout.")
+endif()
+find_program(PATCHELF patchelf REQUIRED)
+
+# From the build's requirements, so that every wheel has GPU support, wherever it was built.
+if(MTIER_CUDA)
+  find_path(MTIER_CUDA_INCLUDE_DIR cudaTypedefs.h PATH_SUFFIXES nvidia/cu13/include
+            PATHS ${CMAKE_PREFIX_PATH} NO_DEFAULT_PATH)
+endif()
+
+function(finish_wheel)
+  if(MTIER_CUDA AND NOT MTIER_HAS_CUDA)
+    message(FATAL_ERROR "This wheel would lack GPU support. Install the requirements under "
+                        "[build-system] in pyproject.toml, or set CMAKE_ARGS=-DMTIER_CUDA=OFF.")
+  endif()
+  install(CODE "
+    execute_process(COMMAND [[${Python_EXECUTABLE}]] -B
+                            [[${PROJECT_SOURCE_DIR}/scripts/bundle/for_wheel.py]]
+                            \"\${CMAKE_INSTALL_PREFIX}\"
+                    COMMAND_ERROR_IS_FATAL ANY)")
+endfunction()
+# After every other install rule.
+cmake_language(DEFER CALL finish_wheel)

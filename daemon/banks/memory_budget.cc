@@ -1,0 +1,93 @@
+#include "daemon/banks/memory_budget.h"
+
+#include <algorithm>
+
+#include "common/failure.h"
+#include "common/sizes.h"
+
+namespace mtier::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Left for the daemon itself, its page tables, and the lag in the kernel's counters.
+constexpr uint64_t kMargin = 48 * kMiB;
+
+uint64_t Figure(const std::string& text, std::string_view label = "") {
+  return NumberAfter(text, label).value_or(0);
+}
+
+MemoryBudget::Bound BoundOf(const Cgroup& cgroup, uint64_t limit) {
+  const char* usage = cgroup.unified ? "memory.current" : "memory.usage_in_bytes";
+  const uint64_t used = Figure(ReadText(cgroup.directory / usage));
+  const std::string stat = "\n" + ReadText(cgroup.directory / "memory.stat");
+  const std::string prefix = cgroup.unified ? "\n" : "\ntotal_";
+  const uint64_t cache =
+      Figure(stat, prefix + "inactive_file ") + Figure(stat, prefix + "active_file ");
+  return {limit, limit + cache > used ? limit + cache - used : 0, "of the daemon's cgroup limit"};
+}
+
+}  // namespace
+
+MemoryBudget& MemoryBudget::OfMachine() {
+  static MemoryBudget budget;
+  return budget;
+}
+
+MemoryBudget::MemoryBudget(fs::path root)
+    : root_(std::move(root)), cgroups_(CgroupsOf("self", root_)) {}
+
+std::vector<MemoryBudget::Bound> MemoryBudget::Bounds(std::optional<uint32_t> node) const {
+  const std::string machine = ReadText(root_ / "proc/meminfo");
+  if (machine.empty()) Fail(Code::kUnsupported, "cannot read /proc/meminfo. Mount /proc");
+  std::vector<Bound> bounds = {{Figure(machine, "MemTotal:") * kKiB,
+                                Figure(machine, "MemAvailable:") * kKiB, "of this machine"}};
+  for (const Cgroup& cgroup : cgroups_) {
+    if (const auto limit = cgroup.Limit()) bounds.push_back(BoundOf(cgroup, *limit));
+  }
+  if (!node) return bounds;
+  const std::string info =
+      ReadText(root_ / fmt::format("sys/devices/system/node/node{}/meminfo", *node));
+  if (!info.empty()) {
+    const uint64_t free =
+        Figure(info, "MemFree:") + Figure(info, "Active(file):") + Figure(info, "Inactive(file):");
+    bounds.push_back(
+        {Figure(info, "MemTotal:") * kKiB, free * kKiB, fmt::format("of NUMA node {}", *node)});
+  }
+  return bounds;
+}
+
+MemoryBudget::Bound MemoryBudget::Smallest(std::optional<uint32_t> node) const {
+  const std::vector<Bound> bounds = Bounds(node);
+  return *std::min_element(bounds.begin(), bounds.end(),
+                           [](const Bound& a, const Bound& b) { return a.total < b.total; });
+}
+
+void MemoryBudget::Require(uint64_t bytes, std::optional<uint32_t> node) {
+  const std::lock_guard lock(mutex_);
+  RequireLocked(bytes, node);
+}
+
+void MemoryBudget::RequireLocked(uint64_t bytes, std::optional<uint32_t> node) const {
+  for (const Bound& bound : Bounds(node)) {
+    const uint64_t spare = bound.free - std::min(bound.free, claimed_ + kMargin);
+    if (bytes > spare) {
+      Fail(Code::kOutOfMemory, "{} more are needed, and only {} of the {} {} can be spared",
+           FormatSize(bytes), FormatSize(spare), FormatSize(bound.total), bound.what);
+    }
+  }
+}
+
+MemoryBudget::Claim::Claim(MemoryBudget& budget, uint64_t bytes, std::optional<uint32_t> node)
+    : budget_(budget), bytes_(bytes) {
+  const std::lock_guard lock(budget_.mutex_);
+  budget_.RequireLocked(bytes, node);
+  budget_.claimed_ += bytes;
+}
+
+MemoryBudget::Claim::~Claim() {
+  const std::lock_guard lock(budget_.mutex_);
+  budget_.claimed_ -= bytes_;
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,180 @@
+#include "daemon/serve.h"
+
+#include <spdlog/spdlog.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <systemd/sd-daemon.h>
+
+#include <csignal>
+#include <future>
+
+#include "common/failure.h"
+#include "common/protocol.h"
+#include "common/text.h"
+#include "daemon/agent/server.h"
+#include "daemon/banks/open.h"
+#include "daemon/loop/listeners.h"
+#include "daemon/loop/timer.h"
+#include "daemon/metrics/metrics.h"
+#include "daemon/service/grpc_server.h"
+#include "daemon/service/side_server.h"
+#include "daemon/setup.h"
+#include "daemon/systemd/manager.h"
+
+namespace mtier::daemon {
+namespace {
+
+// A client that was let in on the side socket has its gRPC connection still to make.
+constexpr unsigned kSideHeadroom = 32;
+constexpr unsigned kGrpcHeadroom = 16;
+
+// Before any thread starts, so that all inherit the mask.
+Fd CatchSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int caught : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, caught);
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return Fd(signalfd(-1, &signals, SFD_CLOEXEC));
+}
+
+uint32_t NextSignal(const Fd& signals) {
+  signalfd_siginfo caught{};
+  return read(signals.get(), &caught, sizeof caught) > 0 ? caught.ssi_signo : 0;
+}
+
+// For `systemctl status`. Every later package looks for the last words before it restarts a daemon.
+void ReportStatus(const Catalog& catalog, const Broker& broker) {
+  bool lossy = catalog.revision().config.agent.has_value();
+  for (BankId id = 0; id < catalog.size(); ++id) {
+    const BankFacts& facts = catalog.bank(id).facts();
+    lossy |= facts.kind == v1::BANK_KIND_GPU && !DescriptorStore::CanKeep(facts);
+  }
+  sd_notifyf(0, "STATUS=%zu clients, %zu shares%s", broker.ClientCount(), broker.ShareCount(),
+             lossy ? "; a restart can lose data" : "");
+}
+
+class Reloader {
+ public:
+  Reloader(const Flags& flags, const Catalog& catalog, Broker& broker)
+      : flags_(flags), catalog_(catalog), broker_(broker) {}
+
+  /// From any thread. Throws Failure.
+  void Reload() {
+    const std::lock_guard lock(mutex_);
+    try {
+      Config config = LoadConfig(flags_);
+      // The default disk bank is gone from the catalog if it could not be used at the start.
+      if (config.banks.back().role != BankRole::kConfigured &&
+          !catalog_.Recognise(config.banks.back().name, v1::BANK_KIND_DISK)) {
+        DropUnusableDefault(config.banks, true);
+      }
+      broker_.Reload(config);
+    } catch (const Failure& failure) {
+      spdlog::error("keeping the old configuration: {}", failure.what());
+      Fail(failure.code(), "{}. The old configuration stays in force", failure.what());
+    }
+    for (const std::string& line : Summary(catalog_)) spdlog::info("{}", line);
+    ReportStatus(catalog_, broker_);
+    spdlog::info("reloaded the configuration");
+  }
+
+  /// From the loop, which must not wait for a drive or a GPU.
+  void ReloadInBackground() {
+    if (queued_.exchange(true)) return;
+    latest_ = std::async(std::launch::async, [this, earlier = std::move(latest_)]() mutable {
+      earlier = {};  // waits for it
+      queued_ = false;
+      Reload();  // what it throws has been logged
+    });
+  }
+
+ private:
+  const Flags& flags_;
+  const Catalog& catalog_;
+  Broker& broker_;
+  std::mutex mutex_;
+  std::atomic<bool> queued_ = false;
+  std::future<void> latest_;
+};
+
+// The two sockets that clients connect to.
+class Sockets {
+ public:
+  Sockets(EventLoop& loop, const Config& config, SideServer& side, GrpcServer& grpc)
+      : side_(loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET, config.socket_mode,
+              {kSideHeadroom, [&side](Fd fd) { side.Adopt(std::move(fd)); }, SideServer::Refuse}),
+        grpc_(loop, config.socket, SOCK_STREAM, config.socket_mode,
+              {kGrpcHeadroom, [&grpc](Fd fd) { grpc.Adopt(std::move(fd)); }}) {}
+
+ private:
+  Listener side_;
+  Listener grpc_;
+};
+
+}  // namespace
+
+void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int supervisor) {
+  const std::optional<agent::Settings> agent = ReadAgent(config);
+  const Fd signals = CatchSignals();
+  std::optional<SocketLock> lock;
+  if (!GoesWithoutSocket(config, flags)) lock.emplace(config.socket);
+  Catalog catalog = OpenCatalog(config, true);
+  const std::string boot_id = NewToken();
+  Broker broker(catalog, store);
+  Router router(catalog, broker);
+  for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
+  broker.Recover();
+
+  Reloader reloader(flags, catalog, broker);
+  GrpcServer::Hooks hooks = {.reload = [&] { reloader.Reload(); }};
+  std::optional<Metrics> metrics;
+  if (config.metrics) {
+    metrics.emplace(*config.metrics, catalog, broker);
+    hooks.answered = std::bind_front(&Metrics::RecordCall, &*metrics);
+  }
+  EventLoop loop;
+  SideServer side(loop, router, boot_id, flags.temporary);
+  GrpcServer grpc(catalog, router, boot_id, hooks);
+  std::optional<agent::Server> agent_server;
+  if (agent) agent_server.emplace(loop, *agent, catalog, broker, boot_id);
+  std::optional<Sockets> sockets;
+  if (lock) sockets.emplace(loop, config, side, grpc);
+
+  const EventLoop::Watch signal_watch(loop, signals.get(), [&] {
+    NextSignal(signals) == SIGHUP ? reloader.ReloadInBackground() : loop.Stop();
+  });
+  std::optional<EventLoop::Watch> supervisor_watch;
+  if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });
+  std::optional<Timer> publishers;
+  if (!store.was_empty()) {
+    publishers.emplace(loop, Timer::Kind::kOnce, Broker::kPublisherWait,
+                       [&] { broker.StopAwaitingPublishers(); });
+  }
+  std::optional<Timer> watchdog;
+  if (const auto interval = WatchdogInterval()) {
+    watchdog.emplace(loop, Timer::Kind::kRepeating, *interval, [&] {
+      // This shows that the loop turns, and that the broker's lock can be had.
+      ReportStatus(catalog, broker);
+      sd_notify(0, "WATCHDOG=1");
+    });
+  }
+
+  router.Refresh();
+  for (const std::string& line : Summary(catalog)) spdlog::info("{}", line);
+  if (metrics) spdlog::info("metrics on http://{}/metrics", metrics->address());
+  if (lock && lock->inherited()) broker.ExpectDeclarations();
+  spdlog::info("ready {}", lock ? "on " + Quote(config.socket) : "with " + NoSocketText());
+  ReportStatus(catalog, broker);
+  sd_notify(0, "READY=1");
+  if (supervisor >= 0) send(supervisor, "\n", 1, MSG_NOSIGNAL);
+  loop.Run();
+
+  sd_notify(0, "STOPPING=1");
+  spdlog::info("stopping");
+  if (lock) lock->Bequeath(!flags.temporary && broker.HasHolders());
+  sockets.reset();
+  side.HangUp();
+}
+
+}  // namespace mtier::daemon

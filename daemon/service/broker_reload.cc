@@ -1,0 +1,75 @@
+// The broker's part in a reload: all of the new configuration, or none.
+#include <spdlog/spdlog.h>
+
+#include "common/failure.h"
+#include "common/text.h"
+#include "daemon/service/broker.h"
+#include "daemon/service/revise.h"
+
+namespace mtier::daemon {
+
+void Broker::Reload(const Config& config) {
+  const Lock resizing(resizing_);
+  Catalog::Revision next = Revise(catalog_.revision(), config);
+  Recovered found;
+  for (BankId id = catalog_.size(); id < next.slots.size(); ++id) {
+    next.slots[id].bank->Start();
+    for (StoredShare& share : next.slots[id].bank->Recover())
+      found.push_back({id, std::move(share)});
+  }
+
+  RequireFreeNames(found, next);
+
+  // Nothing is refused from here on.
+  for (BankId id = 0; id < catalog_.size(); ++id) {
+    next.slots[id].bank->Reconfigure(next.config.banks[id].settings, next.slots[id].capacity);
+  }
+  const Lock lock(mutex_);
+  Adopt(std::move(next));
+  Restore(found);
+  std::vector<BankId> overfull;
+  for (BankId id = 0; id < catalog_.size(); ++id) {
+    if (ledger_.account(id).leased > ledger_.account(id).capacity) overfull.push_back(id);
+  }
+  for (BankId place = 0; place < config.banks.size(); ++place) {
+    const std::string& name = config.banks[place].name;
+    if (catalog_.Find(name) == place) continue;
+    spdlog::warn("bank {} is number {} now, and {} after a restart. Have programs use its name",
+                 Quote(name), catalog_.Find(name), place);
+  }
+  roster_.AnnounceReload(overfull);
+  changed_.notify_all();
+}
+
+// Of two shares with one name, one would be out of reach.
+void Broker::RequireFreeNames(const Recovered& found, const Catalog::Revision& next) const {
+  const Lock lock(mutex_);
+  std::set<ShareKey> seen;
+  for (const Stored& stored : found) {
+    const ShareKey key{stored.share.record.uid, stored.share.record.name};
+    if (!stored.share.damage.empty()) continue;
+    if (!shares_.Find(key) && !shares_.Claimed(key) && seen.insert(key).second) continue;
+    Fail(Code::kAlreadyExists,
+         "bank {} has a share {} of uid {}, and so has another bank. Remove one of the two",
+         Quote(next.config.banks[stored.bank].name), Quote(key.name), key.user);
+  }
+}
+
+void Broker::Adopt(Catalog::Revision next) {
+  catalog_.Adopt(std::move(next));
+  FollowCatalog();
+}
+
+void Broker::FollowCatalog() {
+  for (BankId id = 0; id < catalog_.size(); ++id) {
+    const Ledger::Limits limits = catalog_.LimitsAt(id, catalog_.revision().slots[id].capacity);
+    if (id < tallies_.size()) {
+      catalog_.dpu(id) != nullptr ? FollowAgent(id) : ledger_.SetLimits(id, limits);
+    } else {
+      ledger_.AddBank(limits, catalog_.bank(id).facts().granularity);
+      tallies_.emplace_back();
+    }
+  }
+}
+
+}  // namespace mtier::daemon

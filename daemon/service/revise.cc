@@ -1,0 +1,124 @@
+#include "daemon/service/revise.h"
+
+#include <algorithm>
+
+#include "common/failure.h"
+#include "common/text.h"
+#include "daemon/banks/dpu/dpu_bank.h"
+#include "daemon/banks/open.h"
+
+namespace mtier::daemon {
+namespace {
+
+constexpr char kNeedsRestart[] = "cannot change while mtierd runs. Restart it instead";
+
+// The same for any two ways to write one thing.
+std::string Meaning(const Setting& setting) {
+  if (setting.key == "path") return ReadDirectory(setting);
+  if (setting.key == "token_file") return setting.value;
+  return Lower(setting.value) == "auto" ? "" : Lower(setting.value);
+}
+
+// The first that differs, of those that are fixed once a bank or a listener is open.
+std::optional<Setting> FixedChange(const Table& before, const Table& after) {
+  static constexpr std::array<std::string_view, 8> kFree = {
+      "name", "kind", "size", "overflow", "client_quota", "user_quota", "reserve", kListKey};
+  for (const Table* table : {&after, &before}) {
+    for (const Setting& setting : table->settings()) {
+      if (std::ranges::count(kFree, setting.key) > 0) continue;
+      Setting now = after.Get(setting.key, "");
+      if (Meaning(before.Get(setting.key, "")) != Meaning(now)) return now;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Setting> FixedChange(const BankConfig& before, const BankConfig& after) {
+  if (before.kind != after.kind) return after.settings.Get("kind", "");
+  return FixedChange(before.settings, after.settings);
+}
+
+void RequireSame(std::string_view name, const std::optional<Table>& before,
+                 const std::optional<Table>& after) {
+  if (before.has_value() != after.has_value()) {
+    Fail(Code::kInvalidArgument, "whether there is [{}] {}", name, kNeedsRestart);
+  }
+  if (!before) return;
+  if (const auto change = FixedChange(*before, *after)) change->Reject(kNeedsRestart);
+}
+
+void RequireSameListeners(const Config& before, const Config& after) {
+  if (before.socket != after.socket) Fail(Code::kInvalidArgument, "socket {}", kNeedsRestart);
+  if (before.socket_mode != after.socket_mode) {
+    Fail(Code::kInvalidArgument, "socket_mode {}", kNeedsRestart);
+  }
+  RequireSame("agent", before.agent, after.agent);
+  RequireSame("metrics", before.metrics, after.metrics);
+}
+
+// Banks with one address and one token share their dealings with the agent.
+void RequireSameToken(const Bank& open, const Bank& trial, const BankConfig& wanted) {
+  const auto* dpu = dynamic_cast<const DpuBank*>(&open);
+  if (dpu == nullptr || &dpu->link() == &dynamic_cast<const DpuBank&>(trial).link()) return;
+  wanted.settings.Get("token_file", "").Reject(fmt::format("the token in it {}", kNeedsRestart));
+}
+
+// The number of the open bank that `wanted` is, if it is one.
+std::optional<BankId> Match(const Catalog::Revision& now, const BankConfig& wanted) {
+  std::optional<BankId> match;
+  for (BankId id = 0; id < now.slots.size(); ++id) {
+    const BankConfig& open = now.config.banks[id];
+    if (open.role == BankRole::kAbsent) continue;
+    if (Lower(open.name) == Lower(wanted.name)) {
+      const std::optional<Setting> change = FixedChange(open, wanted);
+      if (change && !now.slots[id].retired) change->Reject(kNeedsRestart);
+      if (!change) match = id;
+    } else if (open.kind == BankKind::kDisk && wanted.kind == BankKind::kDisk &&
+               !FixedChange(open, wanted)) {
+      wanted.settings.Get("name", "")
+          .Reject(fmt::format("its directory is bank {}'s, and that {}", Quote(open.name),
+                              kNeedsRestart));
+    }
+  }
+  return match;
+}
+
+}  // namespace
+
+Catalog::Revision Revise(const Catalog::Revision& now, const Config& config) {
+  RequireSameListeners(now.config, config);
+  Catalog::Revision next = now;
+  next.config.admin_group = config.admin_group;
+  for (BankId id = 0; id < next.slots.size(); ++id) {
+    next.slots[id] = {.bank = now.slots[id].bank, .retired = true};
+    next.config.banks[id].overflow.reset();
+  }
+
+  std::vector<BankId> numbers;  // in the order of the configuration
+  for (const BankConfig& wanted : config.banks) {
+    const BankId id = numbers.emplace_back(Match(now, wanted).value_or(next.slots.size()));
+    // Of a bank that is open already, this one only checks the settings.
+    std::shared_ptr<Bank> opened = OpenBank(wanted);
+    if (id == next.slots.size()) {
+      next.slots.push_back({opened});
+      next.config.banks.push_back(wanted);
+    }
+    RequireSameToken(*next.slots[id].bank, *opened, wanted);
+    next.slots[id] = {next.slots[id].bank, opened->facts().capacity};
+    // Clients know a bank by the name that it had, letter case included.
+    next.config.banks[id].name = std::exchange(next.config.banks[id], wanted).name;
+    Catalog::LimitsAt(next, id, next.slots[id].capacity);
+  }
+  for (const BankId id : numbers) {
+    std::optional<uint32_t>& overflow = next.config.banks[id].overflow;
+    if (overflow) overflow = numbers[*overflow];
+  }
+  if (next.slots.size() > kMaxBanks) {
+    Fail(Code::kInvalidArgument,
+         "with those that are retired there would be more than {} banks. Restart mtierd instead",
+         kMaxBanks);
+  }
+  return next;
+}
+
+}  // namespace mtier::daemon

@@ -1,0 +1,70 @@
+// Keeps shares that no bank stores in systemd's descriptor store, so that they outlive the daemon.
+// The format is KeptShare in share_file.proto.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/banks/bank.h"
+
+namespace mtier::daemon {
+
+/// Thread-safe. With no systemd it keeps nothing.
+class DescriptorStore {
+ public:
+  /// Half of the unit's FileDescriptorStoreMax. systemd looks through all for each that is added,
+  /// and passes their names in one variable, which the kernel limits to 128 KiB.
+  static constexpr size_t kMaxShares = 8192;
+
+  /// What is kept of a share beside its segment.
+  struct Label {
+    ShareRecord record;
+    uint64_t size = 0;
+    bool transient = false;
+    std::string bank;
+    v1::BankKind kind = v1::BANK_KIND_UNSPECIFIED;
+    v1::HandleType handle_type = v1::HANDLE_TYPE_UNSPECIFIED;
+    std::string gpu_uuid;
+  };
+
+  struct Found {
+    Label label;
+    Fd exported;
+    std::string slot;
+  };
+
+  /// Takes over the descriptors that systemd has passed. Before any thread starts.
+  explicit DescriptorStore(bool enabled);
+
+  /// What an earlier run left.
+  std::vector<Found> TakeFound() { return std::exchange(found_, {}); }
+  bool was_empty() const { return was_empty_; }
+
+  /// Whether the bank's segments can be had as descriptors.
+  static bool CanKeep(const BankFacts& bank);
+  /// Keeps a sealed segment, if the bank's handles allow it, and returns what stands for it from
+  /// now on: its Unstore and End take it out again. Fills in the label's last three fields.
+  std::shared_ptr<Segment> Keep(std::shared_ptr<Segment> segment, const BankFacts& bank,
+                                Label label);
+  /// The same for one that was found there.
+  std::shared_ptr<Segment> Resume(std::shared_ptr<Segment> segment, std::string slot);
+
+ private:
+  class Kept;
+
+  void Take(const std::string& slot, std::vector<Fd> descriptors);
+  std::string ClaimSlot();
+  void Remove(const std::string& slot);
+
+  const bool enabled_;
+  bool was_empty_ = true;
+  std::vector<Found> found_;
+  std::mutex mutex_;
+  std::set<std::string> slots_;
+  size_t next_slot_ = 0;
+};
+
+}  // namespace mtier::daemon

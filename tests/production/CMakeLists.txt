@@ -1,0 +1,3 @@
+add_library(nvtx_recorder MODULE nvtx_recorder.cc)
+target_link_libraries(nvtx_recorder PRIVATE mtier_cuda_headers)
+set_target_properties(nvtx_recorder PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,0 +1,36 @@
+// What every part of the simulation shares: chance, time, and the verdict.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <random>
+#include <string_view>
+
+#include "common/clock.h"
+
+namespace mtier::simulation {
+
+struct World {
+  uint64_t Below(uint64_t end) { return random() % end; }
+  bool OneIn(uint64_t chances) { return Below(chances) == 0; }
+  /// Time passes only here. The arena reads it as Clock::now().
+  void SleepUntil(Deadline moment) { now = std::max(now, moment); }
+
+  uint64_t seed = 0;
+  uint64_t step = 0;
+  std::mt19937_64 random;
+  Deadline now;
+  uint64_t looks_at_the_clock = 0;  // in this step
+  std::map<std::string_view, uint64_t> events;
+};
+
+extern World world;
+
+/// Ends the program, with what replays the failure.
+[[noreturn]] void Violated(std::string_view invariant);
+
+inline void Require(bool holds, std::string_view invariant) {
+  if (!holds) Violated(invariant);
+}
+
+}  // namespace mtier::simulation
