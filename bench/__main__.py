@@ -14,16 +14,36 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench import blocks, cache, gpu, idle, round_trips, shares, staged, training
+from bench import (
+    blocks,
+    cache,
+    casts,
+    crowds,
+    gpu,
+    idle,
+    kernels,
+    lifetime,
+    restarts,
+    round_trips,
+    scale,
+    shares,
+    staged,
+    training,
+)
 from bench.measure import BUILD, Effort, Result
 
 _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "gpu": gpu.on_gpu,
     "round-trip": round_trips.warm,
     "first-offload": round_trips.first_offload,
+    "small-tensors": crowds.small_tensors,
+    "processes": crowds.processes,
+    "lease-tail": crowds.lease_tail,
     "allocation": blocks.allocation,
     "packing": blocks.packing,
     "cache": cache.caching,
+    "casts": casts.on_cpu,
+    "kernel-cache": kernels.from_cache,
     "shares": shares.sharing,
     "disk": staged.disk,
     "dpu": staged.dpu,
@@ -33,6 +53,10 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "weights": training.weights,
     "parking": training.parking,
     "hooks": training.hooks,
+    "restarts": restarts.under_systemd,
+    "death": lifetime.death,
+    "import": lifetime.importing,
+    "scale": scale.tenfold,
     "idle": idle.idle_daemon,
 }
 
@@ -51,6 +75,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(_GROUPS))
     parser.add_argument("--json", action="store_true", help="print an array of objects")
     parser.add_argument("--gpu", action="store_true", help="run the gpu group alone")
+    parser.add_argument("--plot", type=Path, metavar="SVG", help="only draw rate against size")
     parser.add_argument(
         "--quick", action="store_true", help="tiny sizes, whose figures mean nothing"
     )
@@ -62,7 +87,7 @@ def _arguments() -> argparse.Namespace:
     if not torch.cuda.is_available():
         if "gpu" in arguments.groups:
             parser.error("PyTorch sees no GPU")
-        if not arguments.groups:
+        if not arguments.groups and not arguments.plot:
             print("PyTorch sees no GPU, so the gpu group is left out.", file=sys.stderr)
             arguments.groups = [name for name in _GROUPS if name != "gpu"]
     return arguments
@@ -75,6 +100,11 @@ def main() -> None:
     threads = int(os.environ.setdefault("MTIER_COPY_THREADS", str(min(torch.get_num_threads(), 8))))
     torch.set_num_threads(threads)
     print(f"PyTorch {torch.__version__}, copying on {threads} threads.", file=sys.stderr)
+    if arguments.plot:
+        from bench import plot
+
+        plot.draw(arguments.plot, Effort(arguments.quick))
+        return
     results = []
     for name in arguments.groups or _GROUPS:
         # What other stores print must not get into the JSON.

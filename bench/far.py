@@ -8,13 +8,12 @@ import re
 import secrets
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import mtier
 from bench.links import LOOPBACK
-from bench.measure import BUILD
+from bench.measure import BUILD, until
 
 
 @contextlib.contextmanager
@@ -64,9 +63,5 @@ def daemon(directory: Path, disk_bytes: int) -> Iterator[None]:
         _agent(directory, disk_bytes) as keys,
         mtier.local_daemon(_banks(keys, directory, disk_bytes)),
     ):
-        deadline = time.monotonic() + 60
-        while offline := [bank.detail for bank in mtier.banks() if bank.state != "ready"]:
-            if time.monotonic() > deadline:
-                raise TimeoutError(offline[0])
-            time.sleep(0.05)
+        until(lambda: all(bank.state == "ready" for bank in mtier.banks()), "the agent", 0.05)
         yield

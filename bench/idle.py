@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,11 @@ from bench.measure import KIB, MIB, Effort, Result, await_reserve, field
 
 
 def _wake_ups(process: Path) -> int:
-    return sum(field(task / "status", "voluntary_ctxt_switches") for task in process.glob("task/*"))
+    total = 0
+    for task in process.glob("task/*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            total += field(task / "status", "voluntary_ctxt_switches")
+    return total
 
 
 def idle_daemon(effort: Effort) -> Iterator[Result]:

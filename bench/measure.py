@@ -15,6 +15,7 @@ import mtier
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+PATIENCE = 60
 
 BUILD = Path(os.environ.get("MTIER_BUILD_DIR", "build")).resolve()
 
@@ -90,13 +91,17 @@ def alternate(contenders: Mapping[str, Callable[[], object]], effort: Effort) ->
     return Timings(rounds)
 
 
+def until(condition: Callable[[], object], what: str, pause: float = 0.002) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(pause)
+
+
 def await_reserve(size: int) -> None:
     """Waits until the first bank has that much faulted ahead."""
-    deadline = time.monotonic() + 60
-    while mtier.banks()[0].reserve_bytes < size:
-        if time.monotonic() > deadline:
-            raise TimeoutError("the daemon's reserve did not fill; is memory short?")
-        time.sleep(0.05)
+    until(lambda: mtier.banks()[0].reserve_bytes >= size, "the reserve; is memory short?", 0.05)
 
 
 def field(path: Path, name: str) -> int:

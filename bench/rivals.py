@@ -19,7 +19,7 @@ def _through(buffer: Any, source: torch.Tensor, target: torch.Tensor) -> None:
     target.copy_(torch.frombuffer(buffer, dtype=torch.uint8).copy_(source))
 
 
-def _shared_memory(source: torch.Tensor, target: torch.Tensor) -> None:
+def shared_memory(source: torch.Tensor, target: torch.Tensor) -> None:
     storage = torch.UntypedStorage._new_shared(source.numel())  # type: ignore[no-untyped-call]
     target.copy_(torch.empty(0, dtype=torch.uint8).set_(storage).copy_(source))
 
@@ -67,7 +67,7 @@ def _vineyard(capacity: int) -> Iterator[RoundTrip]:
 @contextlib.contextmanager
 def installed(capacity: int) -> Iterator[dict[str, RoundTrip]]:
     """PyTorch's shared memory, and each store that is installed, running."""
-    rivals: dict[str, RoundTrip] = {"PyTorch shared memory": _shared_memory}
+    rivals: dict[str, RoundTrip] = {"PyTorch shared memory": shared_memory}
     with contextlib.ExitStack() as running:
         for name, start in (("Plasma", _plasma), ("Vineyard", _vineyard)):
             with contextlib.suppress(ImportError):
