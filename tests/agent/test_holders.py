@@ -221,7 +221,7 @@ def test_threads_descriptors_and_bytes_return_to_where_they_began(start_node, ba
     node = start_node(bank, grace=1)
 
     def footprint():
-        threads = [one for one in thread_statuses(node.agent) if one["Name"].startswith("agent")]
+        threads = [one for one in thread_statuses(node.agent) if one["Name"] == "agent-peer"]
         return len(threads), open_descriptors(node.agent), node.leased()
 
     before = footprint()

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from tests.ctl.tmux import Tmux
 from tests.harness import MIB
 
 
@@ -33,3 +34,17 @@ def make_file(tmp_path):
         return path
 
     return make
+
+
+@pytest.fixture
+def tmux(tmp_path):
+    """Starts a shell in a real terminal."""
+    started = []
+
+    def start(*shell, **size):
+        started.append(Tmux(tmp_path, *shell, **size))
+        return started[-1]
+
+    yield start
+    for terminal in started:
+        terminal.close()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -19,9 +20,16 @@ assert lib.mtier_connect(None, ctypes.byref(client)) == 0
 size = ctypes.c_uint64(int(sys.argv[1]))
 assert lib.mtier_allocate(client, b"0", size, None, ctypes.byref(block), None) == 0
 print("holding", flush=True)
-for _ in sys.stdin:
-    assert lib.mtier_free(client, block, None, ctypes.c_size_t(0)) == 0
-    print("freed", flush=True)
+for line in sys.stdin:
+    if line.split():
+        call, length = line.split()
+        data = ctypes.create_string_buffer(int(length))
+        span = (ctypes.c_uint64 * 4)(block.value, 0, ctypes.addressof(data), int(length))
+        assert getattr(lib, call)(client, span, ctypes.c_size_t(1), None, None) == 0
+        print("moved", flush=True)
+    else:
+        assert lib.mtier_free(client, block, None, ctypes.c_size_t(0)) == 0
+        print("freed", flush=True)
 """
 
 
@@ -84,10 +92,11 @@ def listing(daemon, verb):
 
 
 @contextlib.contextmanager
-def holder(daemon, size, job):
-    """A process that holds one block of bank 0."""
+def holder(daemon, size, job, name=sys.executable):
+    """A process that holds one block of bank 0. Its command line starts with `name`."""
     with subprocess.Popen(
-        [sys.executable, "-S", "-c", HOLDER, str(size)],
+        [name, "-S", "-c", HOLDER, str(size)],
+        executable=sys.executable,
         env={**os.environ, "MTIER_SOCKET": daemon.socket, "MTIER_JOB": job},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -101,3 +110,25 @@ def free(process):
     process.stdin.write(b"\n")
     process.stdin.flush()
     assert process.stdout.readline() == b"freed\n"
+
+
+def move(process, *, write, read):
+    """Has a holder move so many bytes into its block, and out of it."""
+    for call, length in [("mtier_write", write), ("mtier_read", read)]:
+        process.stdin.write(f"{call} {length}\n".encode())
+        process.stdin.flush()
+        assert process.stdout.readline() == b"moved\n"
+
+
+def shared_library(path, source):
+    """Compiles C text, to stand in for a library that this machine lacks."""
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, timeout=PATIENCE, check=True)
+    return path
+
+
+def usage(*command):
+    """The commands and the long options that --help lists."""
+    text = subprocess.check_output([*command, "--help"], text=True, timeout=PATIENCE)
+    verbs = re.findall(r"^  (\w+) ", text.partition("Subcommands:")[2], re.MULTILINE)
+    return verbs, set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", text, re.MULTILINE))

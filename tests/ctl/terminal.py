@@ -1,4 +1,4 @@
-"""mtierctl with its standard error on a real terminal, which also serves as a gate."""
+"""mtierctl with its standard output or error on a real terminal."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,7 @@ from tests.harness import MTIERCTL, PATIENCE, until
 
 
 class Terminal:
-    """Starts with its output stopped, so the command cannot get past its first chunk."""
+    """Takes standard error. It starts stopped, so the command cannot get past its first chunk."""
 
     def __init__(self, *arguments, columns=80, prefix=(), term="xterm"):
         self._screen, self._line = os.openpty()
@@ -48,8 +48,26 @@ class Terminal:
         termios.tcflow(self._line, termios.TCOON)
         os.close(self._line)
         self._line = None
-        written = b""
-        with contextlib.suppress(OSError):  # EIO is a terminal's end of file
-            while part := os.read(self._screen, 4096):
-                written += part
-        return self.process.wait(PATIENCE), written.decode()
+        written = read_to_end(self._screen)
+        return self.process.wait(PATIENCE), written
+
+
+def on_terminal(*arguments, columns=80, **variables):
+    """All that a command that succeeds writes to a terminal that is its standard output."""
+    screen, line = os.openpty()
+    fcntl.ioctl(line, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
+    env = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **variables}
+    with subprocess.Popen([MTIERCTL, *arguments], env=env, stdout=line) as process:
+        os.close(line)
+        written = read_to_end(screen)
+    os.close(screen)
+    assert process.returncode == 0
+    return written.replace("\r\n", "\n")
+
+
+def read_to_end(screen):
+    written = b""
+    with contextlib.suppress(OSError):  # EIO is a terminal's end of file
+        while part := os.read(screen, 4096):
+            written += part
+    return written.decode()

@@ -1,9 +1,14 @@
-"""trim and resize, as real clients see them."""
+"""trim, resize and reload, as real clients see them."""
+
+import re
 
 import pytest
 
+from tests.ctl.findings import doctor, found
 from tests.ctl.support import as_user, free, holder, leased, listing, names, output, refusal
 from tests.harness import MIB
+
+BANK = '[[bank]]\nname = "{}"\nkind = "host"\nsize = "{}"\nreserve = 0\n'
 
 
 def capacity(daemon):
@@ -52,3 +57,37 @@ def test_only_an_administrator_trims_or_resizes(daemon):
         assert "admin_group" in refusal("trim", prefix=user)
         assert "admin_group" in refusal("resize", "ram", "64MiB", prefix=user)
         assert (capacity(daemon), leased(daemon)) == (128 * MIB, 32 * MIB)
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "mtierd.toml"
+    path.write_text(BANK.format("old", "64MiB"))
+    return path
+
+
+@pytest.fixture
+def configured(start_daemon, config, monkeypatch):
+    started = start_daemon(flags=["--config", config])
+    monkeypatch.setenv("MTIER_SOCKET", started.socket)
+    return started
+
+
+def test_reload_applies_the_file_or_names_its_mistake(configured, config):
+    config.write_text(BANK.format("old", "32MiB"))
+    assert "admin_group" in refusal("reload", prefix=as_user(41001))
+    assert output("reload") == "Reloaded the configuration.\n"
+    config.write_text(BANK.format("old", "lots"))
+    assert f"{config}:4" in refusal("reload")
+    assert capacity(configured) == 32 * MIB
+
+
+def test_a_retired_bank_shows_what_it_still_holds(configured, config):
+    with holder(configured, 32 * MIB, "train"):
+        config.write_text(BANK.format("new", "16MiB"))
+        output("reload")
+        assert re.search(r"old +host +retired +- +32.0 MiB +0 B\n", output("status"))
+        assert re.search(r"old +host +retired +32.0 MiB", output("top", "--interval=0.05"))
+        assert "no longer configured" in output("banks")
+        assert found(doctor(configured)["bank"], "note", '"old" is retired', "32.0 MiB")
+        assert "old" not in output("bench", "--size=4KiB")

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.ctl.support import ctl, holder, listing, output
+from tests.ctl.support import ctl, holder, listing, move, output
 from tests.harness import MIB, until
 
 
@@ -25,7 +25,8 @@ def test_status_is_the_default_and_shows_how_full_each_bank_is(daemon):
             assert "[##########..........]  50%" in ram
             assert "[....................]   0%" in spare
         [status] = listing(daemon, "status")
-    assert (status["pid"], status["socket"], status["clients"]) == (daemon.pid, daemon.socket, 1)
+    assert (status["pid"], status["socket"]) == (daemon.pid, daemon.socket)
+    assert status["client_count"] == 1
 
 
 def test_banks_gives_the_promised_keys(daemon):
@@ -55,12 +56,21 @@ def test_clients_shows_who_holds_what_until_they_leave(daemon):
         row = output("clients", "--socket", daemon.socket).splitlines()[1].split()
     assert (client["pid"], client["uid"], client["job"]) == (process.pid, os.getuid(), "train")
     assert "python" in client["command"]
-    held = {"leased_bytes": leased, "active_bytes": 1000}
+    held = {"leased_bytes": leased, "active_bytes": 1000, "written_bytes": 0, "read_bytes": 0}
     assert {key: client[key] for key in held} == held
     assert client["banks"] == [{"id": 0, "name": "ram", **held}]
     assert (row[0], row[2:4]) == (str(process.pid), ["train", "ram"])
     until(lambda: listing(daemon, "clients") == [])
     assert "No client" in output("clients", "--socket", daemon.socket)
+
+
+def test_banks_and_clients_count_the_bytes_moved(daemon):
+    with holder(daemon, MIB, "train") as process:
+        move(process, write=3000, read=1000)
+        bank = listing(daemon, "banks")[0]
+        [client] = listing(daemon, "clients")
+    for figures in (bank, client, client["banks"][0]):
+        assert (figures["written_bytes"], figures["read_bytes"]) == (3000, 1000)
 
 
 @pytest.mark.parametrize("verb", ["banks", "clients"])
@@ -98,7 +108,15 @@ def test_a_daemon_that_does_not_answer_is_status_1(daemon):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["bogus"], ["--bogus"], ["banks", "clients"], ["--socket"], ["--socket", ""], ["--", "true"]],
+    [
+        ["bogus"],
+        ["--bogus"],
+        ["banks", "clients"],
+        ["--socket"],
+        ["--socket", ""],
+        ["--", "true"],
+        ["--json", "trim"],
+    ],
 )
 def test_wrong_usage_is_status_2(arguments):
     result = ctl(*arguments)

@@ -25,10 +25,16 @@ class Worker:
     def send(self, code):
         self._pipe.send(code)
 
+    def has_answered(self):
+        return self._pipe.poll()
+
     def receive(self):
         """The value of the last expression sent. Raises what it raised."""
         assert self._pipe.poll(PATIENCE), "the worker does not answer"
-        value, error = self._pipe.recv()
+        try:
+            value, error = self._pipe.recv()
+        except EOFError:
+            raise EOFError(f"the worker ended with status {self.join()}") from None
         if error is not None:
             raise error
         return value

@@ -15,7 +15,7 @@ BANK = "name=ram,kind=host,size=256MiB,reserve=0"
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_restart_loses_nothing(start_daemon, start_worker, how):
     daemon = start_daemon(BANK)
-    worker = start_worker(daemon)
+    worker = start_worker(daemon, MTIER_TIMEOUT="2")
     worker.run("held = store(4, MIB); gone = store(1, MIB)[0]; gone.free()")
     daemon.stop(how)
     assert worker.run("whole(held) and whole(store(2, MIB, seed=9), seed=9)")

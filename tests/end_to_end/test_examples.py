@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mtier
-from bench import gpu, gpu_training
+from bench import casts, gpu, gpu_training, systemd
 from bench.measure import Effort
 from tests.harness import BUILD, MTIERCTL, ROOT
 
@@ -65,15 +65,25 @@ def test_benchmarks_run_at_a_tiny_size():
     results = json.loads(run(sys.executable, "-m", "bench", "--quick", "--json"))
     groups = {result["group"] for result in results if result["met"] is not None}
     assert groups >= {"round-trip", "first-offload", "allocation", "packing", "idle"}
-    assert groups >= {"cache", "shares", "disk", "dpu", "footprint"}
-    assert groups >= {"activations", "optimizer", "weights", "parking", "hooks"}
+    assert groups >= {"cache", "shares", "disk", "dpu", "footprint", "casts", "kernel-cache"}
+    assert groups >= {"activations", "optimizer", "weights", "parking", "hooks", "death", "import"}
+    assert groups >= {"small-tensors", "processes", "lease-tail", "scale"}
+    if systemd.obstacle(BUILD) is None:
+        kills = [result for result in results if result["name"].startswith("SIGKILL")]
+        assert [result["value"] for result in kills] == [0, 0]
+
+
+def test_the_plot_has_mtier_beside_its_baselines(tmp_path):
+    run(sys.executable, "-m", "bench", "--quick", "--plot", tmp_path / "rates.svg")
+    assert "two plain copies" in (tmp_path / "rates.svg").read_text()
 
 
 def test_gpu_rate_benchmark_runs_on_cpu_tensors_too():
     with mtier.local_daemon("name=host,kind=host,size=64MiB"):
         tensor = torch.randn(1024)
         results = list(gpu.rates(tensor, tensor.clone(), "host", lambda: None, Effort(quick=True)))
-    assert [result.value > 0 for result in results] == [True, True]
+        results += casts.on_gpu(tensor, "host", Effort(quick=True))
+    assert [result.value > 0 for result in results] == [True] * 6
 
 
 def test_gpu_activation_benchmark_runs_on_the_cpu_too():

@@ -40,10 +40,10 @@ def test_after_a_thousand_steps_all_is_where_it_was_after_ten(start_daemon, star
     def after(steps):
         held, objects, resident = worker.run(f"figures({steps})")
         counts = (
-            leased(daemon),
             descriptors(worker.pid),
             descriptors(daemon.pid),
             threads(worker.pid),
+            leased(daemon),  # last, since the daemon closes mtierctl's sockets a moment later
         )
         return (held, counts), objects, resident
 

@@ -16,7 +16,7 @@ def test_killing_the_daemon_loses_nothing_held_at_the_agent(
     agent, start_node, start_worker, transport
 ):
     daemon = start_node(agent.bank_spec(transport=transport))
-    worker = start_worker(daemon)
+    worker = start_worker(daemon, MTIER_TIMEOUT="3")
     worker.run("held = store(4, MIB, non_blocking=True)")
     daemon.stop(signal.SIGKILL)
     assert worker.run("whole(held) and whole(store(2, MIB, 9), 9)")

@@ -1,12 +1,16 @@
 import gc
 
 import pytest
+import torch
 
 import mtier
 from mtier import _client
 from tests.agent.support import Agent
 from tests.harness import on_fake_driver
 from tests.python import gpus
+
+# MKL's first call can be inexact if several threads make it (PyTorch issue 188792).
+torch.ones(1).sqrt().tanh().exp().log().sin().cos().erf()
 
 
 @pytest.fixture
@@ -48,7 +52,21 @@ def any_bank(request, connect, disk):
     return request.getfixturevalue("daemon") if request.param == "host" else connect(disk)
 
 
-@pytest.fixture(params=["fake-driver" if gpus.FAKE else "real-gpu"])
+_DRIVER = ["fake-driver" if gpus.FAKE else "real-gpu"]
+
+
+@pytest.fixture(params=_DRIVER)
+def kernel_device(monkeypatch):
+    """Where tensors are that both mtier's kernels and PyTorch's can use."""
+    if not gpus.FAKE:
+        return "cuda"
+    from tests.python.fake_gpu import run_kernels_on_cpu_tensors
+
+    run_kernels_on_cpu_tensors(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture(params=_DRIVER)
 def gpu(agent, connect, disk, monkeypatch):
     """A GPU, and a daemon with a bank of each kind and handle."""
     connect(

@@ -16,7 +16,8 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import torch
 
-from mtier import _layout
+from mtier import _abi, _layout
+from mtier.cuda import kernels
 from mtier.training import _storage
 from tests.python.gpus import fake_driver as driver
 
@@ -24,7 +25,8 @@ DEVICE = torch.device("cuda", 0)
 
 _VIEWS = {"__getitem__", "as_strided", "conj", "expand", "permute", "t", "view"}
 _FACTS = {"__get__", "element_size", "is_conj", "is_neg", "numel", "storage_offset", "stride"}
-_FACTS |= {"__set__", "dim", "is_inference", "untyped_storage"}
+_FACTS |= {"__set__", "dim", "is_contiguous", "is_inference", "untyped_storage"}
+_OPERATORS = {"elementwise", "memcpy", "one_to_one"}
 
 _device_addresses = {}  # by the address of a storage's backing
 _recorded = set()  # backings that another stream uses too
@@ -88,7 +90,9 @@ class GpuTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
-        assert function.__name__ in _VIEWS | _FACTS, f"{function.__name__} would not be queued"
+        name = function.__name__
+        writes_nothing = name == "zero_" and args[0].numel() == 0
+        assert writes_nothing or name in _VIEWS | _FACTS | _OPERATORS, f"{name} would not be queued"
         return super().__torch_function__(function, types, args, kwargs)
 
     def _backing(self):
@@ -156,6 +160,26 @@ class Gate:
             driver.fake_cuda_open(c_uint64(gate))
 
 
+def run_kernels_on_cpu_tensors(monkeypatch):
+    """Lets all of PyTorch work beside mtier's kernels, which get CPU memory pinned for the call."""
+    launch = kernels.launch
+
+    def pin_and_launch(kernel_id, outputs, inputs, sideband, options):
+        storages = [t.untyped_storage() for t in (*outputs, *inputs, sideband) if t is not None]
+        sizes = {each.data_ptr(): each.nbytes() for each in storages if each.nbytes()}
+        for address, size in sizes.items():
+            assert _call("cuMemHostRegister_v2", c_void_p(address), c_size_t(size), 3) == 0
+        try:
+            launch(kernel_id, outputs, inputs, sideband, options)
+        finally:
+            assert _call("cuStreamSynchronize", None) == 0
+            for address in sizes:
+                assert _call("cuMemHostUnregister", c_void_p(address)) == 0
+
+    monkeypatch.setattr(kernels, "launch", pin_and_launch)
+    monkeypatch.setattr(kernels, "_stream_of", lambda _: _abi.STREAM.pack(0, 0))
+
+
 class FakeGpu:
     """The counterpart of `gpus.RealGpu`."""
 
@@ -177,6 +201,7 @@ class FakeGpu:
             "device_count": lambda: 1,
             "empty_cache": lambda: None,
             "is_initialized": lambda: True,
+            "get_device_capability": lambda device=None: (9, 0),
             "stream": _on,
         }.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
@@ -201,7 +226,7 @@ class FakeGpu:
     def _empty_strided(self, shape, strides, *, dtype, device):
         if device.type == "cpu":
             return self._real_empty_strided(shape, strides, dtype=dtype, device=device)
-        size = max(_layout.extent(shape, tuple(strides)), 1) * dtype.itemsize
+        size = max(_layout.extent(shape, tuple(strides)), 1) * _layout.item_size(dtype)
         cache = self._cached[_current[-1].cuda_stream, size]
         address = c_uint64(cache.pop() if cache else 0)
         if not address:

@@ -9,6 +9,7 @@ import threading
 
 import torch
 
+import mtier
 from tests.harness import FAKE_CUDA
 
 # Streams share the driver's queues, eight by default, and a held one stalls the rest of its queue.
@@ -45,6 +46,10 @@ class RealGpu:
     def __init__(self):
         self._gates = []
         self._warm(torch.cuda.current_stream())
+        ones = torch.ones(64, device=self.device)
+        torch.ops.mtier.memcpy(torch.empty_like(ones), ones)
+        mtier.offload(ones, "ram", dtype=torch.bfloat16).prefetch()
+        mtier.memory.clear_cache()
 
     def _warm(self, stream):
         with torch.cuda.stream(stream):

@@ -2,18 +2,32 @@
 
 import math
 
+import pytest
 import torch
+
+from mtier import _layout
 
 _NAMES = """
     bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64
     complex64 complex128 float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2 bits8
 """
-DTYPES = [getattr(torch, name) for name in _NAMES.split() if hasattr(torch, name)]
+
+
+def needs_torch(version):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs PyTorch {version}")
+
+
+def present(names):
+    """Those of the named dtypes that this PyTorch has."""
+    return [getattr(torch, name) for name in names.split() if hasattr(torch, name)]
+
+
+DTYPES = present(_NAMES)
 
 
 def random(*shape, dtype=torch.float32):
     """Random bits, so NaNs with payloads and denormals too."""
-    bits = torch.randint(0, 256, (math.prod(shape) * dtype.itemsize,), dtype=torch.uint8)
+    bits = torch.randint(0, 256, (math.prod(shape) * _layout.item_size(dtype),), dtype=torch.uint8)
     return bits.view(dtype).view(shape)
 
 
@@ -35,10 +49,10 @@ LAYOUTS = {
 
 def bits(tensor):
     tensor = tensor.cpu().detach().resolve_conj().resolve_neg()
-    if tensor.dtype.itemsize == 16:
+    if _layout.item_size(tensor.dtype) == 16:
         return torch.view_as_real(tensor).view(torch.int64)
     integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return tensor.view(integer[tensor.dtype.itemsize])
+    return tensor.view(integer[_layout.item_size(tensor.dtype)])
 
 
 def same(one, other):

@@ -90,7 +90,9 @@ def test_reserve_takes_the_leases_that_offloads_would(daemon):
         mtier.reserve("1g")
 
 
-def test_warm_process_needs_no_daemon(daemon):
+def test_warm_process_needs_no_daemon(connect, monkeypatch):
+    monkeypatch.setenv("MTIER_TIMEOUT", "3")
+    daemon = connect("kind=host,size=256MiB,reserve=0")
     tensor = random(MIB)
     remote = mtier.offload(tensor)
     assert daemon.stop() == 0

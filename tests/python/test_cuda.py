@@ -14,6 +14,14 @@ every_bank = pytest.mark.parametrize("bank", ["ram", "hbm", "ipc", "ssd", "dpu"]
 
 
 @every_bank
+def test_record_stream_does_no_harm_in_any_bank(gpu, bank):
+    host = random(1000)
+    remote = mtier.offload(host, bank)
+    remote.record_stream(gpu.stream())
+    assert same(remote.prefetch(), host)
+
+
+@every_bank
 def test_every_dtype_and_layout_comes_back_to_its_gpu(gpu, bank):
     for dtype in (d for d in DTYPES if "float4" not in str(d) and "bits" not in str(d)):
         host = random(4, 6, 8, 10, dtype=dtype if dtype is not torch.bool else torch.uint8)

@@ -167,10 +167,23 @@ def test_abandoned_prefetch_does_not_land_in_a_later_tensor(gpu, bank, dtype):
     assert values(later) == {9}
 
 
+def test_cast_follows_the_kernels_before_it_and_keeps_its_source(gpu, bank):
+    tensor, stream = filled(gpu, 1), gpu.stream()
+    gate = gpu.hold(stream)
+    with torch.cuda.stream(stream):
+        remote = mtier.offload(tensor.fill_(2), bank, non_blocking=True, dtype=torch.bfloat16)
+    del tensor
+    usurper = filled(gpu, 9)
+    assert not remote.is_ready()
+    gate.open()
+    assert (values(remote.prefetch()), values(usurper)) == ({2}, {9})
+
+
 def test_narrow_copy_lives_until_it_has_been_widened(gpu, bank):
     remote = mtier.offload(filled(gpu, 1), bank, dtype=torch.bfloat16)
+    with_gaps = filled(gpu, 0, 2 * SIZE)[::2]
     gate = gpu.hold(_cuda.side_stream(gpu.device))
-    remote.prefetch(reuse=True, non_blocking=True)
+    remote.prefetch(with_gaps, reuse=True, non_blocking=True)
     remote[:0].prefetch(
         device="cpu"
     )  # which waits for the transfer, and not for the kernel after it

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import mtier
+from mtier import _layout
 from tests.harness import MIB
-from tests.python.samples import DTYPES, LAYOUTS, bits, random, same
+from tests.python.samples import DTYPES, LAYOUTS, bits, needs_torch, present, random, same
 
 pytestmark = pytest.mark.usefixtures("any_bank")
 
@@ -18,7 +19,7 @@ def test_every_dtype_in_every_layout_comes_back_bit_for_bit(non_blocking):
             before = bits(tensor).clone()
             remote = mtier.offload(tensor, non_blocking=non_blocking)
             assert (remote.shape, remote.dtype) == (tensor.shape, dtype)
-            assert remote.size == tensor.numel() * dtype.itemsize
+            assert remote.size == tensor.numel() * _layout.item_size(dtype)
             back = remote.prefetch(non_blocking=True).wait() if non_blocking else remote.prefetch()
             assert same(back, tensor), (dtype, name)
             assert torch.equal(bits(tensor), before)
@@ -98,6 +99,16 @@ def test_inference_tensors_move_in_and_out_of_inference_mode():
     assert torch.equal(remote.prefetch(dst_tensor=target), tensor.t())
 
 
+def test_prefetching_many_frees_them_but_for_what_a_part_still_needs():
+    before = mtier.memory.active_memory()
+    mtier.prefetch_many(mtier.offload_many([torch.ones(256)] * 3))
+    assert mtier.memory.active_memory() == before
+    remotes = mtier.offload_many([torch.arange(256), torch.ones(256)])
+    part = remotes[0][5]
+    mtier.prefetch_many(remotes)
+    assert (part.prefetch().item(), mtier.memory.active_memory()) == (5, before)
+
+
 def test_narrowing_stores_less_and_restores_the_dtype():
     tensor = torch.randn(32, 16).t()
     remote = mtier.offload(tensor, dtype=torch.bfloat16)
@@ -108,16 +119,15 @@ def test_narrowing_stores_less_and_restores_the_dtype():
     assert same(remote.prefetch(non_blocking=True).wait(), (-tensor).bfloat16().float())
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.int64, torch.bool, torch.complex64, torch.float16, torch.float8_e5m2]
-)
+@pytest.mark.parametrize("dtype", present("int64 bool complex64 float16 float8_e5m2"))
 def test_only_wider_floats_narrow(dtype):
     tensor = random(64, dtype=dtype)
     remote = mtier.offload(tensor, dtype=torch.bfloat16)
-    assert remote.size == 64 * dtype.itemsize
+    assert remote.size == 64 * _layout.item_size(dtype)
     assert same(remote.prefetch(), tensor)
 
 
+@needs_torch("2.5")
 def test_dtensor_moves_its_local_shard(tmp_path):
     from torch import distributed
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard

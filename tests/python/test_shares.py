@@ -12,7 +12,7 @@ from torch import nn
 
 import mtier
 from tests.harness import MIB, until
-from tests.python.samples import DTYPES, LAYOUTS, random, same
+from tests.python.samples import DTYPES, LAYOUTS, needs_torch, random, same
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -252,6 +252,7 @@ def test_any_printable_name_works(name):
 @pytest.mark.parametrize(
     "name",
     ["", "x" * 256, "x" * 10**6, "a\nb", "a\0b", "\x1b[2J", "\udcff", "a/b", "../../x", 7, None],
+    ids=lambda name: ascii(name)[:20],
 )
 def test_bad_name_is_refused_and_holds_nothing(name):
     with pytest.raises(mtier.MTierInvalidArgumentError) as refusal:
@@ -287,6 +288,7 @@ def test_what_cannot_be_stored_is_named(value, cause):
     until(lambda: leased() == 0)
 
 
+@needs_torch("2.5")
 def test_dtensor_is_refused(tmp_path):
     from torch import distributed
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard

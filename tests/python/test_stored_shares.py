@@ -67,7 +67,7 @@ WAYS_OUT = {
     "copy": lambda state: state.copy()["w"],
     "deepcopy": lambda state: copy.deepcopy(state)["w"],
     "torch.save": lambda state: saved(state)["w"],
-    "pytree": lambda state: _pytree.tree_leaves(state)[0],
+    "pytree": lambda state: _pytree.tree_flatten(state)[0][0],
 }
 
 

@@ -19,7 +19,9 @@ NINE_MINUTES = 540
 @pytest.fixture(scope="module")
 def tarball(tmp_path_factory):
     path = tmp_path_factory.mktemp("dist") / "bundle.tar.gz"
-    subprocess.run([sys.executable, ROOT / "scripts/bundle/pack.py", BUILD, path], check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/bundle/gpu_check_pack.py", BUILD, path], check=True
+    )
     return path
 
 

@@ -88,10 +88,10 @@ def test_interrupted_install_is_done_again_though_it_looks_complete(checkout):
     assert (finished.returncode, finished.stdout) == (0, "")
 
 
-@pytest.mark.parametrize(("test", "lint"), [(0, 0), (1, 0), (0, 1)])
-def test_ci_runs_both_stages_and_fails_if_either_does(checkout, test, lint):
-    write_program(checkout / "scripts/test", f"echo tested; exit {test}")
-    write_program(checkout / "scripts/lint", f"echo linted; exit {lint}")
+@pytest.mark.parametrize("failing", [None, "test", "sanitize", "lint"])
+def test_ci_runs_every_stage_and_fails_if_any_does(checkout, failing):
+    for name in ("setup", "test", "sanitize", "lint"):
+        write_program(checkout / "scripts" / name, f"echo {name}; exit {int(name == failing)}")
     result = run(["bash", checkout / ".ci/run"])
-    assert result.stdout == "tested\nlinted\n"
-    assert result.returncode == max(test, lint)
+    assert result.stdout == "setup\ntest\nsanitize\nlint\n"
+    assert result.returncode == (failing is not None)

@@ -11,9 +11,12 @@ from torch.utils.checkpoint import checkpoint
 import mtier
 from mtier import _transfer
 from tests.harness import until
-from tests.python.samples import same
+from tests.python.samples import needs_torch, same
 
 VOCABULARY, WIDTH, HEADS = 96, 32, 4
+
+# Older ones cannot say who holds a storage, so tensors that autograd did not compute stay.
+offloads_leaves = needs_torch("2.1")
 
 
 class Block(nn.Module):

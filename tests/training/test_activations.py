@@ -11,13 +11,14 @@ import torch
 import mtier
 from mtier.training import _storage
 from tests.harness import KIB, MIB
-from tests.python.samples import LAYOUTS, random, same
+from tests.python.samples import LAYOUTS, needs_torch, present, random, same
 from tests.training.support import (
     assert_same,
     await_freed,
     batch,
     everything,
     no_collection,
+    offloads_leaves,
     transformer,
 )
 
@@ -58,7 +59,8 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float8_e4m3fn, torch.float32])
+@pytest.mark.parametrize("dtype", present("bool bfloat16 float8_e4m3fn float32"))
+@offloads_leaves
 def test_every_layout_comes_back_with_its_strides_and_alignment(bank, device, dtype):
     for name, arrange in LAYOUTS.items():
         whole, back = random(4, 6, 8, 10, dtype=dtype), []
@@ -70,9 +72,12 @@ def test_every_layout_comes_back_with_its_strides_and_alignment(bank, device, dt
         assert same(tensor, expected), name
         assert (tensor.shape, tensor.stride()) == (expected.shape, expected.stride())
         assert tensor.data_ptr() % 64 == expected.data_ptr() % 64
-        assert offloader.stats.offloaded_bytes == (whole.nbytes if tensor.numel() else 0)
+        assert offloader.stats.offloaded_bytes == (
+            _storage.bytes_of(whole) if tensor.numel() else 0
+        )
 
 
+@offloads_leaves
 def test_a_broadcast_is_not_expanded_and_aliases_are_stored_once(ram, device):
     back = []
     with everything():
@@ -127,6 +132,7 @@ def test_a_tensor_saved_again_after_a_change_comes_back_changed(late):
         stale.backward()
 
 
+@offloads_leaves
 def test_a_buffer_that_is_filled_after_it_was_saved_comes_back_filled(ram):
     back = []
     with everything():
@@ -237,6 +243,7 @@ def run_in_order(order, **options):
     return read, stored
 
 
+@offloads_leaves
 def test_loading_follows_the_last_order_and_survives_another(ram):
     shuffled = [2, 7, 0, 5, 3, 1, 6, 4]
     ahead = [3, 4, 5, 6, 7, 8, 8, 8]
@@ -245,6 +252,7 @@ def test_loading_follows_the_last_order_and_survives_another(ram):
     assert run_in_order(shuffled, resident_bytes=0)[0] == ahead
 
 
+@offloads_leaves
 def test_what_is_needed_first_stays(ram):
     order = [2, 7, 0, 5, 3, 1, 6, 4]
     for expected in ({6, 7}, {2, 7}):
@@ -252,6 +260,7 @@ def test_what_is_needed_first_stays(ram):
         assert {number for number, bank in stored.items() if bank is None} == expected
 
 
+@offloads_leaves
 def test_what_is_needed_last_goes_to_the_slowest_bank(connect, disk):
     connect("name=ram,kind=host,size=8MiB,reserve=0,overflow=ssd", disk)
     order = list(range(16))[::-1]
@@ -261,6 +270,7 @@ def test_what_is_needed_last_goes_to_the_slowest_bank(connect, disk):
         assert [stored[number] for number in order] == [0] * 7 + [1] * 9
 
 
+@offloads_leaves
 def test_copies_overlap_the_forward_pass_within_their_bound(late):
     held = []
     with mtier.offload_activations(resident_bytes=0, in_flight_bytes=3 * MIB) as offloader:
@@ -272,6 +282,7 @@ def test_copies_overlap_the_forward_pass_within_their_bound(late):
     assert offloader.stats.stalled_seconds > 0
 
 
+@offloads_leaves
 def test_a_retained_graph_keeps_nothing_loaded(ram):
     loaded = []
     with everything():
@@ -282,6 +293,7 @@ def test_a_retained_graph_keeps_nothing_loaded(ram):
     assert (len(loaded), mtier.memory_allocated()) == (4, 4 * MIB)
 
 
+@offloads_leaves
 def test_a_full_bank_warns_once_and_every_step_is_right(connect):
     connect("kind=host,size=4MiB,reserve=0")
     with warnings.catch_warnings(record=True) as caught:
@@ -303,7 +315,9 @@ def test_a_full_bank_warns_once_and_every_step_is_right(connect):
 
 @pytest.mark.parametrize("trouble", ["the drive fails", "the daemon dies"])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_a_bank_that_fails_mid_step_loses_nothing(connect, disk, trouble, dtype):
+@offloads_leaves
+def test_a_bank_that_fails_mid_step_loses_nothing(connect, disk, monkeypatch, trouble, dtype):
+    monkeypatch.setenv("MTIER_TIMEOUT", "3")
     daemon, back = connect(disk), []
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     offloader = mtier.offload_activations(resident_bytes=0, in_flight_bytes=2 * MIB, dtype=dtype)
@@ -329,6 +343,7 @@ def test_a_bank_that_fails_mid_step_loses_nothing(connect, disk, trouble, dtype)
     assert back == list(range(40))[::-1]
 
 
+@offloads_leaves
 def test_narrowing_halves_floats_alone_whenever_the_copy_ends(late):
     floats, counts, back = torch.randn(1000), torch.arange(1000), []
     with mtier.offload_activations(min_bytes=0, resident_bytes=0, dtype=torch.bfloat16):
@@ -336,6 +351,29 @@ def test_narrowing_halves_floats_alone_whenever_the_copy_ends(late):
     assert mtier.memory_allocated() == 2000 + 8000
     loss.backward()
     assert_same(back, [floats.bfloat16().float(), counts])
+
+
+def test_scaled_fp8_keeps_gradients_near_with_a_quarter_of_the_bytes(ram):
+    x = (torch.randn(64, 240) * 1e4).requires_grad_()
+    mask = torch.zeros(240).index_fill_(0, torch.arange(0, 240, 7), -torch.inf)
+
+    def forward():
+        return (x / 1e4 + mask).log_softmax(1)[:, 1].sum() + (x * 1).square().sum() / 1e9
+
+    [expected] = torch.autograd.grad(forward(), x)
+    with mtier.offload_activations(min_bytes=0, resident_bytes=0, dtype=mtier.scaled_fp8):
+        loss = forward()
+    assert mtier.memory_allocated() == 2 * 64 * 256
+    assert (torch.autograd.grad(loss, x)[0] - expected).norm() < 0.05 * expected.norm()
+
+
+@offloads_leaves
+def test_what_lies_in_the_gaps_of_a_tensor_does_not_set_its_scales(ram):
+    x = torch.ones(16, 24, requires_grad=True)
+    with mtier.offload_activations(min_bytes=0, resident_bytes=0, dtype=mtier.scaled_fp8):
+        loss = (x * torch.full((16, 32), 1e30)[:, :24].fill_(3)).sum()
+    assert mtier.memory_allocated() > 0
+    assert torch.autograd.grad(loss, x)[0].eq(3).all()
 
 
 def test_what_is_small_or_excluded_stays(ram):
@@ -370,6 +408,7 @@ def test_bad_options_raise_before_the_forward_pass(ram, bad):
         mtier.offload_activations(**bad)
 
 
+@needs_torch("2.2")
 def test_sparse_and_nested_tensors_pass_through(ram):
     dense = torch.randn(40, 40, requires_grad=True)
     with everything(), warnings.catch_warnings():
@@ -388,6 +427,7 @@ def test_a_change_made_by_backward_itself_is_noticed(ram):
         loss.backward()
 
 
+@offloads_leaves
 def test_discarded_passes_do_not_raise_what_may_stay(ram):
     offloader = mtier.offload_activations()
     for _ in range(40):

@@ -13,6 +13,7 @@ import mtier
 from mtier.training import _storage
 from mtier.training._state import Away
 from tests.harness import MIB
+from tests.python.samples import needs_torch
 from tests.training.support import assert_same, batch, no_collection, train, transformer
 
 pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
@@ -37,16 +38,38 @@ class Counting(optim.Optimizer):
                 p.sub_(self.state[p]["sum"] / (100 * group["count"]))
 
 
+class CountingInGroups(optim.Optimizer):
+    """As fused optimizers do: an empty group counts no step, and a count may be a tensor."""
+
+    def __init__(self, params):
+        params = list(params)
+        first, last = {"params": params[:9], "step": 0}, {"params": params[-9:], "step": 0}
+        super().__init__([first, {"params": params[9:-9], "step": torch.zeros(1)}, last], {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] += bool(group["params"])
+            for p in group["params"]:
+                total = self.state[p].setdefault("sum", torch.zeros_like(p)).add_(p.grad)
+                p.sub_(total / (100 * float(group["step"])))
+
+
 _PLAIN = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop"
 KINDS = {
-    **{name: getattr(optim, name) for name in _PLAIN.split()},
+    **{name: getattr(optim, name) for name in _PLAIN.split() if hasattr(optim, name)},
     "SGD": lambda params: optim.SGD(params, 0.1, momentum=0.9),
     "stateless": lambda params: optim.SGD(params, 0.1),
     "foreach": lambda params: optim.AdamW(params, foreach=True, amsgrad=True),
     "fused": lambda params: optim.AdamW(params, fused=True),
     "Muon": lambda params: optim.Muon([p for p in params if p.dim() == 2]),
     "Counting": Counting,
+    "CountingInGroups": CountingInGroups,
 }
+if not hasattr(optim, "Muon"):
+    del KINDS["Muon"]
+if torch.__version__ < "2.4":  # it ran only on GPUs
+    del KINDS["fused"]
 
 
 def pair(kind="AdamW", device="cpu", steps=0):
@@ -59,7 +82,7 @@ def pair(kind="AdamW", device="cpu", steps=0):
 
 
 def state_bytes(model):
-    return 2 * sum(parameter.nbytes for parameter in model.parameters())
+    return 2 * sum(_storage.bytes_of(parameter) for parameter in model.parameters())
 
 
 def resident(optimizer):
@@ -67,7 +90,7 @@ def resident(optimizer):
         v for own in optimizer.state.values() if isinstance(own, dict) for v in dict.values(own)
     ]
     values += [t for value in values if isinstance(value, Away) for t in value.here.values()]
-    return sum(v.nbytes for v in values if isinstance(v, torch.Tensor) and v.dim())
+    return sum(_storage.bytes_of(v) for v in values if isinstance(v, torch.Tensor) and v.dim())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -89,6 +112,25 @@ def test_any_bank_will_do_and_dropping_it_frees_the_state(bank, device):
         assert mtier.memory_allocated() == 0
 
 
+@needs_torch("2.1")
+def test_a_rate_that_is_a_tensor_stays_that_tensor_and_is_saved_as_a_copy(ram):
+    model, rate = transformer(), torch.tensor(0.5)
+    optimizer = mtier.OffloadOptimizer(optim.AdamW(model.parameters(), rate, foreach=False))
+    train(model, optimizer)
+    saved = optimizer.state_dict()
+    rate.zero_()
+    assert (optimizer.param_groups[0]["lr"], saved["param_groups"][0]["lr"]) == (0, 0.5)
+
+
+def test_master_weights_that_are_found_by_place_are_refused(ram):
+    optimizer = optim.SGD([torch.ones(3, requires_grad=True)], 0.1)
+    optimizer.param_groups_master = [{"params": [torch.ones(3)]}]
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="master weights"):
+        mtier.OffloadOptimizer(optimizer)
+    optimizer.param_groups_master = [{"params": [None]}]
+    assert mtier.OffloadOptimizer(optimizer).optimizer is optimizer
+
+
 def test_three_buckets_are_resident_and_the_next_is_loading(late):
     weights = [torch.nn.Parameter(torch.ones(MIB // 4)) for _ in range(8)]
     alive, seen = [], []
@@ -102,7 +144,7 @@ def test_three_buckets_are_resident_and_the_next_is_loading(late):
                 (sum(w.get() is not None for w in alive), optimizer.stats.prefetched_bytes // MIB)
             )
 
-    optimizer = mtier.OffloadOptimizer(Watching(weights), bucket_bytes=MIB)
+    optimizer = mtier.OffloadOptimizer(Watching(weights, lr=0.001), bucket_bytes=MIB)
     sum(weights).sum().backward()
     optimizer.step()
     optimizer.step()
@@ -110,6 +152,7 @@ def test_three_buckets_are_resident_and_the_next_is_loading(late):
     assert [read for _, read in seen[8:]] == [2, 3, 4, 5, 6, 7, 8, 8]
 
 
+@needs_torch("2.6")
 def test_groups_frozen_parameters_and_a_scheduler_on_either_object(ram):
     def run(wrap, schedule_inner=False):
         model = transformer()
@@ -131,6 +174,7 @@ def test_groups_frozen_parameters_and_a_scheduler_on_either_object(ram):
             assert_same(run(mtier.OffloadOptimizer, schedule_inner), run(lambda inner: inner))
 
 
+@needs_torch("2.1")
 def test_the_closure_and_each_hook_run_once(ram):
     _, _, model, optimizer = pair(steps=1)
     calls = []

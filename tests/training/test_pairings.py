@@ -1,5 +1,6 @@
 """Each helper, and all together, with each habit of PyTorch programs, beside the baseline."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import torch
 
 import mtier
 from tests.harness import ROOT
+from tests.python.samples import needs_torch
 from tests.training.recipes import ALL, EACH, Helpers
 from tests.training.support import assert_same, batch, transformer
 
@@ -25,6 +27,8 @@ HABITS = {
     "checkpoint": {"reentrant": False},
     "reentrant-checkpoint": {"reentrant": True},
 }
+if torch.__version__ < "2.4":  # only GPUs had these
+    del HABITS["fp16-scaler"], HABITS["fp16-scaler-fused"]
 
 
 def run(helpers, device, autocast=None, scale=None, accumulate=1, reentrant=None, **options):
@@ -32,9 +36,7 @@ def run(helpers, device, autocast=None, scale=None, accumulate=1, reentrant=None
     model = helpers.model(transformer(device, reentrant=reentrant))
     optimizer = helpers.optimizer(model, fused=options.get("fused"))
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
-    scaler = torch.amp.GradScaler(
-        device.type, scale or 1, backoff_factor=1 / 32, enabled=bool(scale)
-    )
+    scaler = torch.amp.GradScaler(device.type, scale, backoff_factor=1 / 32) if scale else None
     forward = options.get("compile", lambda module: module)(model)
     losses = []
     for step in range(4):
@@ -42,13 +44,16 @@ def run(helpers, device, autocast=None, scale=None, accumulate=1, reentrant=None
             torch.manual_seed(step)
             with helpers.forward(), torch.autocast(device.type, autocast, enabled=bool(autocast)):
                 loss = forward(batch(10 * step + part, device))
-            scaler.scale(loss).backward()
+            (scaler.scale(loss) if scaler else loss).backward()
             losses.append(loss.item())
             helpers.pause(model, optimizer)
         if accumulate > 1:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        scaler.step(optimizer)
-        scaler.update()
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
     helpers.check()
@@ -69,13 +74,15 @@ def test_with(bank, device, names, habit):
 @pytest.mark.parametrize("bank", ["late"], indirect=True)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # Dynamo's own
 def test_with_torch_compile(bank, device, names):
+    if "weights" in names and torch.__version__ < "2.1":
+        pytest.skip("PyTorch 2.0 cannot compile a model with streamed weights")
     # Or Inductor's gradient of an embedding differs from run to run. The fixture switches it off.
     torch.use_deterministic_algorithms(True)
     # Streamed weights break the graph, and Inductor rounds otherwise when it cannot fuse.
     backend = "aot_eager" if "weights" in names else "inductor"
     results = []
     for used in (False, True):
-        torch.compiler.reset()
+        importlib.import_module("torch._dynamo").reset()
         results.append(run(Helpers(names, used), device, compile=torch.compile(backend=backend)))
     assert_same(*results)
 
@@ -95,6 +102,7 @@ def launch(*command):
     return done.stdout
 
 
+@needs_torch("2.6")
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 def test_two_ranks_under_torchrun_with_distributed_checkpoints(
     connect, disk, tmp_path, monkeypatch, parallel

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mtier
-from mtier.training import _storage
+from mtier.training import _pages, _storage
 from tests.training.support import assert_same, batch, train, transformer
 
 
@@ -33,7 +33,7 @@ def test_all_memory_goes_and_training_goes_on_the_same(bank, device, offloaded):
     objects = [*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())]
     objects += [] if offloaded else [t for own in optimizer.state.values() for t in own.values()]
     memory = [_storage.Weak(tensor.untyped_storage()) for tensor in objects]
-    size = sum(tensor.nbytes for tensor in objects)
+    size = sum(_storage.bytes_of(tensor) for tensor in objects)
     with mtier.park(model, optimizer) as parked:
         assert not any(weak.get() for weak in memory)
         assert size <= parked.size < size + 1000
@@ -67,13 +67,34 @@ def test_nothing_computes_with_or_saves_empty_tensors(ram):
     assert_same(model.state_dict(), saved)
 
 
+def test_a_handle_that_was_dropped_is_found_again(ram):
+    plain, (model, optimizer) = trained(), trained(wrap=mtier.OffloadOptimizer)
+    mtier.park(model, optimizer)
+    gc.collect()
+    assert mtier.Parked.of(model) is mtier.Parked.of(optimizer) is mtier.Parked.of(model.blocks)
+    mtier.Parked.of(model).restore()
+    assert mtier.Parked.of(model) is None
+    assert_same([model, optimizer], plain)
+
+
+def test_ctrl_c_at_the_end_leaves_it_unparked(ram, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model = transformer()
+    monkeypatch.setattr(_pages, "give_back", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mtier.park(model)
+    assert_same(model, transformer())
+
+
 def test_ties_views_and_mapped_files_come_back(ram, tmp_path):
     import safetensors.torch  # which a machine that only checks its GPU may lack
 
     safetensors.torch.save_file({"weight": torch.randn(9, 5)}, tmp_path / "w")
     model = torch.nn.ModuleList(torch.nn.Linear(5, 9, bias=False) for _ in range(3))
-    model[0].load_state_dict(safetensors.torch.load_file(tmp_path / "w"), assign=True)
-    assert not model[0].weight.untyped_storage().resizable()
+    model[0].weight = torch.nn.Parameter(safetensors.torch.load_file(tmp_path / "w")["weight"])
+    assert _storage.is_foreign(model[0].weight.untyped_storage())
     model[1].weight = model[0].weight
     model.row = model[2].weight.detach()[3, ::2]
     with torch.inference_mode():

@@ -19,6 +19,7 @@ from tests.python.test_cuda_ordering import (  # noqa: F401 (fixtures)
     open_when_waited_for,
     values,
 )
+from tests.training.support import offloads_leaves
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +34,7 @@ def in_backward(function):
     anchor.backward()
 
 
+@offloads_leaves
 def test_activations_leave_after_their_kernels_and_their_memory_is_reused_safely(
     gpu,
     bank,  # noqa: F811
@@ -60,6 +62,7 @@ def test_activations_leave_after_their_kernels_and_their_memory_is_reused_safely
     assert (offloader.stats.prefetched_bytes, mtier.memory_allocated()) == (12 * MIB, 0)
 
 
+@offloads_leaves
 def test_an_activation_follows_the_stream_that_saved_it(gpu, bank):  # noqa: F811
     producer = gpu.stream()
     gate = gpu.hold(producer)

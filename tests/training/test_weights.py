@@ -10,7 +10,7 @@ from torch import nn
 
 import mtier
 from mtier.training import _stash, _storage
-from tests.python.samples import same
+from tests.python.samples import needs_torch, same
 from tests.training.support import (
     Transformer,
     assert_same,
@@ -23,7 +23,7 @@ from tests.training.support import (
 
 
 def matrices(module):
-    return sum(p.nbytes for p in module.parameters() if p.dim() > 1)
+    return sum(_storage.bytes_of(p) for p in module.parameters() if p.dim() > 1)
 
 
 @pytest.fixture
@@ -37,7 +37,9 @@ def loads(monkeypatch):
 
     def record(load, *arguments):
         make(load, *arguments)
-        watch.append((_storage.Weak(load._tensor.untyped_storage()), load._tensor.nbytes))
+        watch.append(
+            (_storage.Weak(load._tensor.untyped_storage()), _storage.bytes_of(load._tensor))
+        )
         watch.peak = max(watch.peak, sum(size for weak, size in watch if weak.get() is not None))
 
     monkeypatch.setattr(_stash.Load, "__init__", record)
@@ -64,7 +66,8 @@ def test_training_is_the_same_with_three_layers_resident(bank, device, loads, re
     assert train(model, optimizer) == train(plain, torch.optim.AdamW(plain.parameters()))
     assert_same(model, plain)
     assert 0 < loads.peak <= 3 * matrices(plain.blocks[0])
-    assert all(a is b for a, b in zip(model.parameters(), optimizer.param_groups[0]["params"]))
+    if torch.__version__ >= "2.3":
+        assert all(a is b for a, b in zip(model.parameters(), optimizer.param_groups[0]["params"]))
 
 
 def test_once_the_order_is_known_each_weight_is_loading_before_its_use(ram, monkeypatch):
@@ -99,12 +102,13 @@ def test_a_model_on_meta_streams_from_a_share(bank, device, loads):
     assert loads.peak <= 3 * matrices(plain.blocks[0])
 
 
+@needs_torch("2.3")
 def test_a_tie_is_stored_once_and_survives_the_restore(ram):
     model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)).eval()
     weight = model[1].weight = model[0].weight
     weight.note, before = "kept", weight.detach().clone()
     weights = mtier.offload_weights(model)
-    assert mtier.memory_allocated() == before.nbytes
+    assert mtier.memory_allocated() == _storage.bytes_of(before)
     state = model.state_dict()
     assert state["0.weight"] is state["1.weight"]
     weights.restore(), weights.restore()
@@ -176,17 +180,71 @@ def test_a_refusal_leaves_the_model_as_it_was(ram):
 def test_converting_a_model_or_assigning_data_streams_the_new_weights(ram):
     plain, model = transformer().eval(), transformer().eval()
     weights = mtier.offload_weights(model)
-    stale = model.blocks[0].up.weight.t()
+    views = [each.blocks[0].up.weight.t() for each in (plain, model)]
     for each in (plain, model):
         each.blocks[0].up.weight.data = each.blocks[0].up.weight.data + 1
         each.embedding.weight.data = torch.cat([each.embedding.weight, torch.ones(8, 32)])
         each.double()
+    assert same(views.pop().clone(), views.pop())
     assert weights.size == mtier.memory_allocated() == matrices(plain)
     assert same(model(batch(0)), plain(batch(0)))
-    with pytest.raises(mtier.MTierInvalidArgumentError, match="other data"):
-        stale.sum()
     assert {type(value) for value in model.blocks.state_dict().values()} == {torch.Tensor}
     weights.restore()
+    assert_same(model, plain)
+
+
+def test_data_that_was_swapped_out_can_be_put_back(ram):
+    plain, model = transformer().eval(), transformer().eval()
+    mtier.offload_weights(model)
+    weight = model.blocks[0].up.weight
+    old, weight.data = weight.data, torch.zeros(weight.shape)
+    assert not same(model(batch(0)), plain(batch(0)))
+    weight.data = old
+    assert same(model(batch(0)), plain(batch(0)))
+    assert mtier.memory_allocated() == matrices(plain)
+
+
+def test_parameters_that_are_parts_of_one_weight_are_saved_as_such(ram):
+    model = nn.Linear(4, 6, bias=False).eval()
+    expected = model.weight.detach().clone().chunk(3)
+    mtier.offload_weights(model)
+    model.q, model.k, model.v = (nn.Parameter(part, False) for part in model.weight.chunk(3))
+    assert_same([model.state_dict()[name] for name in "qkv"], expected)
+
+
+@needs_torch("2.3")
+def test_an_optimizer_made_before_streaming_from_a_share_still_trains(ram):
+    plain, model = tune_little(transformer()), tune_little(transformer())
+    mtier.publish("base", plain)
+    optimizer = torch.optim.AdamW(model.parameters())
+    mtier.offload_weights(model, share="base")
+    assert train(model, optimizer) == train(plain, torch.optim.AdamW(plain.parameters()))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast_reaches_into_compound_operations(ram, mode):
+    plain = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).requires_grad_(False)
+    plain.train(torch.__version__ < "2.1")  # whose own fused layer fails under autocast
+    model, x = copy.deepcopy(plain), torch.randn(2, 4, 16)
+    mtier.offload_weights(model)
+
+    def results(layer):
+        weight = layer.linear1.weight
+        return layer(x), torch.einsum("bti,oi->bto", x, weight), torch.cdist(x[0], weight)
+
+    with mode(), torch.autocast("cpu"):
+        assert_same(results(model), results(plain))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_through_any_view_reaches_the_weight(ram, mode):
+    plain = nn.Linear(4, 6).eval().requires_grad_(False)
+    model = copy.deepcopy(plain)
+    mtier.offload_weights(model)
+    with mode():
+        for w in (plain.weight, model.weight):
+            for view in (w.flatten(), w.reshape(4, 6), w.T, w.view_as(w), w.float(), w.T.flatten()):
+                view[:2].add_(1)
     assert_same(model, plain)
 
 

@@ -1,0 +1,127 @@
+"""The examples in the README and docs/ work, and their links lead somewhere."""
+
+import functools
+import inspect
+import os
+import re
+import subprocess
+
+import pytest
+import torch
+
+import mtier
+from tests.daemon.wire import run_mtierd
+from tests.harness import PATIENCE, ROOT, on_fake_driver
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SIGNATURE = re.compile(r"(?m)^(?:\w+ = )?((?:mtier|remote)\.\w+)\((.*=None.*)\)$")
+
+
+def blocks(language):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(
+            re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+        )
+    ]
+
+
+def build_model():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+
+
+def surroundings():
+    """What the examples take for granted."""
+    model = build_model()
+    with torch.device("meta"):
+        model_on_meta = build_model()
+    return {
+        "torch": torch,
+        "mtier": mtier,
+        "build_model": build_model,
+        "model": model,
+        "model_on_meta": model_on_meta,
+        "batch": torch.randn(8),
+        "optimizer": torch.optim.AdamW(model.parameters()),
+        "activations": [torch.ones(3)],
+        "tensor": torch.ones(3),
+        "x": torch.randn(64),
+        "y": torch.empty(64).bfloat16(),
+        "name": "share",
+        "state": {},
+        "max_host_bytes": 4096,
+        "size": 64,
+        "gpu_bytes": torch.empty(64, dtype=torch.uint8),
+    }
+
+
+@pytest.mark.parametrize("text", blocks("python"))
+def test_python(text, daemon, kernel_device):
+    names = surroundings()
+    for name, parameters in SIGNATURE.findall(text):
+        function = eval(name, {"mtier": mtier, "remote": mtier.RemoteTensor})
+        shown = inspect.signature(eval(f"lambda {parameters}: 0")).parameters.values()
+        real = inspect.signature(function).parameters.values()
+        assert [(p.name, p.kind, p.default) for p in shown] == [
+            (p.name, p.kind, p.default) for p in real if p.name != "self"
+        ]
+    if "*," in text:
+        return
+    if "use_mem_pool" in text:  # no fake can stand in for PyTorch's own CUDA allocator
+        if torch.__version__ < "2.8":
+            pytest.skip("needs PyTorch 2.8")
+        for name in re.findall(r"\b((?:mtier|torch)(?:\.\w+)+)", text):
+            first, *rest = name.split(".")
+            functools.reduce(getattr, rest, names[first])
+        return
+    if "transformers" in text:
+        names["transformers"] = pytest.importorskip("transformers")
+    if 'share="llama"' in text:
+        mtier.publish("llama", build_model())
+    text = text.replace('"cuda"', '"cpu"').replace("torch.cuda.current_stream().record_event()", "")
+    exec(text, names)
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_configuration(text, tmp_path):
+    # The machine need not be as large as the example's.
+    small = re.sub(r"\d+[GT]iB", "64MiB", text).replace("/mnt/nvme", str(tmp_path))
+    (tmp_path / "c.toml").write_text(small)
+    checked = run_mtierd("--check", "--config", tmp_path / "c.toml", env=on_fake_driver())
+    assert checked.returncode == 0, checked.stderr
+
+
+@pytest.mark.parametrize("text", blocks("cpp"))
+def test_cpp(text):
+    given = (
+        "uint64_t bytes, uint64_t rows, int gpu, void* stream, void* device_pointer, float* table"
+    )
+    client = "" if "Client client" in text else "mtier::Client client;"
+    program = f"#include <mtier/mtier.hpp>\nvoid Example({given}) {{ {client}\n{text} }}"
+    command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/client/include", "-xc++", "-"]
+    compiled = subprocess.run(command, input=program, text=True, capture_output=True, check=False)
+    assert compiled.returncode == 0, compiled.stderr
+
+
+@pytest.mark.parametrize(
+    "line", re.findall(r"(?m)^mtierctl run (?!.*bench).*", (ROOT / "README.md").read_text())
+)
+def test_the_readmes_commands(line):
+    variables = {**os.environ, "PYTHONPATH": "python_client"}
+    command = line.replace(" python ", f" {ROOT}/.venv/bin/python ")
+    ran = subprocess.run(
+        command, shell=True, cwd=ROOT, env=variables, timeout=PATIENCE, check=False
+    )
+    assert ran.returncode == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
