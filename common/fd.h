@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <string>
 #include <utility>
 
 namespace mtier {
@@ -29,5 +30,8 @@ class Fd {
  private:
   int fd_ = -1;
 };
+
+/// A path to what is open there, even if that has no name.
+inline std::string ProcPath(const Fd& fd) { return "/proc/self/fd/" + std::to_string(fd.get()); }
 
 }  // namespace mtier

@@ -26,7 +26,7 @@ UnixAddress::UnixAddress(const std::string& path) {
   if (name.size() >= sizeof address_.sun_path && slash != std::string::npos) {
     directory_.Reset(open(path.substr(0, slash + 1).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
     if (!directory_) error_ = errno;
-    name = fmt::format("/proc/self/fd/{}{}", directory_.get(), path.substr(slash));
+    name = ProcPath(directory_).append(path.substr(slash));
   }
   if (name.size() >= sizeof address_.sun_path) error_ = ENAMETOOLONG;
   name.copy(address_.sun_path, sizeof address_.sun_path - 1);

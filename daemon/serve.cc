@@ -1,7 +1,6 @@
 #include "daemon/serve.h"
 
 #include <spdlog/spdlog.h>
-#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <systemd/sd-daemon.h>
 
@@ -10,6 +9,7 @@
 
 #include "common/failure.h"
 #include "common/protocol.h"
+#include "common/signals.h"
 #include "common/text.h"
 #include "daemon/agent/server.h"
 #include "daemon/banks/open.h"
@@ -27,21 +27,6 @@ namespace {
 // A client that was let in on the side socket has its gRPC connection still to make.
 constexpr unsigned kSideHeadroom = 32;
 constexpr unsigned kGrpcHeadroom = 16;
-
-// Before any thread starts, so that all inherit the mask.
-Fd CatchSignals() {
-  std::signal(SIGPIPE, SIG_IGN);
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int caught : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, caught);
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
-  return Fd(signalfd(-1, &signals, SFD_CLOEXEC));
-}
-
-uint32_t NextSignal(const Fd& signals) {
-  signalfd_siginfo caught{};
-  return read(signals.get(), &caught, sizeof caught) > 0 ? caught.ssi_signo : 0;
-}
 
 // For `systemctl status`. Every later package looks for the last words before it restarts a daemon.
 void ReportStatus(const Catalog& catalog, const Broker& broker) {
@@ -116,7 +101,9 @@ class Sockets {
 
 void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int supervisor) {
   const std::optional<agent::Settings> agent = ReadAgent(config);
-  const Fd signals = CatchSignals();
+  std::signal(SIGPIPE, SIG_IGN);
+  // Before any thread starts, so that all inherit the mask.
+  const Fd signals = CatchSignals({SIGTERM, SIGINT, SIGHUP}, "catch signals");
   std::optional<SocketLock> lock;
   if (!GoesWithoutSocket(config, flags)) lock.emplace(config.socket);
   Catalog catalog = OpenCatalog(config, true);

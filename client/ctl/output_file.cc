@@ -32,8 +32,6 @@ void RemoveAndDie(int signal) {
   std::raise(signal);
 }
 
-std::string ProcPath(const Fd& fd) { return fmt::format("/proc/self/fd/{}", fd.get()); }
-
 }  // namespace
 
 TemporaryName::TemporaryName(int directory) : directory_(directory) {

@@ -14,6 +14,7 @@
 
 #include "common/failure.h"
 #include "common/fd.h"
+#include "common/signals.h"
 #include "common/text.h"
 
 namespace mtier::ctl {
@@ -41,8 +42,7 @@ pid_t Spawn(const std::vector<std::string>& command, std::string_view remedy) {
   if (const pid_t child = Fork()) return child;
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (getppid() != parent) _exit(kKilledBy + SIGTERM);
-  sigset_t none;
-  sigemptyset(&none);
+  const sigset_t none = SignalSet({});
   sigprocmask(SIG_SETMASK, &none, nullptr);
   execvp(arguments[0], arguments.data());
   const int error = errno;
@@ -128,11 +128,7 @@ class PrivateDaemon {
 };
 
 int RunToEnd(const std::vector<std::string>& command) {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
-    sigaddset(&signals, signal);
-  }
+  const sigset_t signals = SignalSet({SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2});
   std::signal(SIGCHLD, SIG_DFL);  // if it was ignored, the status would be thrown away
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   const pid_t child = Spawn(command, "");

@@ -2,11 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include <cstring>
-
 #include "common/random.h"
 #include "common/threads.h"
-#include "common/wire/proof.h"
 #include "common/wire/ucx.h"
 
 namespace mtier::daemon::agent {

@@ -14,7 +14,7 @@ namespace mtier::daemon {
 
 /// A description of its own for an open file, named or not. Empty, with errno set, on failure.
 inline Fd Reopen(const Fd& file, int flags) {
-  return Fd(open(fmt::format("/proc/self/fd/{}", file.get()).c_str(), flags | O_CLOEXEC));
+  return Fd(open(ProcPath(file).c_str(), flags | O_CLOEXEC));
 }
 
 /// Takes what Reopen has just returned.

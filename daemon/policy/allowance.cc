@@ -4,7 +4,6 @@
 #include "common/sizes.h"
 
 namespace mtier::daemon {
-namespace {}  // namespace
 
 Allowance::Portion::Portion(Allowance& allowance, ClientId client, uint64_t bytes,
                             Deadline deadline, const std::function<bool()>& cancelled)

@@ -35,7 +35,7 @@ std::string SlotName(size_t number) {
 
 bool IsLabel(const Fd& descriptor) {
   std::error_code ignored;
-  return std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", descriptor.get()), ignored)
+  return std::filesystem::read_symlink(ProcPath(descriptor), ignored)
       .native()
       .starts_with(fmt::format("/memfd:{} ", kLabelName));
 }

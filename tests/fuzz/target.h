@@ -36,7 +36,7 @@ class File {
   explicit File(std::string_view bytes) : fd_(memfd_create("input", 0)) {
     Require(write(fd_.get(), bytes.data(), bytes.size()) == std::ssize(bytes), "a file is made");
   }
-  std::string path() const { return "/proc/self/fd/" + std::to_string(fd_.get()); }
+  std::string path() const { return ProcPath(fd_); }
 
  private:
   Fd fd_;

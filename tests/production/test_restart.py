@@ -7,7 +7,7 @@ import pytest
 import mtier
 from tests.daemon.wire import Code, refused, run_mtierd
 from tests.end_to_end.support import leased, listing
-from tests.harness import MIB, on_fake_driver, until
+from tests.harness import FAKE_CUDA, MIB, on_fake_driver, until
 from tests.production.support import banks, host, readers, toml
 
 HOST = 2
@@ -189,7 +189,7 @@ def test_a_gpu_banks_leases_are_counted_again_unless_they_ended_with_it(start_da
         "name=hbm,kind=gpu,size=64MiB", "name=ipc,kind=gpu,size=64MiB,handle=ipc", env=fake
     )
     worker = start_worker(daemon)
-    worker.run(f"ctypes.CDLL('{fake['LD_LIBRARY_PATH'].split(':')[0]}/libcuda.so.1').cuInit(0)")
+    worker.run(f"ctypes.CDLL('{FAKE_CUDA}').cuInit(0)")
     worker.run("held = store(1, 8 * MIB, bank_id='hbm'); mtier.reserve(MIB, 'ipc')")
     daemon.stop(signal.SIGKILL)
     daemon.start()

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtier
 from tests.python import gpus
-from tests.python.samples import LAYOUTS, bits, random, same
+from tests.python.samples import LAYOUTS, bits, present, random, same
 
 WIDE = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-BYTES = [getattr(torch, n) for n in ("float8_e4m3fn", "float8_e5m2") if hasattr(torch, n)]
+BYTES = present("float8_e4m3fn float8_e5m2")
 PAIRS = [
     pytest.param(own, stored, id=f"{own}-{stored}".replace("torch.", ""))
     for own, stored in itertools.product(WIDE, WIDE + BYTES)

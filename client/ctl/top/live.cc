@@ -2,7 +2,6 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <array>
@@ -14,6 +13,7 @@
 #include "client/ctl/top/view.h"
 #include "common/failure.h"
 #include "common/fd.h"
+#include "common/signals.h"
 #include "common/threads.h"
 
 namespace mtier::ctl {
@@ -57,34 +57,17 @@ class Reader {
   std::future<Frame> frame_;
 };
 
-Fd CatchSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH}) {
-    sigaddset(&signals, signal);
-  }
-  Fd caught(signalfd(-1, &signals, SFD_CLOEXEC));
-  if (!caught) FailErrno(errno, "start top");
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return caught;
-}
-
 // Lets a signal do what it would have done, had it not been caught: stop the process, or end it.
 void Deliver(int signal) {
-  sigset_t only;
-  sigemptyset(&only);
-  sigaddset(&only, signal);
+  const sigset_t only = SignalSet({signal});
   raise(signal);
   pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
   pthread_sigmask(SIG_BLOCK, &only, nullptr);
 }
 
 // Each of these two returns whether to go on.
-bool TakeSignal(int signals, Screen& screen) {
-  signalfd_siginfo info{};
-  if (read(signals, &info, sizeof info) != sizeof info) return true;
-  const auto signal = static_cast<int>(info.ssi_signo);
-  if (signal == SIGWINCH) return true;
+bool TakeSignal(int signal, Screen& screen) {
+  if (signal == 0 || signal == SIGWINCH) return true;
   // After SIGSTOP too, since the shell has then set the terminal up for itself.
   screen.Leave();
   if (signal != SIGINT && signal != SIGCONT) Deliver(signal);
@@ -108,7 +91,8 @@ std::vector<std::string> Page(const std::optional<Frame>& frame, bool keys) {
 }  // namespace
 
 void ShowLive(Meter meter, Clock::duration interval) {
-  const Fd signals = CatchSignals();
+  const Fd signals =
+      CatchSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH}, "start top");
   const bool keys = isatty(STDIN_FILENO) == 1;
   Reader reader(std::move(meter));
   // So that a frame reaches the terminal in one piece, and does not flicker.
@@ -129,7 +113,7 @@ void ShowLive(Meter meter, Clock::duration interval) {
     poll(watched.data(), watched.size(), reader.busy() ? -1 : MillisecondsUntil(next));
     // One at a time: after a stop, the key that was waiting may have gone to the shell.
     if (watched[0].revents != 0) {
-      if (!TakeSignal(signals.get(), screen)) return;
+      if (!TakeSignal(NextSignal(signals), screen)) return;
     } else if (watched[1].revents != 0) {
       if (!TakeKey()) return;
     } else if (watched[2].revents != 0) {

@@ -180,7 +180,7 @@ Directory::NewFile Directory::Make(bool unnamed) const {
 
 std::string Directory::Link(const Fd& file) const {
   std::string name = TemporaryName();
-  const std::string source = fmt::format("/proc/self/fd/{}", file.get());
+  const std::string source = ProcPath(file);
   if (linkat(AT_FDCWD, source.c_str(), directory_.get(), name.c_str(), AT_SYMLINK_FOLLOW) != 0) {
     const int error = errno;
     FailErrno(error, "name a file in " + Quote(path()));

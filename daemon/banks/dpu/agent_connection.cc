@@ -5,7 +5,6 @@
 #include "common/wire/greeting.h"
 
 namespace mtier::daemon {
-namespace {}  // namespace
 
 AgentConnection::AgentConnection(const wire::Address& address)
     : address_(address), socket_(wire::NewSocket(address)), wire_(socket(), kAgentPatience) {
