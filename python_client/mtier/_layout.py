@@ -107,7 +107,15 @@ def check_movable(tensor: torch.Tensor, name: str) -> None:
 
 
 def plain(value: object, name: str) -> torch.Tensor:
-    """The strided CPU or CUDA tensor that `value` is or stands for, outside any autograd graph."""
+    """A strided CPU or CUDA tensor with the values of `value`, outside any autograd graph."""
+    local = value if type(value) in PLAIN_TYPES else _local(value)
+    # A helper's tensor has no memory of its own, and gives its values by this method.
+    values = getattr(type(local), "mtier_source", None)
+    return writable(local if values is None else values(local), name)
+
+
+def writable(value: object, name: str) -> torch.Tensor:
+    """The same, over the very memory of `value`."""
     tensor = value if type(value) in PLAIN_TYPES else _local(value)
     if not isinstance(tensor, torch.Tensor):
         raise MTierInvalidArgumentError(f"{name} is a {type(value).__name__}. Give a torch.Tensor")

@@ -175,7 +175,7 @@ class RemoteTensor:
             strides = _layout.dense(self._shape, self._strides)
             return _cuda.empty(self._shape, strides, self._dtype, where, stream)
         if device is not None:
-            own = _layout.plain(given, "dst_tensor").device
+            own = _layout.writable(given, "dst_tensor").device
             if not _cuda.names(device, own):
                 raise MTierInvalidArgumentError(
                     f"dst_tensor is on {own}, but device is {device}. Give one or the other"
@@ -204,21 +204,20 @@ class RemoteTensor:
         return True
 
     def _add_read(self, reads: Reads, target: torch.Tensor) -> Pending:
-        tensor = self._counterpart(target, "dst_tensor")
+        tensor = _layout.writable(target, "dst_tensor")
+        self._check_alike(tensor, "dst_tensor")
         if _layout.overlaps_itself(tensor):
             raise MTierInvalidArgumentError(
                 "several elements of dst_tensor share memory, as after expand(). Give a clone"
             )
         return reads.add(self._stored(), tensor)
 
-    def _counterpart(self, value: object, name: str) -> torch.Tensor:
-        tensor = _layout.plain(value, name)
+    def _check_alike(self, tensor: torch.Tensor, name: str) -> None:
         if tensor.shape != self._shape or tensor.dtype is not self._dtype:
             raise MTierInvalidArgumentError(
                 f"{name} has shape {tuple(tensor.shape)} and {tensor.dtype}. Give one like the "
                 f"remote tensor: shape {tuple(self._shape)} and {self._dtype}"
             )
-        return tensor
 
     def _expect(
         self, pending: Pending, result: torch.Tensor | None = None, *, reuse: bool = True
@@ -258,7 +257,9 @@ class RemoteTensor:
         `non_blocking` and `stream` are as for `offload`.
         """
         writes = Writes(stream, blocking=not non_blocking)
-        pending = writes.add(self._stored(), self._counterpart(tensor, "the tensor"))
+        stored, source = self._stored(), _layout.plain(tensor, "the tensor")
+        self._check_alike(source, "the tensor")
+        pending = writes.add(stored, source)
         writes.start()
         self._leave_to_whole(pending)
         self._expect(pending)

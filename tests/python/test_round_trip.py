@@ -171,3 +171,19 @@ def test_dict_keeps_its_keys_and_fills_destinations_by_key():
         assert remote.wait() is targets[key]
         assert same(targets[key], state[key])
     assert mtier.memory_allocated() == 0
+
+
+def test_a_tensor_with_no_memory_of_its_own_is_a_source_and_no_destination():
+    class Elsewhere(torch.Tensor):
+        def mtier_source(self):
+            return values
+
+    values = random(6)
+    tensor = torch.empty(6, device="meta").as_subclass(Elsewhere)
+    remotes = [mtier.offload(tensor), *mtier.offload_many([tensor], non_blocking=True)]
+    remotes.append(mtier.allocate(6).copy_from(tensor))
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="Elsewhere"):
+        remotes[0].prefetch(tensor)
+    assert all(same(remote.prefetch(), values) for remote in remotes)
+    mtier.publish("elsewhere", {"w": tensor})
+    assert same(mtier.attach("elsewhere", device="cpu")["w"], values)
