@@ -64,6 +64,7 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
       *block = no_wait ? arena.AllocateCached(request) : arena.Allocate(request);
     } else if (!no_wait) {
       *block = arena.AllocateSolo(request);
+      if (bank == nullptr) DaemonSupplier::SetMovable(*arena.Locate(*block).segment);
     }
     if (*block == kNoBlock) {
       return Report(MTIER_WOULD_BLOCK, "the cache has no room. Call again without MTIER_NO_WAIT");

@@ -4,6 +4,7 @@
 
 #include "client/abi/edge.h"
 #include "client/shares/manifest.h"
+#include "common/sizes.h"
 
 using namespace mtier;
 using namespace mtier::client;
@@ -18,6 +19,7 @@ constexpr size_t kMaxNameSent = 4096;
 constexpr Clock::duration kFirstPause = 2ms;
 constexpr Clock::duration kLongestPause = 50ms;
 constexpr std::chrono::milliseconds kLongestAttach = std::chrono::years(100);
+constexpr uint64_t kMoveChunkBytes = 16 * kMiB;
 
 std::string NameOf(const char* name) {
   return {Required(name, "name"), strnlen(name, kMaxNameSent)};
@@ -32,7 +34,8 @@ mtier_share_info InfoOf(const v1::Share& share) {
           .size_bytes = share.size_bytes(),
           .bank_id = share.bank_id(),
           .uid = share.uid(),
-          .readers = share.readers()};
+          .readers = share.readers(),
+          .version = share.version()};
 }
 
 // The record, with all that it points to.
@@ -53,6 +56,29 @@ class Attached : public mtier_share {
   DecodedManifest manifest_;
 };
 
+void RequireNewer(const v1::Share& share, uint64_t than) {
+  if (share.version() > than) return;
+  if (share.version() == 0) {
+    Fail(Code::kUnsupported, "share {} has no version. Upgrade the mtierd or agent that holds it",
+         Quote(share.name()));
+  }
+  Fail(Code::kNotFound,
+       "share {} is at version {}, and one newer than {} was asked for. Publish it again, or wait "
+       "longer",
+       Quote(share.name()), share.version(), than);
+}
+
+DaemonSupplier::Attachment AttachNewer(DaemonSupplier& supplier, const std::string& name,
+                                       int device, uint64_t than) {
+  if (than == 0) return supplier.Attach(name, device);
+  // Looking first saves fetching the manifest and mapping the old version at each poll.
+  const v1::ListSharesResponse found = supplier.FindShare(name);
+  for (const v1::Share& share : found.shares()) RequireNewer(share, than);
+  DaemonSupplier::Attachment got = supplier.Attach(name, device);
+  RequireNewer(got.response.share(), than);
+  return got;
+}
+
 // A waiting call would hold one of the daemon's threads for each reader, so readers poll.
 DaemonSupplier::Attachment AwaitShare(DaemonSupplier& supplier, const std::string& name,
                                       const mtier_attach_options& options) {
@@ -60,7 +86,7 @@ DaemonSupplier::Attachment AwaitShare(DaemonSupplier& supplier, const std::strin
   const Deadline deadline = Clock::now() + wait;
   for (auto pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     try {
-      return supplier.Attach(name, CheckedDevice(options.device));
+      return AttachNewer(supplier, name, CheckedDevice(options.device), options.newer_than);
     } catch (const Failure& failure) {
       if (failure.code() != Code::kNotFound || options.wait_ms == 0) throw;
       if (Clock::now() >= deadline)
@@ -82,17 +108,61 @@ std::string Encode(const mtier_manifest& manifest, uint64_t bytes) {
   return encoded;
 }
 
-void AwaitWrites(Session& session, BlockId block) {
-  const mtier_span nothing = {block, 0, nullptr, 0};
-  const TransferPtr last = session.Start(Direction::kRead, {&nothing, 1}, kHost, Cast(), {}, true);
+// Follows the block's earlier transfers.
+void CopyAndWait(Session& session, Direction direction, const mtier_span& span) {
+  const TransferPtr last = session.Start(direction, {&span, 1}, kHost, Cast(), {}, true);
   if (last && last->Await(Deadline::max()) && last->failure() != nullptr)
     throw Failure(*last->failure());
 }
 
+std::optional<uint32_t> BankOfShare(DaemonSupplier& supplier, const std::string& name) {
+  const v1::ListSharesResponse found = supplier.FindShare(name);
+  if (!found.damaged().empty()) return found.damaged(0).bank_id();
+  if (found.shares().empty() || found.shares(0).temporary()) return std::nullopt;
+  const auto chain = supplier.Describe(std::to_string(found.shares(0).bank_id()), kHost);
+  const v1::Bank& bank = chain.banks(0);
+  // If a bank of memory grants nothing now, any other will do. A drive or an agent has no equal.
+  const bool in_memory = bank.kind() == v1::BANK_KIND_HOST || bank.kind() == v1::BANK_KIND_GPU;
+  return in_memory && bank.state() != "ready" ? std::nullopt : std::optional(bank.id());
+}
+
+// Returns a block in `bank` that takes the place of `block`. On failure `block` stays.
+BlockId MoveBlock(Session& session, BlockId block, uint64_t bytes, uint32_t bank) {
+  const BlockId moved = session.arena().AllocateSolo({.bank = std::to_string(bank), .size = bytes});
+  try {
+    std::vector<std::byte> chunk(std::min(bytes, kMoveChunkBytes));
+    for (uint64_t at = 0; at < bytes; at += chunk.size()) {
+      const uint64_t length = std::min<uint64_t>(chunk.size(), bytes - at);
+      CopyAndWait(session, Direction::kRead, {block, at, chunk.data(), length});
+      CopyAndWait(session, Direction::kWrite, {moved, at, chunk.data(), length});
+    }
+    session.Free(block, {});
+  } catch (...) {
+    session.Free(moved, {});
+    throw;
+  }
+  return moved;
+}
+
 }  // namespace
+
+mtier_status mtier_find_share_bank(mtier_client* client, const char* name, int32_t* bank_id) {
+  return Guard([&] {
+    *Required(bank_id, "bank_id") = -1;
+    if (const auto bank = BankOfShare(SessionOf(client).supplier(), NameOf(name))) {
+      *bank_id = static_cast<int32_t>(*bank);
+    }
+  });
+}
 
 mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block block,
                            const mtier_manifest* manifest, uint32_t flags) {
+  return mtier_publish_versioned(client, name, block, manifest, flags, nullptr);
+}
+
+mtier_status mtier_publish_versioned(mtier_client* client, const char* name, mtier_block block,
+                                     const mtier_manifest* manifest, uint32_t flags,
+                                     uint64_t* version) {
   return Guard([&] {
     if ((flags & ~(MTIER_REPLACE | MTIER_PUBLIC | MTIER_TRANSIENT)) != 0) RefuseUnknownOption();
     Session& session = SessionOf(client);
@@ -106,9 +176,15 @@ mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block b
     request.set_replace((flags & MTIER_REPLACE) != 0);
     request.set_is_public((flags & MTIER_PUBLIC) != 0);
     request.set_transient((flags & MTIER_TRANSIENT) != 0);
-    AwaitWrites(session, block);
-    session.supplier().CheckPublishable(*place.segment, request.name());
-    session.supplier().Publish(session.arena().SurrenderSolo(block), request);
+    CopyAndWait(session, Direction::kRead, {block, 0, nullptr, 0});
+    DaemonSupplier& supplier = session.supplier();
+    supplier.CheckPublishable(*place.segment, request.name());
+    if (request.replace() && DaemonSupplier::IsMovable(*place.segment)) {
+      const std::optional<uint32_t> home = BankOfShare(supplier, request.name());
+      if (home && *home != place.bank_id) block = MoveBlock(session, block, place.size, *home);
+    }
+    const uint64_t published = supplier.Publish(session.arena().SurrenderSolo(block), request);
+    if (version != nullptr) *version = published;
   });
 }
 

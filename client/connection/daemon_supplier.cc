@@ -37,11 +37,14 @@ class DaemonLease final : public Lease {
 
   uint64_t id() const { return id_; }
   std::shared_ptr<Link> link() const { return link_.lock(); }
+  bool movable() const { return movable_; }
+  void set_movable() { movable_ = true; }
 
  private:
   std::shared_ptr<Holdings> holdings_;
   std::weak_ptr<Link> link_;  // that granted it
   uint64_t id_;
+  bool movable_ = false;
 };
 
 struct Grant {
@@ -249,13 +252,27 @@ DaemonSupplier::Attachment DaemonSupplier::Attach(std::string_view name, int dev
   return got;
 }
 
+v1::ListSharesResponse DaemonSupplier::FindShare(const std::string& name) {
+  v1::ListSharesRequest named;
+  named.set_name(name);
+  return connection_.Call<v1::ListSharesResponse>("ListShares", named);
+}
+
+void DaemonSupplier::SetMovable(const Segment& segment) {
+  static_cast<DaemonLease&>(*segment.lease()).set_movable();
+}
+
+bool DaemonSupplier::IsMovable(const Segment& segment) {
+  return static_cast<const DaemonLease&>(*segment.lease()).movable();
+}
+
 void DaemonSupplier::CheckPublishable(const Segment& segment, const std::string& name) {
   if (segment.lease()->Watch()()) return;
   connection_.Get();  // so that the caller's next try finds a daemon
   FailRestarted(name);
 }
 
-void DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request) {
+uint64_t DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request) {
   // Releasing it afterwards ends the lease if this fails, and does nothing if it succeeds.
   const auto lease = std::static_pointer_cast<DaemonLease>(segment->lease());
   connection_.holdings()->Withhold(lease->id());
@@ -265,23 +282,26 @@ void DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishReques
   request.set_lease_id(lease->id());
   request.set_version_id(RandomId());
   std::shared_ptr<Link> link = lease->link();
+  uint64_t version = 0;
   try {
     if (!link) FailHungUp();
-    link->Call<v1::PublishResponse>("Publish", request, bytes);
+    version = link->Call<v1::PublishResponse>("Publish", request, bytes).share().version();
   } catch (const HungUp&) {
     if (link && !link->AwaitClose()) throw;
-    if (!WasPublished(request)) FailRestarted(request.name());
+    // A restart has cut the call short, perhaps after it took effect.
+    const v1::ListSharesResponse found = FindShare(request.name());
+    if (found.shares().empty() || found.shares(0).version_id() != request.version_id()) {
+      FailRestarted(request.name());
+    }
+    version = found.shares(0).version();
   }
-  if (!request.transient()) return connection_.holdings()->StopKeeping(request.name());
-  connection_.holdings()->Keep(request.name(), request.version_id(), link);
-  if (!link || !link->open()) connection_.Wake();
-}
-
-bool DaemonSupplier::WasPublished(const v1::PublishRequest& request) {
-  v1::ListSharesRequest named;
-  named.set_name(request.name());
-  const auto found = connection_.Call<v1::ListSharesResponse>("ListShares", named);
-  return !found.shares().empty() && found.shares(0).version_id() == request.version_id();
+  if (request.transient()) {
+    connection_.holdings()->Keep(request.name(), request.version_id(), link);
+    if (!link || !link->open()) connection_.Wake();
+  } else {
+    connection_.holdings()->StopKeeping(request.name());
+  }
+  return version;
 }
 
 void DaemonSupplier::Unpublish(const std::string& name) {

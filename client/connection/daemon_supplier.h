@@ -27,16 +27,19 @@ class DaemonSupplier final : public Supplier {
     std::unique_ptr<Segment> segment;
   };
   Attachment Attach(std::string_view name, int device);
+  /// The share of that name, among the readable or the damaged, if there is one.
+  v1::ListSharesResponse FindShare(const std::string& name);
+  /// Whether a segment that Deliver gave was ordered with no bank named.
+  static void SetMovable(const Segment& segment);
+  static bool IsMovable(const Segment& segment);
   /// Throws unless the run of the daemon that granted a segment goes on, as Publish needs.
   void CheckPublishable(const Segment& segment, const std::string& name);
   /// Unmaps a segment that Deliver gave, and makes it a share. `request` lacks only the ids.
-  void Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request);
+  /// Returns the new version.
+  uint64_t Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request);
   void Unpublish(const std::string& name);
 
  private:
-  /// After a restart has cut the call short.
-  bool WasPublished(const v1::PublishRequest& request);
-
   Connection& connection_;
   Agents& agents_;
 };

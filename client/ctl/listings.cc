@@ -21,6 +21,7 @@ Json SharesJson(const std::vector<ShareInfo>& shares) {
   Json list = Json::array();
   for (const ShareInfo& share : shares) {
     list.push_back({{"name", share.name},
+                    {"version", share.version},
                     {"bank", share.bank},
                     {"bank_id", share.bank_id},
                     {"size_bytes", share.size_bytes},

@@ -108,13 +108,14 @@ void Push(Client& client, const std::string& path, const std::string& name, cons
   const InputFile file(path);
   auto [manifest, layout] = Describe(file);
   Block block;
-  BankInfo home = client.Bank(bank);
-  // If it overflows to a bank of the other grain, it is laid out anew.
-  for (const Grain* grain = nullptr; grain != &GrainOf(home);) {
-    grain = &GrainOf(home);
+  const BankRef asked =
+      bank.c_str() == nullptr && options.replace ? client.FindShareBank(name) : bank;
+  BankInfo home = client.Bank(asked);
+  // If it overflows to a bank of a coarser grain, it is laid out anew.
+  for (uint64_t alignment = 0; alignment < GrainOf(home).alignment;) {
+    alignment = GrainOf(home).alignment;
     block.Free();
-    block = client.AllocateForShare(Arrange(manifest, layout, grain->alignment),
-                                    static_cast<int>(home.id));
+    block = client.AllocateForShare(Arrange(manifest, layout, alignment), asked);
     home = client.Bank(static_cast<int>(block.bank_id()));
   }
   const uint64_t bytes = block.size();

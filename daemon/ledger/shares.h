@@ -44,6 +44,7 @@ class Shares {
     bool is_public = false;
     bool transient = false;
     VersionId id;
+    uint64_t version = 0;  // greater for a later one
   };
 
   struct Version {

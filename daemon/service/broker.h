@@ -86,6 +86,8 @@ class Broker {
   void Unpublish(ClientId client, const std::string& name);
   v1::ListSharesResponse ListShares(ClientId client, const v1::ListSharesRequest& request) const;
   size_t ShareCount() const;
+  /// Has every later share get a greater version than `seen`. Returns the greatest so far.
+  uint64_t AdvanceVersion(uint64_t seen);
 
   /// Returns the bytes freed.
   uint64_t Trim(ClientId client, const std::string& bank, const Cancelled& cancelled);
@@ -214,7 +216,7 @@ class Broker {
   std::set<std::pair<ClientId, LeaseId>> storing_;
   /// By label. They count against nothing.
   std::multimap<std::string, Stored> damaged_;
-  uint64_t last_serial_ = 0;
+  uint64_t last_version_ = 0;
   std::vector<Tally> tallies_;
   Deadline declared_by_;
   Reaper reaper_;

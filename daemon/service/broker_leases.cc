@@ -120,6 +120,14 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
       refusal.Add(catalog_.name(bank), "it has left the configuration. Choose another bank");
       continue;
     }
+    // Elsewhere it would not outlast a reboot, or other nodes would not see it.
+    if (const BankFacts& asked = catalog_.bank(first).facts();
+        request.for_share() && !asked.addressable &&
+        catalog_.bank(bank).facts().kind != asked.kind) {
+      refusal.Add(catalog_.name(bank),
+                  "a share overflows from a disk or dpu bank only to one of the same kind");
+      continue;
+    }
     // Read first: if it comes online meanwhile, Mismatch may not have seen its real facts.
     const OfflineGpuBank* offline_gpu = catalog_.offline_gpu(bank);
     try {

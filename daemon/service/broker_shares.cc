@@ -9,17 +9,32 @@
 #include "daemon/service/share_lookup.h"
 
 namespace mtier::daemon {
+namespace {
+
+// Versions follow the clock, so that they rise even across a restart that keeps no share. In
+// microseconds they fit the 53 bits that a JSON reader keeps.
+uint64_t MicrosecondsSince1970() {
+  const auto elapsed = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::microseconds>(elapsed).count();
+}
+
+}  // namespace
+
+uint64_t Broker::AdvanceVersion(uint64_t seen) {
+  const Lock lock(mutex_);
+  return last_version_ = std::max({last_version_, seen, MicrosecondsSince1970()});
+}
 
 v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
                           const Cancelled& cancelled) {
   CheckPublication(request.name(), request.manifest().size());
   const UserId user = CredentialsOf(client).uid;
   const uint64_t version_id = request.version_id() != 0 ? request.version_id() : RandomId();
-  const Shares::Terms terms{.key = {user, request.name()},
-                            .manifest = std::make_shared<std::string>(request.manifest()),
-                            .is_public = request.is_public(),
-                            .transient = request.transient(),
-                            .id = {user, version_id}};
+  Shares::Terms terms{.key = {user, request.name()},
+                      .manifest = std::make_shared<std::string>(request.manifest()),
+                      .is_public = request.is_public(),
+                      .transient = request.transient(),
+                      .id = {user, version_id}};
   const LeaseId lease = request.lease_id();
   const Patience patience{cancelled, Clock::now() + kLeaseWait};
   Versions earlier;
@@ -46,6 +61,8 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
   }
   const std::shared_ptr<Segment> segment = segments_.at(*id);
   earlier = VersionsOf(terms.key);
+  terms.version = last_version_ =
+      std::max({last_version_, request.newer_than(), MicrosecondsSince1970()}) + 1;
   shares_.Claim(terms, request.replace());
   try {
     lock.unlock();
@@ -223,6 +240,7 @@ v1::Share Broker::DescribeShare(SegmentId segment) const {
   share.set_is_public(version.terms.is_public);
   share.set_keep(!version.terms.transient);
   share.set_version_id(version.terms.id.second);
+  share.set_version(version.terms.version);
   return share;
 }
 

@@ -15,11 +15,8 @@ namespace mtier::daemon {
 namespace {
 
 constexpr size_t kMaxDamageLogged = 16;
-
-uint64_t Now() {
-  const auto since_1970 = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(since_1970).count();
-}
+// Records count nanoseconds, and versions microseconds.
+constexpr uint64_t kSerialsPerVersion = 1000;
 
 // Of a version that was being replaced from another bank when the daemon ended.
 void RemoveOlder(const StoredShare& share) {
@@ -96,9 +93,10 @@ void Broker::Restore(Recovered& found) {
                                 record.manifest,
                                 record.is_public,
                                 stored.transient,
-                                {record.uid, record.version_id}};
+                                {record.uid, record.version_id},
+                                std::max<uint64_t>(record.serial / kSerialsPerVersion, 1)};
       segments_[shares_.Restore(terms, stored.bank, share.size)] = share.segment;
-      last_serial_ = std::max(last_serial_, record.serial);
+      last_version_ = std::max(last_version_, terms.version);
       ++restored;
     } else if (replaced.contains({key, record.version_id})) {
       RemoveOlder(share);
@@ -135,14 +133,13 @@ void Broker::Store(Lock& lock, const Shares::Terms& terms, ClientId client, Leas
   const Ledger::Entry entry = ledger_.entry(id);
   const BankFacts& facts = catalog_.bank(entry.bank).facts();
   std::shared_ptr<Segment> segment = segments_.at(id);
-  last_serial_ = std::max(last_serial_ + 1, Now());
   const std::optional<SegmentId> earlier = shares_.Find(terms.key);
   const ShareRecord record{
       .uid = terms.key.user,
       .name = terms.key.name,
       .manifest = terms.manifest,
       .is_public = terms.is_public,
-      .serial = last_serial_,
+      .serial = terms.version * kSerialsPerVersion,
       .version_id = terms.id.second,
       .replaced_version_id = earlier ? shares_.version(*earlier).terms.id.second : 0};
   storing_.emplace(client, lease);

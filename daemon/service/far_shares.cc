@@ -31,7 +31,10 @@ FarShares::Search FarShares::Find(const ShareKey& key, const Credentials& who,
   v1::AgentRequest request;
   request.mutable_holder()->set_uid(key.user);
   request.mutable_list_shares()->set_name(key.name);
-  return Ask(request, who, wait);
+  Search search = Ask(request, who, wait);
+  std::ranges::stable_sort(search.found, std::greater(),
+                           [](const Found& found) { return found.share.version(); });
+  return search;
 }
 
 FarShares::Search FarShares::List(const Credentials& who, const Wait& wait) const {

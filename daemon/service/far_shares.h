@@ -33,7 +33,8 @@ class FarShares {
     /// A bank that could not be searched, and why; if there is one, one that may yet come back.
     std::optional<Offline> offline;
   };
-  /// One for each agent that has the name. Of two banks that would do, `who` gets one it may use.
+  /// One for each agent that has the name, the latest first. Of two banks that would do, `who` gets
+  /// one it may use.
   Search Find(const ShareKey& key, const Credentials& who, const Wait& wait) const;
   /// At least the shares that `who` may see, each once.
   Search List(const Credentials& who, const Wait& wait) const;

@@ -80,9 +80,8 @@ class Router {
 
   v1::Share PublishFar(ClientId client, const v1::PublishRequest& request,
                        const Broker::Leased& leased, const Wait& wait);
-  /// Takes a name from the versions that it meant elsewhere.
-  void RemoveOlder(ClientId client, const ShareKey& key, bool local,
-                   const std::vector<FarShares::Found>& far);
+  /// Removes this node's own version, which would hide the one just published at an agent.
+  void RemoveLocal(ClientId client, const std::string& name);
   Hold NewHold(ClientId client, const v1::AttachRequest& request, const ShareKey& key,
                const Wait& wait);
   Broker::Attachment AttachFar(ClientId client, const v1::AttachRequest& request, const Hold& hold,

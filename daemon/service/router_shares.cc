@@ -1,4 +1,5 @@
-// The router's shares. A name is looked for in this node's banks first, and then at each agent.
+// The router's shares. A name is looked for in this node's banks first, and then at each agent. A
+// share only ever moves in that direction, so a search cannot miss one that moves meanwhile.
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -15,22 +16,6 @@ namespace {
 
 constexpr size_t kMaxHoldsOfClient = 8192;
 constexpr size_t kMaxPublishedKept = 64;
-// For what must be finished even though the caller has gone, or its time is up.
-constexpr std::chrono::seconds kTidyWait{3};
-// A replacement is published before the version elsewhere is removed, but the places are searched
-// one after another. So a share that moves to where a search has just been is missed by that one.
-constexpr int kSearches = 4;
-
-// Repeats `search` while it throws kNotFound.
-auto Insist(const auto& search) {
-  for (int left = kSearches;; --left) {
-    try {
-      return search();
-    } catch (const Failure& failure) {
-      if (failure.code() != Code::kNotFound || left == 1) throw;
-    }
-  }
-}
 
 // A name that means `key` to any caller, on any machine, with no user to look up.
 std::string ByUid(const ShareKey& key) { return fmt::format("{}/{}", key.user, key.name); }
@@ -65,6 +50,9 @@ const FarShares::Found& First(const FarShares::Search& search, const std::string
 
 v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
                           const Broker::Cancelled& cancelled) {
+  if (request.newer_than() != 0) {
+    Fail(Code::kInvalidArgument, "newer_than is only for a daemon to send to an agent. Leave it 0");
+  }
   if (catalog_.dpu_banks().empty()) return broker_.Publish(client, request, cancelled);
   CheckPublication(request.name(), request.manifest().size());
   const Wait wait{cancelled};
@@ -90,6 +78,7 @@ v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
   const DpuBank* target = catalog_.dpu(leased.bank);
   // The name is unique in the place where it is going without any help.
   std::vector<FarShares::Found> far = far_.Find(key, who, wait).found;
+  for (const FarShares::Found& found : far) broker_.AdvanceVersion(found.share.version());
   v1::ListSharesResponse local;
   if (target != nullptr) {
     const std::string agent = target->Look().welcome.boot_id();
@@ -101,9 +90,10 @@ v1::Share Router::Publish(ClientId client, const v1::PublishRequest& request,
   if (!request.replace() && !local.shares().empty()) FailExists(local.shares(0));
   if (!request.replace() && !local.damaged().empty()) FailExists(local.damaged(0));
   if (!request.replace() && !far.empty()) FailExists(far[0].share);
-  v1::Share share = target != nullptr ? PublishFar(client, request, leased, wait)
-                                      : broker_.Publish(client, request, cancelled);
-  if (request.replace()) RemoveOlder(client, key, target != nullptr, far);
+  // The versions at other agents stay, since other nodes may see no other.
+  if (target == nullptr) return broker_.Publish(client, request, cancelled);
+  v1::Share share = PublishFar(client, request, leased, wait);
+  if (request.replace()) RemoveLocal(client, key.name);
   return share;
 }
 
@@ -116,6 +106,7 @@ v1::Share Router::PublishFar(ClientId client, const v1::PublishRequest& request,
   v1::AgentRequest forwarded = segment.NewRequest();
   *forwarded.mutable_publish() = request;
   forwarded.mutable_publish()->set_lease_id(segment.id());
+  forwarded.mutable_publish()->set_newer_than(broker_.AdvanceVersion(0));
   const Sighting seen = bank.Look();
   v1::Share share;
   try {
@@ -131,6 +122,7 @@ v1::Share Router::PublishFar(ClientId client, const v1::PublishRequest& request,
     FailOffline(catalog_.name(leased.bank), offline);
   }
   segment.Disown();
+  broker_.AdvanceVersion(share.version());
   broker_.Release(client, request.lease_id());
   far_.Localise(share, leased.bank, seen);
   const std::lock_guard lock(mutex_);
@@ -140,21 +132,12 @@ v1::Share Router::PublishFar(ClientId client, const v1::PublishRequest& request,
   return share;
 }
 
-void Router::RemoveOlder(ClientId client, const ShareKey& key, bool local,
-                         const std::vector<FarShares::Found>& far) {
-  std::string problem;
-  const auto attempt = [&](const auto& remove) {
-    try {
-      remove();
-    } catch (const Failure& failure) {
-      if (failure.code() != Code::kNotFound) problem = failure.what();
-    }
-  };
-  if (local) attempt([&] { broker_.Unpublish(client, key.name); });
-  const Wait wait{.deadline = Clock::now() + kTidyWait};
-  for (const FarShares::Found& found : far) attempt([&] { far_.Remove(found, wait); });
-  if (!problem.empty()) {
-    spdlog::warn("an older version of share {} stays: {}", Quote(key.name), problem);
+void Router::RemoveLocal(ClientId client, const std::string& name) {
+  try {
+    broker_.Unpublish(client, name);
+  } catch (const Failure& failure) {
+    if (failure.code() == Code::kNotFound) return;
+    spdlog::warn("an older version of share {} stays: {}", Quote(name), failure.what());
   }
 }
 
@@ -174,18 +157,16 @@ Broker::Attachment Router::Attach(ClientId client, const v1::AttachRequest& requ
     }
     return AttachFar(client, request, *earlier, wait, make_room);
   }
-  return Insist([&] {
-    try {
-      return broker_.Attach(client, request, cancelled, make_room);
-    } catch (const Failure& failure) {
-      if (failure.code() != Code::kNotFound) throw;
-    }
-    const Hold hold = NewHold(client, request, resolve(), wait);
-    Broker::Attachment attachment = AttachFar(client, request, hold, wait, make_room);
-    const std::lock_guard lock(mutex_);
-    guests_[client].holds.emplace(request.lease_id(), hold);
-    return attachment;
-  });
+  try {
+    return broker_.Attach(client, request, cancelled, make_room);
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kNotFound) throw;
+  }
+  const Hold hold = NewHold(client, request, resolve(), wait);
+  Broker::Attachment attachment = AttachFar(client, request, hold, wait, make_room);
+  const std::lock_guard lock(mutex_);
+  guests_[client].holds.emplace(request.lease_id(), hold);
+  return attachment;
 }
 
 Router::Hold Router::NewHold(ClientId client, const v1::AttachRequest& request, const ShareKey& key,
@@ -254,14 +235,13 @@ void Router::Unpublish(ClientId client, const std::string& name,
   const ShareKey key = MustResolve(name, who.uid);
   RequireRightToRemove(catalog_.access(), who, key, name);
   const Wait wait{cancelled};
-  // With the turn, only another node can move the share, and only between agents.
   const Turns<ShareKey>::Turn turn(name_turns_, key, wait);
   try {
     return broker_.Unpublish(client, key.user == who.uid ? key.name : ByUid(key));
   } catch (const Failure& failure) {
     if (failure.code() != Code::kNotFound) throw;
   }
-  const FarShares::Found found = Insist([&] { return First(far_.Find(key, who, wait), name); });
+  const FarShares::Found found = First(far_.Find(key, who, wait), name);
   try {
     far_.Remove(found, wait);
   } catch (const Offline& offline) {
@@ -280,11 +260,9 @@ v1::ListSharesResponse Router::ListShares(ClientId client, const v1::ListSharesR
     response = broker_.ListShares(client, request);
     far = far_.List(who, {cancelled}).found;
   } else if (const auto key = Resolve(ParseShareName(request.name()), who.uid)) {
-    for (int left = kSearches; left > 0 && far.empty(); --left) {
-      response = broker_.ListShares(client, request);
-      if (!IsEmpty(response)) return response;
-      far = far_.Find(*key, who, {cancelled}).found;
-    }
+    response = broker_.ListShares(client, request);
+    if (!IsEmpty(response)) return response;
+    far = far_.Find(*key, who, {cancelled}).found;
     far.resize(std::min<size_t>(far.size(), 1));
   }
   Qualifier qualifier(who.uid);

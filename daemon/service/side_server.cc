@@ -165,7 +165,8 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
   welcome.set_token(admission.token);
   welcome.set_temporary(temporary_);
   welcome.set_boot_id(boot_id_);
-  for (const char* name : {"leases", "shares", "admin", "restart"}) welcome.add_capabilities(name);
+  for (const char* name : {"leases", "shares", "admin", "restart", "versions"})
+    welcome.add_capabilities(name);
   SendPacket(peer.socket->get(), packet.SerializeAsString());
 }
 

@@ -10,13 +10,13 @@ constexpr uint64_t kShareSize = 3 * kMiB + 8;
 
 Manifest OneTensor(uint64_t size = kShareSize) { return {{{"data", "uint8", 1, {size}, 0}}}; }
 
-void Publish(Client& client, const std::string& name, uint64_t seed,
-             const PublishOptions& options = {}) {
-  Block block = client.AllocateForShare(kShareSize);
+uint64_t Publish(Client& client, const std::string& name, uint64_t seed,
+                 const PublishOptions& options = {}, const BankRef& bank = {}) {
+  Block block = client.AllocateForShare(kShareSize, bank);
   const std::string bytes = Pattern(kShareSize, seed);
   // Not waited for: publishing does that.
   const Transfer writing = block.WriteAsync(bytes.data());
-  client.Publish(name, std::move(block), OneTensor(), options);
+  return client.Publish(name, std::move(block), OneTensor(), options);
 }
 
 bool Reads(const Share& share, uint64_t seed, int device = kHost) {
@@ -83,6 +83,66 @@ TEST_F(Shares, AttachWaitsForThePublisherOnlyIfAsked) {
   EXPECT_TRUE(StillRuns(reader));
   Publish(client_, "s", 1);
   reader.get();
+}
+
+TEST_F(Shares, VersionsRiseAcrossReplacingRemovingAndRestarting) {
+  const uint64_t first = Publish(client_, "s", 1);
+  const uint64_t second = Publish(client_, "s", 2, {.replace = true});
+  EXPECT_GT(second, first);
+  EXPECT_EQ(client_.FindShare("s")->version, second);
+  EXPECT_EQ(client_.Attach("s").info().version, second);
+  client_.Unpublish("s");
+  daemon_.Stop(SIGKILL);
+  daemon_.Start();
+  EXPECT_GT(Publish(client_, "s", 3), second);
+}
+
+class SharesInEachBank : public testing::TestWithParam<const char*> {
+ protected:
+  Daemon daemon_{{kHostBank, GetParam()}};
+  Client client_ = daemon_.Connect();
+};
+
+INSTANTIATE_TEST_SUITE_P(, SharesInEachBank,
+                         testing::Values("name=home,kind=host,size=64MiB,reserve=0",
+                                         "name=home,kind=disk,size=64MiB,path={dir}",
+                                         "name=home,kind=dpu,{agent}"),
+                         [](const auto& each) { return std::to_string(each.index); });
+
+TEST_P(SharesInEachBank, AttachWaitsForANewerVersion) {
+  const uint64_t first = Publish(client_, "s", 1, {}, "home");
+  EXPECT_TRUE(Reads(client_.Attach("s", {}, kHost, first - 1), 1));
+  EXPECT_TRUE(Gives([&] { client_.Attach("s", {}, kHost, first + 7); }, MTIER_NOT_FOUND,
+                    fmt::format("version {}, and one newer than {}", first, first + 7)));
+  EXPECT_TRUE(Gives([&] { client_.Attach("s", 10ms, kHost, first); }, MTIER_TIMEOUT));
+  auto reader =
+      InBackground([&] { EXPECT_TRUE(Reads(client_.Attach("s", kPatience, kHost, first), 2)); });
+  EXPECT_TRUE(StillRuns(reader));
+  Publish(client_, "s", 2, {.replace = true}, "home");
+  reader.get();
+}
+
+TEST_P(SharesInEachBank, ReplacingLeavesTheBankOnlyIfAnotherIsNamed) {
+  EXPECT_EQ(client_.FindShareBank("s").c_str(), nullptr);
+  const uint64_t first = Publish(client_, "s", 1, {}, "home");
+  EXPECT_STREQ(client_.FindShareBank("s").c_str(), "1");
+  const uint64_t second = Publish(client_, "s", 2, {.replace = true});
+  EXPECT_GT(second, first);
+  EXPECT_EQ(client_.FindShare("s")->bank, "home");
+  EXPECT_TRUE(Reads(client_.Attach("s"), 2));
+  EXPECT_TRUE(Eventually([&] { return daemon_.LeasedBytes() == 0; }));
+  EXPECT_GT(Publish(client_, "s", 3, {.replace = true}, "ram"), second);
+  EXPECT_EQ(client_.FindShare("s")->bank, "ram");
+}
+
+TEST(SharesOnDisk, AFullBankRefusesTheReplacementRatherThanOverflowToMemory) {
+  const Daemon daemon({kHostBank, "name=ssd,kind=disk,size=4MiB,overflow=ram,path={dir}"});
+  Client client = daemon.Connect();
+  Publish(client, "s", 1, {}, "ssd");
+  EXPECT_TRUE(
+      Gives([&] { Publish(client, "s", 2, {.replace = true}); }, MTIER_OUT_OF_MEMORY, "same kind"));
+  EXPECT_TRUE(Reads(client.Attach("s"), 1));
+  EXPECT_TRUE(Eventually([&] { return daemon.LeasedBytes() == 0; }));
 }
 
 TEST_F(Shares, AManifestThatLiesIsRefusedWithTheReason) {

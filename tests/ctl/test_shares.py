@@ -46,6 +46,7 @@ def test_shares_lists_what_was_pushed_until_it_is_removed(daemon, make_file):
     output("push", make_file(1), "a")
     first, second = listing(daemon, "shares")
     assert (first["name"], first["bank"], first["public"]) == ("a", "ram", False)
+    assert 0 < second.pop("version") < first["version"] < 2**53
     assert second == {
         "name": "b",
         "bank": "spare",

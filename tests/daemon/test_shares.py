@@ -16,7 +16,14 @@ def test_a_share_outlives_its_publisher_and_is_one_copy(daemon, connect):
     assert {"shares", "admin"} <= set(a.welcome.capabilities)
     share = publisher.publish("llama", b"mine", MIB, manifest=b"\x00\xff", version_id=7)
     assert share == message(
-        "Share", name="llama", uid=os.geteuid(), bank="ram", size_bytes=MIB, keep=True, version_id=7
+        "Share",
+        name="llama",
+        uid=os.geteuid(),
+        bank="ram",
+        size_bytes=MIB,
+        keep=True,
+        version_id=7,
+        version=share.version,
     )
     publisher.release(SCRATCH)
     assert not any(client.holdings for client in a.call("ListClients").clients)

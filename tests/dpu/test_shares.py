@@ -9,7 +9,7 @@ from tests.agent.support import RAM
 from tests.daemon.disks import disk, file_name, names_in
 from tests.daemon.test_policy import ADMINS, ALICE, BOB, OPEN, TEAM
 from tests.daemon.wire import MEMFD, SCRATCH, Code, refused
-from tests.dpu.support import HOST, PAGE, TICKET, read, ticket_of
+from tests.dpu.support import HOST, PAGE, read, ticket_of
 from tests.harness import MIB, until
 
 
@@ -98,16 +98,32 @@ def test_a_transient_share_ends_with_its_last_holder(agent, client, other):
     until(lambda: not other.shares(), "the share to end")
 
 
-def test_a_name_is_one_share_over_all_banks(start_agent, start_daemon, connect):
+def test_a_name_means_its_latest_version_and_replacing_spares_other_agents(
+    start_agent, start_daemon, connect
+):
     agents = start_agent(), start_agent()
     client = connect(start_daemon(agents[0].bank_spec("a"), agents[1].bank_spec("b"), HOST))
-    client.publish("w", bank_id=2)
-    for last, bank in [(2, 0), (0, 1), (1, 2)]:
+    versions = [client.publish("w", bank_id=2).version]
+    for last, bank, listed in [(2, 0, [0]), (0, 1, [0, 1]), (1, 2, [0, 1, 2])]:
         client.lease(1, PAGE, bank_id=bank)
         with refused(Code.ALREADY_EXISTS, f'in bank "{client.bank(last).name}"'):
             client.call("Publish", lease_id=1, name=b"w")
-        client.call("Publish", lease_id=1, name=b"w", replace=True)
-        assert [share.bank_id for share in client.call("ListShares").shares] == [bank]
+        share = client.call("Publish", lease_id=1, name=b"w", replace=True).share
+        assert client.shares("w") == {"w": share}
+        assert sorted(each.bank_id for each in client.call("ListShares").shares) == listed
+        versions.append(share.version)
+    assert versions == sorted(set(versions))
+
+
+def test_a_replacement_in_a_local_bank_leaves_other_nodes_their_copy(agent, client, other):
+    client.push(agent, "w", b"far")
+    other.publish("w", b"near", replace=True)
+    assert (client.pull(agent, 1, "w"), other.read(1, "w")) == (b"far", b"near")
+
+
+def test_a_client_cannot_choose_its_version(other):
+    with refused(Code.INVALID_ARGUMENT, "newer_than"):
+        other.publish("w", newer_than=1 << 60)
 
 
 def test_of_racing_publishers_in_two_banks_one_wins(other):
@@ -116,55 +132,6 @@ def test_of_racing_publishers_in_two_banks_one_wins(other):
     calls = [other.start("Publish", lease_id=lease, name=b"w") for lease in range(1, 9)]
     assert [call.code() for call in calls].count(Code.ALREADY_EXISTS) == 7
     assert len(other.call("ListShares").shares) == 1
-
-
-SEARCHES = {
-    "Attach": {"lease_id": 1, "accepted_handles": [MEMFD, TICKET]},
-    "ListShares": {},
-    "Unpublish": {},
-}
-
-
-def banks_in(reply):
-    return [share.bank for share in getattr(reply, "shares", None) or [reply.share]]
-
-
-@pytest.mark.parametrize(
-    ("method", "marker"),
-    [("Attach", b"moving"), ("Attach", b"/moving"), ("ListShares", b"moving")],
-)
-def test_a_share_that_moves_to_the_node_during_a_search_is_found(
-    agent, relay, start_daemon, connect, method, marker
-):
-    node = start_daemon(agent.bank_spec(address=relay.address), HOST)
-    publisher, reader = connect(node), connect(node)
-    publisher.push(agent, "moving")
-    call, resume = relay.hold(
-        marker, lambda: reader.start(method, name=b"moving", **SEARCHES[method])
-    )
-    publisher.publish("moving", bank_id=1, replace=True)
-    resume()
-    assert banks_in(call.result()) == ["near"]
-
-
-@pytest.mark.parametrize("method", SEARCHES)
-def test_a_share_that_another_node_moves_between_agents_is_found(
-    agent, relay, start_agent, start_daemon, connect, method
-):
-    first = start_agent()
-    publisher = connect(start_daemon(first.bank_spec("a"), agent.bank_spec("b")))
-    reader = connect(start_daemon(first.bank_spec("a"), agent.bank_spec(address=relay.address)))
-    publisher.push(agent, "moving", bank_id=1)
-    call, resume = relay.hold(
-        b"moving", lambda: reader.start(method, name=b"moving", **SEARCHES[method])
-    )
-    publisher.push(first, "moving", replace=True)
-    resume()
-    if method == "Unpublish":
-        call.result()
-        assert not publisher.shares()
-    else:
-        assert banks_in(call.result()) == ["a"]
 
 
 def test_a_damaged_share_at_an_agent_is_data_loss_and_can_be_removed(
@@ -189,7 +156,8 @@ def test_a_damaged_share_at_an_agent_is_data_loss_and_can_be_removed(
         bob.unpublish(f"{ALICE}/removed")
     with refused(Code.ALREADY_EXISTS, '"dpu"'):
         alice.publish("moved", bank_id=1)
-    alice.call("Publish", lease_id=SCRATCH, name=b"moved", replace=True)
+    alice.release(SCRATCH)
+    alice.unpublish("moved")
     alice.unpublish("removed")
     alice.push(agent, "replaced", b"new", replace=True)
     assert alice.pull(agent, 1, "replaced") == b"new"

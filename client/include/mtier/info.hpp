@@ -97,6 +97,7 @@ struct ShareInfo {
       : name(c.name),
         bank(c.bank),
         size_bytes(c.size_bytes),
+        version(c.size >= sizeof c ? c.version : 0),
         bank_id(c.bank_id),
         uid(c.uid),
         readers(c.readers),
@@ -104,7 +105,7 @@ struct ShareInfo {
         keep((c.flags & MTIER_TRANSIENT) == 0) {}
 
   std::string name, bank;
-  uint64_t size_bytes;
+  uint64_t size_bytes, version;
   uint32_t bank_id, uid, readers;
   bool is_public, keep;
 };

@@ -96,7 +96,10 @@ typedef uint64_t mtier_block;
 /* Give MTIER_WOULD_BLOCK instead of asking the daemon. */
 #define MTIER_NO_WAIT 0x1U
 /* The block is to become a share, and gets a segment of its own. Like an attached share's, it
- * counts only towards wired_bytes and the wired limit. */
+ * counts only towards wired_bytes and the wired limit. From a disk or dpu bank it overflows only to
+ * a bank of the same kind. To lay a block out anew after it has overflowed, ask for the same bank
+ * as before, and not for the one that it went to: a private daemon must keep a share that was asked
+ * for on disk, and refuses it if it cannot. */
 #define MTIER_FOR_SHARE 0x2U
 /* The block must have an address, so disk and dpu banks are passed over. Naming one gives
  * MTIER_UNSUPPORTED. */
@@ -353,7 +356,9 @@ typedef struct mtier_manifest {
 #define MTIER_MANIFEST_INIT \
   { sizeof(mtier_manifest), 0, NULL, NULL, 0 }
 
-/* Take the name from an earlier version, whose readers keep it. */
+/* Take the name from an earlier version, whose readers keep it. A block that was allocated with no
+ * bank named is first copied to that version's bank, if it is elsewhere; mtier_find_share_bank
+ * saves that copy. A version at an agent is only ever replaced by one at the same agent. */
 #define MTIER_REPLACE 0x1U
 /* Other users may attach it. */
 #define MTIER_PUBLIC 0x2U
@@ -368,6 +373,15 @@ typedef struct mtier_manifest {
 mtier_status mtier_publish(mtier_client* client, const char* name, mtier_block block,
                            const mtier_manifest* manifest, uint32_t flags);
 
+/* The same. `version`, unless NULL, is told the new share's. */
+mtier_status mtier_publish_versioned(mtier_client* client, const char* name, mtier_block block,
+                                     const mtier_manifest* manifest, uint32_t flags,
+                                     uint64_t* version);
+
+/* The bank to allocate in, for a block that will replace this share when the user has named no
+ * bank. It is the share's bank, or -1 for the daemon's choice, as when there is no such share. */
+mtier_status mtier_find_share_bank(mtier_client* client, const char* name, int32_t* bank_id);
+
 /* Readers keep what they hold. */
 mtier_status mtier_unpublish(mtier_client* client, const char* name);
 
@@ -381,6 +395,8 @@ typedef struct mtier_share_info {
   uint32_t uid;
   uint32_t readers;
   uint32_t reserved;
+  /* Greater for each later version of the name, also across restarts. From 1 to 2^53. */
+  uint64_t version;
 } mtier_share_info;
 
 typedef struct mtier_share {
@@ -402,9 +418,11 @@ typedef struct mtier_attach_options {
   /* The GPU that will use it, if any. */
   int32_t device;
   uint32_t reserved; /* 0 */
+  /* A version up to this one counts as no share, and so is waited past. 0 for any version. */
+  uint64_t newer_than;
 } mtier_attach_options;
 #define MTIER_ATTACH_OPTIONS_INIT \
-  { sizeof(mtier_attach_options), 0, 0, MTIER_HOST, 0 }
+  { sizeof(mtier_attach_options), 0, 0, MTIER_HOST, 0, 0 }
 
 mtier_status mtier_attach(mtier_client* client, const char* name,
                           const mtier_attach_options* options, const mtier_share** share);
@@ -479,6 +497,7 @@ typedef struct mtier_client_info {
   uint32_t holding_count;
   const mtier_holding* const* holdings;
   const char* job;
+  /* With its arguments only for its own user and administrators. */
   const char* command;
   uint64_t id; /* Unique within one run of the daemon. */
 } mtier_client_info;

@@ -71,16 +71,26 @@ class Client {
   Block AllocateForShare(uint64_t bytes, const BankRef& bank = {}, int device = kHost) {
     return Allocate(bytes, bank, OptionsFor(device, MTIER_FOR_SHARE));
   }
-  void Publish(const std::string& name, Block block, const Manifest& manifest,
-               const PublishOptions& options = {}) const {
-    detail::Publish(get(), name, block.id(), manifest, options);
-    block.id_ = 0;
+  /// The bank to allocate in, for a block that will replace this share.
+  BankRef FindShareBank(const std::string& name) const {
+    int32_t bank_id = -1;
+    detail::Check(mtier_find_share_bank(get(), detail::Text(name), &bank_id));
+    return bank_id < 0 ? BankRef() : BankRef(bank_id);
   }
-  /// Waits up to `wait` for a publisher. `device` is the GPU that will use it, if any.
-  Share Attach(const std::string& name, std::chrono::milliseconds wait = {}, int device = kHost) {
+  /// Returns the new version.
+  uint64_t Publish(const std::string& name, Block block, const Manifest& manifest,
+                   const PublishOptions& options = {}) const {
+    const uint64_t version = detail::Publish(get(), name, block.id(), manifest, options);
+    block.id_ = 0;
+    return version;
+  }
+  /// Waits up to `wait` for a version after `newer_than`. `device` is the GPU that will use it.
+  Share Attach(const std::string& name, std::chrono::milliseconds wait = {}, int device = kHost,
+               uint64_t newer_than = 0) {
     mtier_attach_options options = MTIER_ATTACH_OPTIONS_INIT;
     options.wait_ms = wait.count() < 0 ? 0 : wait.count();
     options.device = device;
+    options.newer_than = newer_than;
     const mtier_share* share = nullptr;
     detail::Check(mtier_attach(get(), detail::Text(name), &options, &share));
     const std::unique_ptr<const mtier_share, void (*)(const mtier_share*)> owner(

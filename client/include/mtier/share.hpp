@@ -98,8 +98,8 @@ inline const char* Text(const std::string& text) {
   throw Error(MTIER_INVALID_ARGUMENT, "a name holds a NUL, which is a control character");
 }
 
-inline void Publish(mtier_client* client, const std::string& name, mtier_block block,
-                    const Manifest& manifest, const PublishOptions& options) {
+inline uint64_t Publish(mtier_client* client, const std::string& name, mtier_block block,
+                        const Manifest& manifest, const PublishOptions& options) {
   std::vector<mtier_tensor> tensors;
   std::vector<const mtier_tensor*> pointers;
   tensors.reserve(manifest.tensors.size());
@@ -122,7 +122,9 @@ inline void Publish(mtier_client* client, const std::string& name, mtier_block b
   const uint32_t flags = (options.replace ? MTIER_REPLACE : 0) |
                          (options.is_public ? MTIER_PUBLIC : 0) |
                          (options.keep ? 0 : MTIER_TRANSIENT);
-  Check(mtier_publish(client, Text(name), block, &c, flags));
+  uint64_t version = 0;
+  Check(mtier_publish_versioned(client, Text(name), block, &c, flags, &version));
+  return version;
 }
 
 }  // namespace detail
