@@ -3,64 +3,158 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from mtier import _layout
-from mtier.errors import MTierInvalidArgumentError
+from mtier import _aliases, _layout
+from mtier._aliases import Aliases, Held, Slot
+from mtier._loading import Loading
+from mtier._replace import replace_data
+from mtier._writer import Writer
+from mtier.errors import MTierError, MTierInvalidArgumentError
+
+__all__ = ["Assignment", "replace_data", "set_parameter"]
+
+T = TypeVar("T")
 
 _MOST_NAMED = 5
 
-
-# Most of a module's attributes are of these, and `isinstance` with a tensor's class is slow.
-_NOT_TENSORS = {dict, collections.OrderedDict, set, bool, int, float, str, tuple, type(None)}
+Required = Callable[[torch.Tensor], bool]
 
 
-class _Slot(NamedTuple):
-    """One place where a module holds a tensor."""
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(f"{name!r:.120}" for name in names[:_MOST_NAMED]) + more
 
-    owner: nn.Module
-    attribute: str
-    name: str
-    tensor: torch.Tensor
+
+def _extra_part(longer: list[str], shorter: list[str]) -> str | None:
+    """What a wrapper, such as torch.compile's or an adapter's, has added to one side's names."""
+    wanted = set(shorter)
+    for name in longer[:100]:
+        parts = name.split(".")[:32]
+        for start, end in itertools.combinations(range(len(parts)), 2):
+            if ".".join(parts[:start] + parts[end:]) in wanted:
+                return ".".join(parts[start:end]) + "."
+    return None
+
+
+def _mismatch(missing: list[str], unused: list[str], why: str) -> MTierInvalidArgumentError:
+    text = f"the share has nothing for {_some(missing)}, which would be left {why}"
+    if unused:
+        text += f"; it has {_some(unused)}, which the model lacks"
+    if part := _extra_part(missing, unused):
+        remedy = f"The model's names have {part!r:.120} and the share's do not. Attach before "
+        remedy += "wrapping the model, or into the module inside"
+    elif part := _extra_part(unused, missing):
+        remedy = f"The share's names have {part!r:.120} and the model's do not. Publish the module "
+        remedy += "inside the wrapper, or wrap this one too"
+    elif why == "on meta":
+        remedy = "Publish the whole module, or give those tensors values first"
+    else:
+        remedy = "Publish a module that is built like this one. To keep only some tensors as they "
+        remedy += "are, such as adapters, pass strict=False"
+    return MTierInvalidArgumentError(f"{text}. {remedy}")
+
+
+def _is_saved(slot: Slot) -> bool:
+    """Whether `state_dict` has it."""
+    owner, attribute, _ = slot
+    return attribute in owner._parameters or (
+        attribute in owner._buffers and attribute not in owner._non_persistent_buffers_set
+    )
+
+
+def _is_recomputed(slot: Slot) -> bool:
+    """As weight_norm and pruning compute `weight` before each forward pass."""
+    return slot.attribute in vars(slot.owner) and bool(slot.owner._forward_pre_hooks)
+
+
+def _check_shape(name: str, own: torch.Tensor, offered: object) -> None:
+    if not isinstance(offered, torch.Tensor) or _aliases.is_lazy(own):
+        return
+    if offered.shape != own.shape:
+        raise MTierInvalidArgumentError(
+            f"{name!r} has shape {tuple(offered.shape)} in the share and {tuple(own.shape)} in "
+            "the model. Build the model as it was when published"
+        )
 
 
 class _Model:
-    """A module of `into`, walked once."""
+    """A module of `into`, and how its part of the share matched it."""
 
     def __init__(self, module: nn.Module, keys: tuple[object, ...]) -> None:
-        self._module = module
+        self.module = module
+        self.slots: dict[str, Slot] = {}
         self._keys = keys
-        self.owners = [
-            (f"{path}." if path else "", owner)
-            for path, owner in module.named_modules(remove_duplicate=False)
-        ]
-        self.slots = [
-            _Slot(owner, attribute, prefix + attribute, value)
-            for prefix, owner in self.owners
-            for held in (owner._parameters, owner._buffers, vars(owner))
-            for attribute, value in held.items()
-            if type(value) not in _NOT_TENSORS and isinstance(value, torch.Tensor)
-        ]
+        self._missing: list[str] | None = None
+        self._unused: dict[str, Any] = {}
 
-    def renamed(self) -> list[_Slot]:
-        """Slots under the names that hooks, such as a checkpoint wrapper's, publish them by."""
-        if not any(owner._state_dict_hooks for _, owner in self.owners):
-            return []
-        by_tensor = {id(slot.tensor): slot for slot in self.slots}
-        return [
-            by_tensor[id(value)]._replace(name=name)
-            for name, value in self._module.state_dict(keep_vars=True).items()
-            if id(value) in by_tensor
-        ]
-
-    def part_of(self, state: Any) -> Mapping[str, Any]:
+    def _part_of(self, state: Any) -> dict[str, Any]:
         for key in self._keys:
             state = state.get(key) if isinstance(state, Mapping) else None
-        return state if isinstance(state, Mapping) else {}
+        pairs = state.items() if isinstance(state, Mapping) else ()
+        part: Any = collections.OrderedDict(pair for pair in pairs if isinstance(pair[0], str))
+        if hasattr(state, "_metadata"):
+            part._metadata = state._metadata
+        return part  # type: ignore[no-any-return]
+
+    def load(self, state: Any, loading: Loading) -> None:
+        part = self._part_of(state)
+        # A share also has the buffers that `state_dict` leaves out.
+        for name, slot in self.slots.items():
+            offered = part.get(name)
+            if isinstance(offered, torch.Tensor) and not (_is_saved(slot) or _is_recomputed(slot)):
+                _check_shape(name, slot.held.tensor, offered)
+                loading.put_off(slot.held, offered)
+        try:
+            result = loading.load(self.module, part)
+        except MTierError:
+            raise
+        except RuntimeError as error:
+            for name, slot in self.slots.items():
+                _check_shape(name, slot.held.tensor, part.get(name))
+            raise MTierInvalidArgumentError(f"the model refuses the share: {error}") from error
+        # A class's own `load_state_dict` may return nothing.
+        self._missing = getattr(result, "missing_keys", None)
+        unexpected = getattr(result, "unexpected_keys", part)
+        self._unused = {key: part.get(key) for key in unexpected if key not in self.slots}
+
+    def check(self, loaded: set[Held], required: Required) -> None:
+        """Raises if a tensor would be left as it was."""
+        slots, unused = self.slots, list(self._unused)
+        left = {name: slot for name, slot in slots.items() if slot.held not in loaded}
+        if names := [n for n, s in left.items() if s.held.tensor.is_meta and not _is_recomputed(s)]:
+            raise _mismatch(names, unused, "on meta")
+        saved = [name for name, slot in slots.items() if _is_saved(slot)]
+        lacking = set(saved if self._missing is None else self._missing)
+        missing = [name for name in left if name in lacking]
+        if len(missing) < len(saved):  # if nothing matches, the names must be wrong
+            missing = [name for name in missing if required(slots[name].held.tensor)]
+        extra_state = sorted(lacking.difference(slots))
+        if extra_state and (not slots or any(required(s.held.tensor) for s in slots.values())):
+            missing += extra_state
+        if missing:
+            raise _mismatch(missing, unused, "unloaded")
+        if unused:
+            self._check_unused()
+
+    def _check_unused(self) -> None:
+        """Some modules save tensors that they cannot load, as bitsandbytes does 4-bit scales."""
+        for name, own in self.module.state_dict(keep_vars=True).items():
+            offered = self._unused.get(name)
+            if (
+                isinstance(own, torch.Tensor)
+                and isinstance(offered, torch.Tensor)
+                and not torch.equal(own, offered.to(own.device))
+            ):
+                raise MTierInvalidArgumentError(
+                    f"the model saves {name!r} but cannot load it, and the share's differs. "
+                    "Publish the unquantized model, and quantize after attaching"
+                )
 
 
 def _models(into: object, keys: tuple[object, ...]) -> Iterator[_Model]:
@@ -75,53 +169,17 @@ def _models(into: object, keys: tuple[object, ...]) -> Iterator[_Model]:
         )
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(f"{name!r:.120}" for name in names[:_MOST_NAMED]) + more
+def _by_group(groups: dict[Held, Aliases], items: dict[Held, T]) -> dict[Aliases, dict[Held, T]]:
+    grouped: dict[Aliases, dict[Held, T]] = {}
+    for held, item in items.items():
+        grouped.setdefault(groups[held], {})[held] = item
+    return grouped
 
 
-def _choose(slots: list[_Slot], state: Mapping[str, Any]) -> dict[int, torch.Tensor]:
-    """For each of the model's tensors, by id, the share's. One name is enough for a tied group."""
-    chosen: dict[int, torch.Tensor] = {}
-    for _, _, name, own in slots:
-        offered = state.get(name)
-        if not isinstance(offered, torch.Tensor):
-            continue
-        if type(own) not in _layout.PLAIN_TYPES and _layout.is_distributed(own):
-            raise MTierInvalidArgumentError(f"{name!r} is a DTensor. Attach before sharding")
-        if (
-            not isinstance(own, nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
-            and offered.shape != own.shape
-        ):
-            raise MTierInvalidArgumentError(
-                f"{name!r} has shape {tuple(offered.shape)} in the share and {tuple(own.shape)} in "
-                "the model. Build the model as it was when published"
-            )
-        earlier = chosen.setdefault(id(own), offered)
-        if earlier is not offered and not torch.equal(earlier, offered):
-            raise MTierInvalidArgumentError(
-                f"{name!r} is tied to another tensor in the model, and differs from it in the "
-                "share. Build the model without the tie"
-            )
-    return chosen
-
-
-def _plan(model: _Model, state: Mapping[str, Any]) -> list[tuple[_Slot, torch.Tensor]]:
-    slots = model.slots
-    chosen = _choose(slots, state)
-    missing = [slot for slot in slots if id(slot.tensor) not in chosen]
-    if missing:
-        chosen.update(_choose([s for s in model.renamed() if id(s.tensor) not in chosen], state))
-        missing = [slot for slot in missing if id(slot.tensor) not in chosen]
-    # If nothing matches, the names must be wrong, wherever the model is.
-    if lacking := [slot.name for slot in missing if slot.tensor.is_meta or not chosen]:
-        left = "on meta" if any(slot.tensor.is_meta for slot in missing) else "unloaded"
-        raise MTierInvalidArgumentError(
-            f"the share has nothing for {_some(lacking)}, which would be left {left}; it has "
-            f"{_some([str(key) for key in state]) or 'no dict there'}. Publish the whole module, "
-            "or give those tensors values first"
-        )
-    return [(slot, chosen[id(slot.tensor)]) for slot in slots if id(slot.tensor) in chosen]
+def _covered(groups: dict[Held, Aliases], loaded: list[Held]) -> set[Held]:
+    """Those, and the tensors that get their values through a tie with them."""
+    grouped = _by_group(groups, dict.fromkeys(loaded))
+    return {held for aliases, some in grouped.items() for held in aliases.covered_by(list(some))}
 
 
 def set_parameter(owner: nn.Module, attribute: str, parameter: nn.Parameter) -> None:
@@ -139,32 +197,61 @@ class Assignment:
         self._models = list(_models(into, ()))
 
     def modules(self) -> list[nn.Module]:
-        return [owner for model in self._models for _, owner in model.owners]
+        return list({id(m): m for each in self._models for m in each.module.modules()}.values())
 
     def sole_gpu(self) -> torch.device | None:
         """The GPU that holds every parameter, if one does."""
-        slots = (slot for model in self._models for slot in model.slots)
-        devices = (s.tensor.device for s in slots if s.attribute in s.owner._parameters)
+        devices = (p.device for model in self._models for p in model.module.parameters())
         first = next(devices, None)
         if first is None or first.type != "cuda" or any(device != first for device in devices):
             return None
         return first
 
-    def apply(self, state: Any) -> None:
-        """Changes nothing unless all of it fits."""
-        steps = [step for m in self._models for step in _plan(m, m.part_of(state))]
-        # By the share's tensor, so that a tie on either side ends as one Parameter.
-        parameters: dict[int, nn.Parameter] = {}
-        for (owner, attribute, _, own), tensor in steps:
-            if attribute not in owner._parameters:
-                setattr(owner, attribute, tensor)
-                continue
-            if id(tensor) not in parameters:
-                learns = own.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
-                parameters[id(tensor)] = nn.Parameter(tensor, learns)
-            set_parameter(owner, attribute, parameters[id(tensor)])
+    def apply(
+        self,
+        state: Any,
+        required: Required = lambda _: True,
+        *,
+        copy: bool = False,
+        moves: bool = False,
+    ) -> dict[int, list[torch.Tensor]]:
+        """Changes nothing unless all of it fits.
+
+        Args:
+            state: What was published.
+            required: Whether the share must have a tensor of the model. One on meta it must.
+            copy: Write into the model's tensors.
+            moves: Tensors on a GPU also go to the device that the share's are on.
+
+        Returns:
+            For each memory of `state` that the model now has, the tensors by which it got it.
+        """
+        held: dict[int, Held] = {}
+        groups = self._survey(held)
+        if sharded := [each.name for each in groups if _layout.is_distributed(each.tensor)]:
+            raise MTierInvalidArgumentError(f"{sharded[0]!r} is a DTensor. Attach before sharding")
+        on_gpu = any(each.tensor.is_cuda for each in groups)
+        writer = Writer(copy=copy, keeps_devices=on_gpu and not moves)
+        loading = Loading(self.modules(), held, groups, writer.write_copies)
+        with torch.inference_mode(False):
+            with loading.undo:
+                for model in self._models:
+                    model.load(state, loading)
+                # The modules' own logic may have made new tensors, or views of the old.
+                groups = self._survey({id(each.tensor): each for each in groups})
+                loaded = _covered(groups, [*loading.pending, *loading.written])
+                for model in self._models:
+                    model.check(loaded, required)
+                values = loading.pending if copy else {**loading.unchanged(), **loading.pending}
+                steps = [writer.prepare(*each) for each in _by_group(groups, values).items()]
+                loading.undo.pop_all()
+            for step in steps:
+                step()
+        return writer.taken
+
+    def _survey(self, held: dict[int, Held]) -> dict[Held, Aliases]:
+        for each in held.values():
+            each.places.clear()
         for model in self._models:
-            part = model.part_of(state)
-            for prefix, owner in model.owners:
-                if (key := prefix + "_extra_state") in part:
-                    owner.set_extra_state(part[key])
+            model.slots = _aliases.find(model.module, held)
+        return _aliases.group(held.values())

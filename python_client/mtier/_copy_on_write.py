@@ -39,7 +39,7 @@ def _copy(tensor: torch.Tensor) -> None:
         torch.cuda.current_stream(tensor.device).synchronize()  # its next use may be on any stream
 
 
-def _copy_all(tensors: Iterable[torch.Tensor]) -> None:
+def copy_views(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors if _shares else ():
         _copy(tensor)
 
@@ -52,7 +52,7 @@ def _buffers(module: nn.Module) -> Iterator[torch.Tensor]:
 
 def _before_train(module: nn.Module, mode: bool = True) -> None:
     if mode:
-        _copy_all(_buffers(module))
+        copy_views(_buffers(module))
     hooks = vars(module).get("_forward_pre_hooks", {})
     for key in [key for key, hook in hooks.items() if hook is _before_first_forward]:
         del hooks[key]
@@ -68,12 +68,12 @@ def _before_load(
     module: nn.Module, state_dict: dict[str, object], prefix: str, *_: object, **__: object
 ) -> None:
     own = {**module._parameters, **module._buffers}
-    _copy_all(t for name, t in own.items() if t is not None and prefix + name in state_dict)
+    copy_views(t for name, t in own.items() if t is not None and prefix + name in state_dict)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     groups = optimizer.param_groups
-    _copy_all(p for group in groups for p in group["params"] if p.grad is not None)
+    copy_views(p for group in groups for p in group["params"] if p.grad is not None)
 
 
 def _before_ddp_sync(
@@ -81,13 +81,13 @@ def _before_ddp_sync(
 ) -> None:
     """DDP begins by writing rank 0's tensors over everyone's, unless it is told not to."""
     named = (*module.named_parameters(), *module.named_buffers())
-    _copy_all(tensor for name, tensor in named if name not in params_and_buffers_to_ignore)
+    copy_views(tensor for name, tensor in named if name not in params_and_buffers_to_ignore)
 
 
 def _before_ddp_buffer_sync(
     ddp: nn.parallel.DistributedDataParallel, *_: object, **__: object
 ) -> None:
-    _copy_all(ddp.modules_buffers)
+    copy_views(ddp.modules_buffers)
 
 
 def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import time
 import traceback
 import weakref
 from collections.abc import Iterable
@@ -17,17 +18,27 @@ from mtier import _abi, _cuda
 from mtier.errors import MTierError, MTierInvalidArgumentError
 
 _capturing: set[int] = set()
-#: Each with its GPU, where that is known.
-_captured: weakref.WeakKeyDictionary[CUDAGraph, int | None] = weakref.WeakKeyDictionary()
+#: Each with its GPU, where that is known, and the time of its capture.
+_captured: weakref.WeakKeyDictionary[CUDAGraph, tuple[int | None, float]]
+_captured = weakref.WeakKeyDictionary()
+
+
+def count_on(*devices: torch.device, since: float = 0) -> int:
+    """The graphs there. Each may hold the address of any tensor that its GPU had at the time."""
+    gpus = {device.index for device in devices if device.type == "cuda"}
+
+    def count() -> int:
+        return sum(gpu in (None, *gpus) and when >= since for gpu, when in _captured.values())
+
+    if not (gpus and count()):
+        return 0
+    gc.collect()
+    return count()
 
 
 def check_none_on(devices: Iterable[torch.device]) -> None:
-    """Before tensors there are moved. A graph may hold the address of any tensor on its GPU."""
-    gpus = {device.index for device in devices if device.type == "cuda"}
-    if not (gpus and _captured):
-        return
-    gc.collect()
-    if count := sum(gpu is None or gpu in gpus for gpu in _captured.values()):
+    """Before tensors there are moved."""
+    if count := count_on(*set(devices)):
         raise MTierInvalidArgumentError(
             f"this GPU has {count} captured CUDA graph{'s' * (count > 1)}, which would go on using "
             "the tensors' old addresses. Call reset() on each, and capture it again once they are "
@@ -67,7 +78,7 @@ def watch() -> None:
         finally:
             _note(graph, begins=False)
         if not _is_for_inductor():
-            _captured[graph] = torch.cuda.current_device()
+            _captured[graph] = torch.cuda.current_device(), time.monotonic()
 
     @functools.wraps(reset)
     def forget(graph: CUDAGraph) -> None:
@@ -77,4 +88,5 @@ def watch() -> None:
     kind: Any = CUDAGraph
     kind.capture_begin, kind.capture_end, kind.reset = capture_begin, capture_end, forget
     if _cuda.in_use():  # some may be older than this import
-        _captured.update({each: None for each in gc.get_referrers(kind) if type(each) is kind})
+        older = (each for each in gc.get_referrers(kind) if type(each) is kind)
+        _captured.update(dict.fromkeys(older, (None, 0)))

@@ -29,7 +29,7 @@ Path = tuple[object, ...]
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """Its state_dict, and the buffers that that leaves out."""
-    state = dict(module.state_dict(keep_vars=True))
+    state = dict(module.state_dict())
     for prefix, owner in module.named_modules(remove_duplicate=False):
         for name in sorted(owner._non_persistent_buffers_set):
             if (buffer := owner._buffers.get(name)) is not None:

@@ -12,7 +12,7 @@ from typing import Any, Callable, TypeVar
 
 import torch
 
-from mtier import _abi, _client, _copy_on_write, _cuda, _layout, _lazy, _manifest, _tree
+from mtier import _abi, _aliases, _client, _copy_on_write, _cuda, _layout, _lazy, _manifest, _tree
 from mtier._assign import Assignment
 from mtier._batch import Reads, Stored, Writes
 from mtier._block import ShareBlock, Viewer
@@ -290,12 +290,35 @@ def hold_remotely(name: str, device: torch.device) -> tuple[dict[str, RemoteTens
     return {key: made[entry] for key, entry in manifest.entries.items()}, manifest.tree
 
 
+def _lazy_state(block: ShareBlock, manifest: Manifest) -> Any:
+    return _lazy.reveal(_tree.unflatten(_unread(block, manifest.entries), manifest.tree))
+
+
+def _assign(
+    apply: Callable[[Any], dict[int, list[torch.Tensor]]],
+    tensors: dict[str, torch.Tensor],
+    manifest: Manifest,
+) -> None:
+    """Leaves in `tensors` a copy of each that training the model would write under another name."""
+    offered = {name: tensor.detach() for name, tensor in tensors.items()}  # an object for each name
+    taken = apply(_tree.unflatten(offered, manifest.tree))
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    for name, tensor in tensors.items():
+        takers = taken.get(_aliases.memory_of(tensor))
+        if takers is not None and not any(offered[name] is each for each in takers):
+            if tensor not in copies:
+                copies[tensor] = tensor.clone()
+            tensors[name] = copies[tensor]
+
+
 def attach(
     name: str,
     timeout: float | None = None,
     *,
     into: object = None,
     device: _cuda.DeviceRef | None = None,
+    strict: bool = True,
+    copy: bool = False,
 ) -> Any:
     """What was published, with a module as a dict. Its tensors are views, which cost no memory.
 
@@ -307,10 +330,12 @@ def attach(
     Args:
         name: This user's share, or another's public one as "USER/NAME".
         timeout: Seconds to wait for the publisher. With None, it must be there now.
-        into: A module, usually on meta, whose tensors these replace, keeping ties; or a dict of
-            modules. If any would be left on meta, this raises and changes nothing.
+        into: A module, or a dict of modules, to load as `load_state_dict` does. Its tensors take
+            the share's memory and dtypes, so it may be on meta. A refusal changes nothing.
         device: Give copies on this device instead of views. For a module that is on one GPU, that
             is the default.
+        strict: Raise if the share lacks any parameter or persistent buffer of `into`.
+        copy: Write into the tensors of `into`, which keep their dtypes and addresses.
 
     Raises:
         MTierNotFoundError: There is no such share.
@@ -318,22 +343,30 @@ def attach(
     """
     text = _name(name)
     where = None if device is None else _cuda.resolve(device)
+    if copy and into is None:
+        raise MTierInvalidArgumentError(
+            "copy=True writes into a model. Give into=, or for copies of the tensors, device="
+        )
     assignment = None if into is None else Assignment(into)
-    if where is None and assignment is not None:
-        where = assignment.sole_gpu()
-    user = where or _cuda.device_in_use()
-    block, manifest = _await(text, _cuda.ordinal(user), timeout)
-    on_gpu = False
+    gpu = None if assignment is None else assignment.sole_gpu()
+    block, manifest = _await(text, _cuda.ordinal(where or gpu or _cuda.device_in_use()), timeout)
+    if where is None and gpu is not None and not copy and block.describe().device != gpu.index:
+        where = gpu
+    apply = assignment and functools.partial(
+        assignment.apply, required=lambda _: strict, copy=copy, moves=device is not None
+    )
     if where is None and not block.mapped:
-        state = _lazy.reveal(_tree.unflatten(_unread(block, manifest.entries), manifest.tree))
-    elif where is None or (device is None and block.describe().device == where.index):
-        views = _tensors(manifest.entries, Viewer(block).flat, torch.Tensor.as_strided)
-        state = _tree.unflatten(views, manifest.tree)
-        on_gpu = block.describe().device != _abi.HOST
-    else:
-        state = _tree.unflatten(_copies(block, manifest.entries, where), manifest.tree)
-    if assignment is not None:
-        assignment.apply(state)
-    if on_gpu:
+        if apply:
+            apply(_lazy_state(block, manifest))
+        return _lazy_state(block, manifest)
+    # A model's tensors must be fit for autograd.
+    with torch.inference_mode(into is None and torch.is_inference_mode_enabled()):
+        if where is None:
+            tensors = _tensors(manifest.entries, Viewer(block).flat, torch.Tensor.as_strided)
+        else:
+            tensors = _copies(block, manifest.entries, where)
+        if apply:
+            _assign(apply, tensors, manifest)
+    if where is None and block.describe().device != _abi.HOST:
         _copy_on_write.protect(block, () if assignment is None else assignment.modules())
-    return state
+    return _tree.unflatten(tensors, manifest.tree)

@@ -160,15 +160,17 @@ def test_model_that_does_not_fit_is_left_as_it_was(change, cause):
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
-def test_tensors_that_have_values_may_be_missing_but_not_all_of_them():
+def test_unless_strict_tensors_that_have_values_may_be_missing_but_not_all_of_them():
     mtier.publish("base", {"weight": torch.ones(2, 2)})
     model = nn.Linear(2, 2)
     bias = model.bias
-    mtier.attach("base", into=model)
+    with pytest.raises(mtier.MTierInvalidArgumentError, match=r"'bias'.*strict=False"):
+        mtier.attach("base", into=model)
+    mtier.attach("base", into=model, strict=False)
     assert model.bias is bias
     assert model.weight.all()
     with pytest.raises(mtier.MTierInvalidArgumentError, match=r"'0\.weight'.*it has 'weight'"):
-        mtier.attach("base", into=nn.Sequential(model))
+        mtier.attach("base", into=nn.Sequential(model), strict=False)
 
 
 def test_modules_inside_a_dict_are_filled_by_key_with_their_extra_state():

@@ -1,0 +1,94 @@
+"""Giving a model's tensor other data, while it stays the object that others know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from mtier._aliases import Place, is_wrapper
+
+# Before PyTorch 2.2 there is none. `swap_tensors` refuses whatever has a view or a weak reference.
+_swap = getattr(torch._C, "_swap_tensor_impl", None)
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that the program gave it. A wrapper's class declares its own."""
+    own = {"_is_param"}
+    if is_wrapper(tensor):
+        own.update(*(vars(kind).get("__annotations__", ()) for kind in type(tensor).__mro__))
+        if hasattr(tensor, "__tensor_flatten__"):
+            own.update(tensor.__tensor_flatten__()[0])
+    return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
+def _successor(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A new object, with the class and the attributes that `tensor` is to have."""
+    new = data.detach()
+    if is_wrapper(data):
+        if isinstance(tensor, nn.Parameter):
+            new._is_param = True
+    elif isinstance(data, nn.Parameter):
+        new = torch.Tensor._make_subclass(type(data), new)
+    elif not is_wrapper(tensor):
+        new = torch.Tensor._make_subclass(type(tensor), new)
+    elif isinstance(tensor, nn.Parameter):
+        new = nn.Parameter(new, requires_grad=False)
+    of_data = vars(data) if isinstance(data, nn.Parameter) else {}
+    vars(new).update({**of_data, **_attributes(tensor), **vars(new)})
+    return new
+
+
+def _can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    return (
+        not (is_wrapper(tensor) or is_wrapper(data))
+        and (type(data) is type(tensor) or not isinstance(data, nn.Parameter))
+        and tensor.is_inference() == data.is_inference()
+        and torch._has_compatible_shallow_copy_type(tensor, data)
+    )
+
+
+def _put(tensor: torch.Tensor, places: list[Place]) -> None:
+    for owner, attribute in places:
+        # The slow way is needed only by modules that watch their attributes, as RNNs do.
+        if type(owner).__setattr__ is nn.Module.__setattr__ and attribute in owner._parameters:
+            owner._parameters[attribute] = tensor  # type: ignore[assignment]
+        else:
+            setattr(owner, attribute, tensor)
+
+
+def replace_data(tensor: torch.Tensor, data: torch.Tensor, places: list[Place]) -> torch.Tensor:
+    """Makes `tensor` have the type and contents of `data`, and returns what the places then hold.
+
+    That is `tensor` itself if PyTorch allows, since an optimizer may list it. Its attributes,
+    hooks, gradient and `requires_grad` stay. So does its class, unless either is a wrapper or
+    `data` is a Parameter.
+    """
+    can_learn = data.is_floating_point() or data.is_complex()
+    learns = tensor.requires_grad and can_learn
+    grad = tensor.grad if tensor.is_leaf else None
+    if _can_set_data(tensor, data):
+        # TorchScript and DDP hold what lies behind the object, and only this way keeps that.
+        if not can_learn:
+            tensor.requires_grad_(False)
+        tensor.data = data
+    else:
+        hooks = {name: getattr(tensor, name, None) for name in _HOOKS}
+        new = _successor(tensor, data)
+        if _swap is None:
+            tensor = new
+        else:
+            tensor.__class__, new.__class__ = new.__class__, tensor.__class__
+            tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
+            _swap(tensor, new)
+        for name, registered in hooks.items():
+            if registered is not None and can_learn:
+                setattr(tensor.requires_grad_(), name, registered)
+        tensor.requires_grad_(learns)
+        _put(tensor, places)
+    if grad is not None:
+        fits = can_learn and not grad.is_meta and grad.shape == data.shape
+        tensor.grad = grad.to(data.device, data.dtype) if fits else None
+    return tensor
