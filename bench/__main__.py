@@ -56,6 +56,7 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "shares": shares.sharing,
     "disk": staged.disk,
     "dpu": staged.dpu,
+    "encryption": staged.encryption,
     "footprint": staged.footprint,
     "activations": training.activations,
     "optimizer": training.optimizer,

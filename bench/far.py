@@ -1,4 +1,4 @@
-"""A directory on a real drive, and an agent on loopback, for the disk and dpu benchmarks."""
+"""A directory on a real drive, and agents on loopback, for the disk and dpu benchmarks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import re
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import mtier
@@ -25,14 +26,17 @@ def drive() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _agent(directory: Path, disk_bytes: int) -> Iterator[str]:
-    """Yields the keys that lead to it."""
+def _agent(directory: Path, disk_bytes: int, encrypt: bool) -> Iterator[tuple[str, int]]:
+    """Yields the keys that lead to it, and its pid."""
+    directory.mkdir()
     token = directory / "token"
+    token.touch(0o600)
     token.write_text(secrets.token_hex())
+    keys = f"token_file={token},encrypt={encrypt}"
     command = [
         str(BUILD / "bin" / "mtierd"),
         *("--config", os.devnull, "--socket", str(directory / "agent.sock")),
-        *("--agent", f"listen={LOOPBACK}:0,token_file={token}"),
+        *("--agent", f"listen={LOOPBACK}:0,{keys}"),
         *("--bank", "name=ram,kind=host,size=2GiB,reserve=0"),
         *("--bank", f"name=ssd,kind=disk,size={disk_bytes},path={directory / 'agent'}"),
     ]
@@ -43,25 +47,33 @@ def _agent(directory: Path, disk_bytes: int) -> Iterator[str]:
                 if agent.stderr is None or not (line := agent.stderr.readline()):
                     raise RuntimeError(f"the agent did not start: {said}")
                 said += line
-            yield f"address={address[1]},token_file={token}"
+            yield f"address={address[1]},{keys}", agent.pid
         finally:
             agent.terminate()
 
 
-def _banks(agent: str, directory: Path, disk_bytes: int) -> list[str]:
+def _banks(clear: str, encrypted: str, directory: Path, disk_bytes: int) -> list[str]:
     return [
         f"name=disk,kind=disk,size={disk_bytes},path={directory / 'node'}",
-        f"name=tcp,kind=dpu,{agent},remote_bank=ram,transport=tcp",
-        f"name=ucx,kind=dpu,{agent},remote_bank=ram,transport=ucx",
-        f"name=far-disk,kind=dpu,{agent},remote_bank=ssd,transport=tcp",
+        f"name=tcp,kind=dpu,{clear},remote_bank=ram,transport=tcp",
+        f"name=ucx,kind=dpu,{clear},remote_bank=ram,transport=ucx",
+        f"name=far-disk,kind=dpu,{clear},remote_bank=ssd,transport=tcp",
+        f"name=tls,kind=dpu,{encrypted},remote_bank=ram",
+        f"name=tls-disk,kind=dpu,{encrypted},remote_bank=ssd",
     ]
 
 
+def _cpu_seconds(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives
+
+
 @contextlib.contextmanager
-def daemon(directory: Path, disk_bytes: int) -> Iterator[None]:
+def daemon(directory: Path, disk_bytes: int) -> Iterator[Callable[[], float]]:
+    """Yields a clock of the CPU time that this process and the agents use."""
     with (
-        _agent(directory, disk_bytes) as keys,
-        mtier.local_daemon(_banks(keys, directory, disk_bytes)),
+        _agent(directory / "clear", disk_bytes, encrypt=False) as (clear, one),
+        _agent(directory / "encrypted", disk_bytes, encrypt=True) as (encrypted, other),
+        mtier.local_daemon(_banks(clear, encrypted, directory, disk_bytes)),
     ):
         until(lambda: all(bank.state == "ready" for bank in mtier.banks()), "the agent", 0.05)
-        yield
+        yield lambda: sum(map(_cpu_seconds, (os.getpid(), one, other)))

@@ -54,7 +54,9 @@ def _take_turns(turns: Mapping[str, Turn], effort: Effort) -> Timings:
     return Timings({name: seconds[1:] for name, seconds in rounds.items()})
 
 
-def _round_trip(bank: str, source: torch.Tensor, pieces: int) -> Turn:
+def _round_trip(
+    bank: str, source: torch.Tensor, pieces: int, clock: Callable[[], float] = time.perf_counter
+) -> Turn:
     """Gives the seconds for all of `source`, moved as that many tensors in one batch."""
     target = torch.zeros_like(source)
     sources, targets = source.chunk(pieces), target.chunk(pieces)
@@ -62,11 +64,11 @@ def _round_trip(bank: str, source: torch.Tensor, pieces: int) -> Turn:
     def turn() -> dict[str, float]:
         target.zero_()
         time.sleep(0.02)  # PyTorch's threads spin for a while before they sleep
-        start = time.perf_counter()
+        start = clock()
         remotes = mtier.offload_many(sources, bank)
-        middle = time.perf_counter()
+        middle = clock()
         mtier.prefetch_many(remotes, targets)
-        end = time.perf_counter()
+        end = clock()
         if not torch.equal(source, target):
             raise AssertionError("a round trip changed the tensor")
         return {"offload": middle - start, "prefetch": end - middle}
@@ -184,10 +186,24 @@ def dpu(effort: Effort) -> Iterator[Result]:
         yield figures.share(f"dpu to the agent's disk, {way}", f"far-disk {way}", slower, tool, 0.8)
 
 
+def encryption(effort: Effort) -> Iterator[Result]:
+    size = effort.size(256 * MIB)
+    source = torch.randint(0, 256, (size,), dtype=torch.uint8)
+    with far.drive() as directory, far.daemon(directory, GIB) as cpu_clock:
+        turns = {bank: _round_trip(bank, source, 1) for bank in ("tcp", "tls")}
+        turns |= {f"{bank}-cpu": _round_trip(bank, source, 1, cpu_clock) for bank in turns}
+        figures = _Figures(_take_turns(turns, effort), size)
+    for way in _WAYS:
+        title, baseline = f"dpu encrypted, {size_text(size)}, {way}", "encrypt = false"
+        yield figures.share(title, f"tls {way}", f"tcp {way}", baseline, 0.6)
+        title = "  by the CPU time of both ends"
+        yield figures.share(title, f"tls-cpu {way}", f"tcp-cpu {way}", baseline, None)
+
+
 def footprint(effort: Effort) -> Iterator[Result]:
     size, count = effort.size(256 * MIB), effort.count(32, 2)
     env = {**os.environ, "MTIER_STAGING": str(_DEFAULT_STAGING)}
-    for bank in ("disk", "far-disk"):
+    for bank in ("disk", "tls-disk"):
         with far.drive() as directory, far.daemon(directory, size * count + GIB):
             command = [sys.executable, "-c", _MOVE_MUCH, bank, str(size), str(count)]
             env["MTIER_SOCKET"] = os.environ["MTIER_SOCKET"]

@@ -24,7 +24,7 @@ inline constexpr size_t kMaxManifestBytes = size_t{32} << 20;
 inline constexpr int kMaxDeclarations = 256;
 
 /// Of agent.proto. It changes apart from kProtocolVersion, so that agents are upgraded apart.
-inline constexpr uint32_t kAgentProtocolVersion = 1;
+inline constexpr uint32_t kAgentProtocolVersion = 2;
 inline constexpr uint16_t kAgentPort = 18517;
 inline constexpr size_t kHolderIdBytes = 16;
 /// Of one read or write at an agent.

@@ -16,10 +16,7 @@ PrivateFd NewPrivateSocket(const wire::Address& address) {
 }  // namespace
 
 AgentSocket::AgentSocket(const wire::Address& address, wire::Patience patience)
-    : address_(address),
-      patience_(patience),
-      socket_(NewPrivateSocket(address)),
-      tcp_(socket_.get(), patience) {}
+    : address_(address), patience_(patience), socket_(NewPrivateSocket(address)) {}
 
 v1::AgentWelcome AgentSocket::Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch,
                                    bool over_ucx) {
@@ -33,9 +30,11 @@ v1::AgentWelcome AgentSocket::Open(const v1::Ticket& ticket, v1::Role role, uint
     ucx_ = wire::OpenUcxWire(socket_.get(), patience_);
     hello.set_ucx_address(ucx_->address());
   }
-  v1::AgentWelcome welcome = wire::Greet(tcp_, ticket.holder_key(), std::move(hello));
-  if (over_ucx) ucx_->Connect(welcome.ucx_address(), welcome.ucx_tag());
-  return welcome;
+  wire::Greeted greeted = wire::Greet({socket_.get(), patience_},
+                                      {ticket.holder_key(), !ticket.in_clear()}, std::move(hello));
+  tcp_ = std::move(greeted.wire);
+  if (over_ucx) ucx_->Connect(greeted.welcome.ucx_address(), greeted.welcome.ucx_tag());
+  return std::move(greeted.welcome);
 }
 
 void AgentSocket::Break() const { shutdown(socket_.get(), SHUT_RDWR); }

@@ -19,7 +19,8 @@ class AgentSocket {
   /// Connects and greets. Throws wire::Broken, or Failure if it is refused.
   v1::AgentWelcome Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch, bool over_ucx);
 
-  wire::Wire& wire() { return ucx_ ? *ucx_ : static_cast<wire::Wire&>(tcp_); }
+  /// Once it is open.
+  wire::Wire& wire() { return ucx_ ? *ucx_ : *tcp_; }
   int descriptor() const { return socket_.get(); }
   bool over_ucx() const { return ucx_ != nullptr; }
 
@@ -30,7 +31,7 @@ class AgentSocket {
   const wire::Address address_;
   const wire::Patience patience_;
   const PrivateFd socket_;
-  wire::TcpWire tcp_;
+  std::unique_ptr<wire::Wire> tcp_;  // with TLS or without
   std::unique_ptr<wire::UcxWire> ucx_;
 };
 

@@ -1,5 +1,5 @@
-add_library(mtier_wire STATIC frames.cc proof.cc tcp.cc ucx.cc ucx_loader.cc)
-target_link_libraries(mtier_wire PUBLIC mtier_common PRIVATE PkgConfig::sodium)
+add_library(mtier_wire STATIC frames.cc tcp.cc tls.cc ucx.cc ucx_loader.cc)
+target_link_libraries(mtier_wire PUBLIC mtier_common PRIVATE PkgConfig::gnutls)
 
 if(MTIER_HAS_UCX)
   add_subdirectory(ucx_plugin)

@@ -2,23 +2,23 @@
 
 #include <poll.h>
 
+#include <optional>
 #include <string>
 
 #include "common/fd.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
 #include "common/wire/frames.h"
+#include "common/wire/tls.h"
 #include "mtier/v1/agent.pb.h"
 
 namespace mtier::daemon::agent {
 
-/// A connection that has proved its key, and has yet to be welcomed.
+/// A connection that has proved its key, and has yet to be told so.
 struct Caller {
   Fd socket;
   std::string address;
-  v1::AgentHello hello;
-  /// The agent's, for the welcome.
-  std::string proof;
+  std::optional<wire::TlsSession> tls;
 };
 
 /// Whether either side has ended the connection.
@@ -30,8 +30,9 @@ inline bool WasReset(int socket) { return AwaitFd(socket, POLLHUP, Clock::now())
 /// Ends a connection that another thread is serving, which then lets go of it.
 inline void Cut(int socket) { shutdown(socket, SHUT_RDWR); }
 
-inline v1::AgentReply Refusing(const Failure& failure) {
-  v1::AgentReply reply;
+template <typename Reply = v1::AgentReply>
+Reply Refusing(const Failure& failure) {
+  Reply reply;
   reply.mutable_refusal()->set_code(static_cast<uint32_t>(failure.code()));
   reply.mutable_refusal()->set_message(ValidUtf8(failure.what()));
   return reply;

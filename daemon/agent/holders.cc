@@ -30,12 +30,12 @@ void Holders::Holder::RingAnchors() const {
   }
 }
 
-Holders::Link::Link(Holders& holders, const Caller& caller)
+Holders::Link::Link(Holders& holders, const v1::AgentHello& hello, int socket)
     : holders_(holders),
-      holder_id_(caller.hello.holder_id()),
-      socket_(caller.socket.get()),
-      role_(caller.hello.role()),
-      epoch_(caller.hello.epoch()) {
+      holder_id_(hello.holder_id()),
+      socket_(socket),
+      role_(hello.role()),
+      epoch_(hello.epoch()) {
   if (role_ == v1::ROLE_ANCHOR) {
     bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!bell_) Fail(Code::kUnavailable, "the agent cannot take an anchor: {}", ErrnoText(errno));

@@ -31,7 +31,7 @@ class Holders {
    public:
     /// Returns once the connections that this one supersedes have been let go: those of a lower
     /// epoch and, if the holder is at its limit, the one likeliest to be dead.
-    Link(Holders& holders, const Caller& caller);
+    Link(Holders& holders, const v1::AgentHello& hello, int socket);
     Link(const Link&) = delete;
     Link& operator=(const Link&) = delete;
     ~Link();

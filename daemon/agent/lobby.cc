@@ -7,16 +7,13 @@
 #include <cerrno>
 #include <cstring>
 
-#include "common/random.h"
-#include "common/wire/proof.h"
 #include "common/wire/tcp.h"
 
 namespace mtier::daemon::agent {
 namespace {
 
 constexpr std::chrono::seconds kGreetingTime{5};
-// A UCX address takes a few hundred bytes for each device.
-constexpr size_t kMaxHelloBytes = 16 << 10;
+constexpr size_t kMaxFlightBytes = 4 << 10;
 constexpr size_t kMaxGuests = 1024;
 // Guests may have this part of the descriptors, if that is fewer.
 constexpr rlim_t kGuestsPart = 4;
@@ -63,13 +60,10 @@ void Tell(const Fd& socket, const auto& message) {
   }
 }
 
-// Returns the nonce.
-std::string Challenge(const Fd& socket) {
+void Challenge(const Fd& socket) {
   v1::Challenge challenge;
   challenge.set_protocol_version(kAgentProtocolVersion);
-  challenge.set_nonce(RandomBytes(wire::kNonceBytes));
   Tell(socket, challenge);
-  return challenge.nonce();
 }
 
 std::string PeerOf(const Fd& socket) {
@@ -95,12 +89,11 @@ Lobby::Lobby(EventLoop& loop, std::string token, std::function<void(Caller&)> ad
 
 void Lobby::Adopt(Fd socket) {
   MakeRoom();
-  std::string nonce = Challenge(socket);
+  Challenge(socket);
   const auto guest = guests_.emplace(guests_.end());
   guest->caller.address = PeerOf(socket);
   guest->caller.socket = std::move(socket);
   guest->host = guest->caller.address.substr(0, guest->caller.address.rfind(':'));
-  guest->nonce = std::move(nonce);
   guest->deadline = Clock::now() + kGreetingTime;
   ++crowds_[guest->host];
   if (guests_.size() == 1) SetTimer();
@@ -110,21 +103,30 @@ void Lobby::Adopt(Fd socket) {
 void Lobby::TurnAway(const Fd& socket, const Failure& why) {
   log_.Warn(fmt::format("refused {}: {}", PeerOf(socket), why.what()));
   Challenge(socket);
-  Tell(socket, Refusing(why));
+  Tell(socket, Refusing<v1::Handshake>(why));
 }
 
 void Lobby::Hear(GuestRef guest) {
   Caller& caller = guest->caller;
   try {
     HastyWire wire(caller.socket.get(), guest->received);
-    caller.hello = wire::Receive<v1::AgentHello>(wire, kMaxHelloBytes);
-    Examine(*guest);
+    const auto flight = wire::Receive<v1::Handshake>(wire, kMaxFlightBytes);
+    guest->received.clear();
+    const bool first = !caller.tls;
+    if (first) caller.tls = wire::TlsSession::OfAgent(token_);
+    v1::Handshake answer;
+    answer.set_records(caller.tls->Handshake(flight.records()));
+    if (first) return Tell(caller.socket, answer);
+    if (!caller.tls->established()) {
+      Fail(Code::kInvalidArgument,
+           "two flights did not end the handshake. See mtier/v1/agent.proto");
+    }
     guest->watch.reset();
     admit_(caller);
   } catch (const HastyWire::Incomplete&) {
     return;
   } catch (const wire::Garbled& garbled) {
-    // No refusal, which a real caller whose hello was damaged would take as final.
+    // No refusal, which a real caller whose frame was damaged would take as final.
     log_.Warn(fmt::format("dropped {}: {}", caller.address, garbled.what()));
   } catch (const wire::Broken&) {
     return Drop(guest);  // something that only looks whether the port is open
@@ -134,35 +136,9 @@ void Lobby::Hear(GuestRef guest) {
   Drop(guest);
 }
 
-void Lobby::Examine(Guest& guest) const {
-  const v1::AgentHello& hello = guest.caller.hello;
-  if (hello.protocol_version() != kAgentProtocolVersion) {
-    Fail(Code::kUnsupported,
-         "the caller speaks agent protocol version {}, and the agent, mtierd {}, speaks "
-         "version {}. Install matching versions on the nodes and the agent",
-         hello.protocol_version(), MTIER_VERSION, kAgentProtocolVersion);
-  }
-  const bool daemon = hello.role() == v1::ROLE_DAEMON;
-  const bool lane = hello.role() == v1::ROLE_LANE;
-  if ((!daemon && !lane && hello.role() != v1::ROLE_ANCHOR) ||
-      hello.holder_id().size() != (daemon ? 0 : kHolderIdBytes) ||
-      hello.nonce().size() != wire::kNonceBytes || (!lane && !hello.ucx_address().empty())) {
-    Fail(Code::kInvalidArgument,
-         "the hello's role, holder_id, nonce or ucx_address is wrong. See mtier/v1/agent.proto");
-  }
-  const std::string key = daemon ? token_ : wire::HolderKey(token_, hello.holder_id());
-  if (!wire::SameProof(hello.proof(),
-                       wire::Proof(key, wire::Prover::kCaller, guest.nonce, hello.nonce()))) {
-    Fail(
-        Code::kPermission, "{}. Give the node's bank and the agent the same token_file",
-        daemon ? "the token is not the agent's" : "the ticket was not made with the agent's token");
-  }
-  guest.caller.proof = wire::Proof(key, wire::Prover::kAgent, guest.nonce, hello.nonce());
-}
-
 void Lobby::Refuse(const Caller& caller, const Failure& why) {
   log_.Warn(fmt::format("refused {}: {}", caller.address, why.what()));
-  Tell(caller.socket, Refusing(why));
+  Tell(caller.socket, Refusing<v1::Handshake>(why));
 }
 
 void Lobby::MakeRoom() {
@@ -186,7 +162,7 @@ void Lobby::DropLate() {
   while (!guests_.empty() && guests_.front().deadline <= Clock::now()) {
     Refuse(guests_.front().caller,
            Failure(Code::kUnavailable,
-                   fmt::format("no hello came within {} s", kGreetingTime.count())));
+                   fmt::format("the handshake did not end within {} s", kGreetingTime.count())));
     Drop(guests_.begin());
   }
   SetTimer();

@@ -29,7 +29,6 @@ class Lobby {
   struct Guest {
     Caller caller;
     std::string host;
-    std::string nonce;
     std::string received;
     Deadline deadline;
     std::optional<EventLoop::Watch> watch;
@@ -37,7 +36,6 @@ class Lobby {
   using GuestRef = std::list<Guest>::iterator;
 
   void Hear(GuestRef guest);
-  void Examine(Guest& guest) const;
   void Refuse(const Caller& caller, const Failure& why);
   void MakeRoom();
   void Drop(GuestRef guest);

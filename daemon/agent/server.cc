@@ -11,15 +11,49 @@ namespace {
 
 // More than the Unix sockets keep, so that mtierctl still gets in when the network does not.
 constexpr unsigned kHeadroom = 48;
+// A UCX address takes a few hundred bytes for each device.
+constexpr size_t kMaxHelloBytes = 16 << 10;
 
-std::unique_ptr<wire::Wire> WelcomeOverUcx(wire::Wire& tcp, const Caller& caller,
-                                           v1::AgentReply reply, wire::Patience patience) {
-  std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(caller.socket.get(), patience);
+void Examine(const v1::AgentHello& hello, const std::string& key_name, bool encrypt) {
+  if (hello.protocol_version() != kAgentProtocolVersion) {
+    Fail(Code::kUnsupported,
+         "the caller speaks agent protocol version {}, and the agent, mtierd {}, speaks "
+         "version {}. Install matching versions on the nodes and the agent",
+         hello.protocol_version(), MTIER_VERSION, kAgentProtocolVersion);
+  }
+  const bool daemon = hello.role() == v1::ROLE_DAEMON;
+  const bool lane = hello.role() == v1::ROLE_LANE;
+  if ((!daemon && !lane && hello.role() != v1::ROLE_ANCHOR) ||
+      hello.holder_id().size() != (daemon ? 0 : kHolderIdBytes) ||
+      (!hello.ucx_address().empty() && !(lane && hello.in_clear()))) {
+    Fail(Code::kInvalidArgument,
+         "the hello's role, holder_id or ucx_address is wrong. See mtier/v1/agent.proto");
+  }
+  if (wire::KeyName(hello.holder_id()) != key_name) {
+    Fail(Code::kPermission,
+         "the hello is not of the caller whose key was proved. See mtier/v1/agent.proto");
+  }
+  if (hello.in_clear() == encrypt) {
+    Fail(Code::kUnsupported,
+         "the agent has encrypt = {}, and the node's bank has encrypt = {}. Give both the same",
+         encrypt, !encrypt);
+  }
+}
+
+// Sends it over `wire`, which then becomes the one that the hello asked for.
+void SendWelcome(std::unique_ptr<wire::Wire>& wire, int socket, const v1::AgentHello& hello,
+                 v1::AgentReply reply, wire::Patience patience) {
+  if (hello.ucx_address().empty()) {
+    wire::Send(*wire, reply);
+    if (hello.in_clear()) wire = std::make_unique<wire::TcpWire>(socket, patience);
+    return;
+  }
+  std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(socket, patience);
   reply.mutable_welcome()->set_ucx_address(ucx->address());
   reply.mutable_welcome()->set_ucx_tag(RandomId());
-  wire::Send(tcp, reply);
-  ucx->Connect(caller.hello.ucx_address(), reply.welcome().ucx_tag());
-  return ucx;
+  wire::Send(*wire, reply);
+  ucx->Connect(hello.ucx_address(), reply.welcome().ucx_tag());
+  wire = std::move(ucx);
 }
 
 }  // namespace
@@ -69,14 +103,18 @@ void Server::Admit(Caller& caller) {
 }
 
 void Server::Run(ConnectionRef connection) {
-  const Caller& caller = connection->caller;
+  Caller& caller = connection->caller;
   const wire::Patience patience = commons_.settings.patience();
   wire::KeepAlive(caller.socket.get(), patience);
   try {
-    std::unique_ptr<wire::Wire> wire =
-        std::make_unique<wire::TcpWire>(caller.socket.get(), patience);
+    wire::TcpWire tcp(caller.socket.get(), patience);
+    wire::Send(tcp, v1::Handshake());
+    const std::string key_name = caller.tls->key_name();
+    std::unique_ptr<wire::Wire> wire = std::make_unique<wire::TlsWire>(std::move(*caller.tls), tcp);
     try {
-      Serve(caller, wire);
+      const auto hello = wire::Receive<v1::AgentHello>(*wire, kMaxHelloBytes);
+      Examine(hello, key_name, commons_.settings.encrypt);
+      Serve(caller.socket.get(), hello, wire);
     } catch (const wire::Broken&) {
       throw;
     } catch (const Failure& failure) {
@@ -99,32 +137,30 @@ void Server::Run(ConnectionRef connection) {
   if (earlier.joinable()) earlier.join();
 }
 
-void Server::Serve(const Caller& caller, std::unique_ptr<wire::Wire>& wire) {
-  v1::AgentReply reply = Welcome(caller);
-  if (caller.hello.role() == v1::ROLE_DAEMON) {
-    wire::Send(*wire, reply);
-    ServeDaemon(commons_, *wire, caller.socket.get());
+void Server::Serve(int socket, const v1::AgentHello& hello, std::unique_ptr<wire::Wire>& wire) {
+  v1::AgentReply reply = Welcome();
+  const auto welcome = [&] {
+    SendWelcome(wire, socket, hello, reply, commons_.settings.patience());
+  };
+  if (hello.role() == v1::ROLE_DAEMON) {
+    welcome();
+    ServeDaemon(commons_, *wire, socket);
   }
-  Holders::Link link(commons_.holders, caller);
-  if (caller.hello.role() == v1::ROLE_ANCHOR) {
+  Holders::Link link(commons_.holders, hello, socket);
+  if (hello.role() == v1::ROLE_ANCHOR) {
     if (const std::shared_ptr<Tenancy> tenancy = link.tenancy()) {
       for (const LeaseId lease : tenancy->Leases()) reply.mutable_welcome()->add_lease_ids(lease);
     }
-    wire::Send(*wire, reply);
+    welcome();
     ServeAnchor(commons_, *wire, link);
   }
-  if (caller.hello.ucx_address().empty()) {
-    wire::Send(*wire, reply);
-  } else {
-    wire = WelcomeOverUcx(*wire, caller, std::move(reply), commons_.settings.patience());
-  }
+  welcome();
   ServeLane(commons_, *wire, link);
 }
 
-v1::AgentReply Server::Welcome(const Caller& caller) const {
+v1::AgentReply Server::Welcome() const {
   v1::AgentReply reply;
   v1::AgentWelcome& welcome = *reply.mutable_welcome();
-  welcome.set_proof(caller.proof);
   welcome.set_boot_id(boot_id_);
   welcome.set_grace_ms(static_cast<uint32_t>(commons_.settings.grace.count()));
   welcome.set_chunk_bytes(commons_.settings.chunk);

@@ -1,5 +1,5 @@
 // The agent: serves this daemon's host and disk banks to other machines, as agent.proto describes.
-// Connections are accepted and greeted on the event loop, and each that proves a key gets a thread.
+// Connections are accepted on the event loop, and each that proves a key gets a thread.
 #pragma once
 
 #include <condition_variable>
@@ -36,8 +36,9 @@ class Server {
   void Admit(Caller& caller);
   void Run(ConnectionRef connection);
   /// `wire` becomes the one that the caller listens on.
-  [[noreturn]] void Serve(const Caller& caller, std::unique_ptr<wire::Wire>& wire);
-  v1::AgentReply Welcome(const Caller& caller) const;
+  [[noreturn]] void Serve(int socket, const v1::AgentHello& hello,
+                          std::unique_ptr<wire::Wire>& wire);
+  v1::AgentReply Welcome() const;
 
   const std::string boot_id_;
   const bool has_ucx_;

@@ -77,6 +77,7 @@ Settings Settings::Read(const Config& config) {
   Settings settings{.listen = table.Get("listen", "")};
   settings.where = ReadListen(settings.listen);
   settings.token = ReadToken(table.Get("token_file", ""));
+  settings.encrypt = ReadEncrypt(table);
   settings.grace = ReadGrace(table.Get("grace", "30"));
   settings.queue_depth = ReadCount(table.Get("queue_depth", "4"), kMaxQueueDepth);
   settings.workers = ReadCount(table.Get("workers", "8"), kMaxWorkers);
@@ -95,9 +96,9 @@ Settings Settings::Read(const Config& config) {
 }
 
 std::string Settings::Summary() const {
-  return fmt::format("grace {:g} s, chunk {}, queue_depth {}, workers {}, staging {}",
+  return fmt::format("grace {:g} s, chunk {}, queue_depth {}, workers {}, staging {}, {}",
                      std::chrono::duration<double>(grace).count(), FormatSize(chunk), queue_depth,
-                     workers, FormatSize(staging));
+                     workers, FormatSize(staging), encrypt ? "encrypted" : "not encrypted");
 }
 
 }  // namespace mtier::daemon::agent

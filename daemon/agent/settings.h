@@ -21,6 +21,7 @@ struct Settings {
   Setting listen;
   wire::HostPort where;
   std::string token;
+  bool encrypt = true;
   std::chrono::milliseconds grace{};
   uint32_t chunk = 0;  // whole pages
   uint32_t queue_depth = 0;

@@ -96,7 +96,7 @@ std::vector<std::string_view> BankKeys(std::optional<BankKind> kind) {
   add(BankKind::kGpu, {"device", "handle"});
   add(BankKind::kHost, {"numa_node", "huge_pages", "reserve"});
   add(BankKind::kDisk, {"path"});
-  add(BankKind::kDpu, {"address", "remote_bank", "token_file", "transport"});
+  add(BankKind::kDpu, {"address", "remote_bank", "token_file", "encrypt", "transport"});
   return keys;
 }
 
@@ -217,7 +217,7 @@ Config LoadConfig(const Flags& flags) {
   config.agent = flags.agent ? ParseSpec(*flags.agent, "--agent") : file.agent;
   if (config.agent) {
     config.agent->AllowOnly(
-        {"listen", "token_file", "staging", "queue_depth", "workers", "chunk", "grace"},
+        {"listen", "token_file", "encrypt", "staging", "queue_depth", "workers", "chunk", "grace"},
         "the agent");
   }
   config.metrics = file.metrics;

@@ -1,6 +1,7 @@
 #include "daemon/config/token.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 
@@ -21,8 +22,12 @@ constexpr size_t kMaxTokenFileBytes = 4096;
       problem));
 }
 
-// One byte more than the limit, if there is that much.
-std::string ReadStart(const Setting& token_file) {
+struct TokenFile {
+  std::string text;  // one byte more than the limit, if there is that much
+  mode_t mode = 0;
+};
+
+TokenFile ReadStart(const Setting& token_file) {
   const auto refuse = [&](int error) {
     Refuse(token_file,
            fmt::format("cannot read {}: {}", Quote(token_file.value), ErrnoText(error)));
@@ -30,7 +35,8 @@ std::string ReadStart(const Setting& token_file) {
   if (token_file.value.find('\0') != std::string::npos) refuse(ENOENT);
   // A FIFO with no writer must not hang the start, and one with a writer is waited for.
   const Fd file(open(token_file.value.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-  if (!file || fcntl(file.get(), F_SETFL, 0) != 0) refuse(errno);
+  struct stat status {};
+  if (!file || fcntl(file.get(), F_SETFL, 0) != 0 || fstat(file.get(), &status) != 0) refuse(errno);
   std::string text(kMaxTokenFileBytes + 1, '\0');
   size_t done = 0;
   while (done < text.size()) {
@@ -40,7 +46,23 @@ std::string ReadStart(const Setting& token_file) {
     if (got > 0) done += got;
   }
   text.resize(done);
-  return text;
+  return {std::move(text), status.st_mode & ACCESSPERMS};
+}
+
+std::string ShellWord(std::string_view path) {
+  std::string word = "'";
+  for (const char c : path) word += c == '\'' ? R"('\'')" : std::string(1, c);
+  return Printable(word) + "'";
+}
+
+// A group may have access: that is how root gives a file to a service, and systemd a credential.
+void RequirePrivate(const Setting& token_file, mode_t mode) {
+  if ((mode & (S_IROTH | S_IWOTH)) == 0) return;
+  token_file.Reject(fmt::format(
+      "every user can {} {} (mode {:04o}), and whoever has the token can act as any user at the "
+      "agent. Let mtierd's user or group own the file, and run: chmod o-rw {}",
+      (mode & S_IROTH) != 0 ? "read" : "write", Quote(token_file.value), mode,
+      ShellWord(token_file.value)));
 }
 
 }  // namespace
@@ -48,7 +70,7 @@ std::string ReadStart(const Setting& token_file) {
 std::string ReadToken(const Setting& token_file) {
   if (token_file.value.empty()) Refuse(token_file, "is missing");
   const std::string name = Quote(token_file.value);
-  const std::string text = ReadStart(token_file);
+  const auto [text, mode] = ReadStart(token_file);
   if (text.size() > kMaxTokenFileBytes) {
     Refuse(token_file, fmt::format("{} has more than {} bytes", name, kMaxTokenFileBytes));
   }
@@ -60,7 +82,13 @@ std::string ReadToken(const Setting& token_file) {
     Refuse(token_file, fmt::format("the token in {} has {} bytes, and needs at least {}", name,
                                    token.size(), kLeastTokenBytes));
   }
+  RequirePrivate(token_file, mode);
   return std::string(token);
+}
+
+// TOML's booleans arrive as "on" and "off".
+bool ReadEncrypt(const Table& table) {
+  return table.Get("encrypt", "true").Choice({"true", "on", "false", "off"}) < 2;
 }
 
 }  // namespace mtier::daemon

@@ -14,11 +14,13 @@ import pytest
 import xxhash
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from tests.agent import tls
 from tests.harness import PATIENCE, ROOT
 
 Code = grpc.StatusCode
 DAEMON, ANCHOR, LANE = 1, 2, 3
 PAGE = 4096
+VERSION = 2
 _PREFIX = struct.Struct("<4sIIQ")
 
 
@@ -46,8 +48,8 @@ def frame(name, /, **fields):
     return prefix(len(body), xxhash.xxh3_64_intdigest(body)) + body
 
 
-def mac(key, *parts):
-    return hmac.digest(key, b"".join(parts), "sha256")
+def key_name(holder_id):
+    return b"holder " + holder_id.hex().encode() if holder_id else b"daemon"
 
 
 def checksums(data):
@@ -86,9 +88,15 @@ class Connection:
             (agent.host, agent.port), PATIENCE, source and (source, 0)
         )
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.challenge = self.receive("Challenge")
+        self.tls = None
+        self._in_clear = not agent.encrypt
+        self._decrypted = bytearray()
+        assert self.receive("Challenge").protocol_version == VERSION
 
-    def take(self, count):
+    def sendall(self, *parts):
+        self.socket.sendall(b"".join(map(self.tls.encrypt, parts) if self.tls else parts))
+
+    def _take_raw(self, count):
         data = bytearray(count)
         left = memoryview(data)
         while left:
@@ -97,38 +105,54 @@ class Connection:
             left = left[got:]
         return bytes(data)
 
+    def take(self, count):
+        if not self.tls:
+            return self._take_raw(count)
+        while len(self._decrypted) < count:
+            header = self._take_raw(5)
+            self._decrypted += self.tls.decrypt(header + self._take_raw(int.from_bytes(header[3:])))
+        data = bytes(self._decrypted[:count])
+        del self._decrypted[:count]
+        return data
+
     def receive(self, name):
         start = self.take(_PREFIX.size)
         body = self.take(_PREFIX.unpack(start)[1])
         assert start == prefix(len(body), xxhash.xxh3_64_intdigest(body))
         return kind(name).FromString(body)
 
-    def reply(self):
-        reply = self.receive("AgentReply")
+    def reply(self, name="AgentReply"):
+        reply = self.receive(name)
         if reply.HasField("refusal"):
             raise RefusedError(reply.refusal.code, reply.refusal.message)
         return reply
 
-    def hello(self, key, role, **fields):
-        """Returns the frame, and sends nothing."""
-        fields = {"protocol_version": 1, "nonce": os.urandom(32), **fields}
-        nonces = self.challenge.nonce + fields["nonce"]
-        self._due_proof = mac(key, b"agent", nonces)
-        return frame("AgentHello", role=role, proof=mac(key, b"caller", nonces), **fields)
-
-    def greet(self, key, role, **fields):
-        # An agent that turns this connection away may have closed it already.
-        with contextlib.suppress(ConnectionError):
-            self.socket.sendall(self.hello(key, role, **fields))
-        return self.expect_welcome()
-
-    def expect_welcome(self):
-        self.welcome = self.reply().welcome
-        assert self.welcome.proof == self._due_proof
+    def prove(self, key, name, send=None):
+        """Makes the handshake, and keeps the frames that it sent as `flights`."""
+        session, records, self.flights = tls.Session(name, key), b"", []
+        for _ in range(2):
+            self.flights.append(frame("Handshake", records=session.handshake(records)))
+            # An agent that turns this connection away may have closed it already.
+            with contextlib.suppress(ConnectionError):
+                (send or self.sendall)(self.flights[-1])
+            records = self.reply("Handshake").records
+        assert session.terms() == (b"TLSv1.3", True, "X25519")
+        self.tls = session
         return self
 
+    def hello(self, role, **fields):
+        fields = {"protocol_version": VERSION, "in_clear": self._in_clear, **fields}
+        self.sendall(frame("AgentHello", role=role, **fields))
+        self.welcome = self.reply().welcome
+        if fields["in_clear"]:
+            self.tls = None
+        return self
+
+    def greet(self, key, role, **fields):
+        return self.prove(key, key_name(fields.get("holder_id"))).hello(role, **fields)
+
     def send(self, payload=b"", **request):
-        self.socket.sendall(frame("AgentRequest", **request) + payload)
+        self.sendall(frame("AgentRequest", **request), payload)
 
     def call(self, payload=b"", **request):
         self.send(payload, **request)
@@ -200,7 +224,7 @@ class Holder:
     def __init__(self, node, uid=1000, **identity):
         self.node = node
         self.id = os.urandom(16)
-        self.key = mac(node.agent.token.encode(), b"holder", self.id)
+        self.key = hmac.digest(node.agent.token.encode(), key_name(self.id), "sha256")
         self.identity = {"id": self.id, "uid": uid, **identity}
 
     def ask(self, **request):

@@ -9,6 +9,12 @@ TOKEN = "a token for the tests"
 RAM = "name=ram,kind=host,size=64MiB,reserve=0"
 
 
+def write_token(path, token=TOKEN):
+    path.touch(0o600)
+    path.write_text(token)
+    return path
+
+
 class Agent(Daemon):
     """An mtierd with --agent. After stop(), start() brings it back on the same port.
 
@@ -19,13 +25,16 @@ class Agent(Daemon):
         self, path, banks=(RAM,), *, token=TOKEN, host="127.0.0.1", port=0, flags=(), **keys
     ):
         self.token = token
-        self.token_file = Path(f"{path}.token")
-        self.token_file.write_text(f"{token}\n")
+        self.token_file = write_token(Path(f"{path}.token"), f"{token}\n")
+        self.encrypt = keys.pop("encrypt", True)
         self.host = host
         self.port = port
         options = {name: keys.pop(name) for name in ("env", "prefix") if name in keys}
-        self._keys = {"token_file": self.token_file, **keys}
+        self._keys = {**self._common_keys(), **keys}
         super().__init__(path, banks, flags=[*flags, "--agent", "SPEC"], **options)
+
+    def _common_keys(self):
+        return {"token_file": self.token_file, **({} if self.encrypt else {"encrypt": False})}
 
     @property
     def address(self):
@@ -33,7 +42,7 @@ class Agent(Daemon):
 
     def bank_spec(self, name="dpu", **keys):
         """The SPEC of a node's bank at this agent."""
-        own = {"name": name, "kind": "dpu", "address": self.address, "token_file": self.token_file}
+        own = {"name": name, "kind": "dpu", "address": self.address, **self._common_keys()}
         return _spec({**own, **keys})
 
     def start(self):

@@ -4,7 +4,7 @@ import os
 import random
 import resource
 
-from tests.agent.speaker import ANCHOR, DAEMON, LANE, PAGE, Code, prefix, refused
+from tests.agent.speaker import ANCHOR, DAEMON, LANE, PAGE, Code, frame, key_name, prefix, refused
 from tests.daemon.wire import open_descriptors
 from tests.harness import MIB, until
 
@@ -41,35 +41,73 @@ def test_only_the_right_key_is_welcomed(node):
     assert node.agent.token not in node.agent.log()
 
 
-def test_replayed_hello_is_refused(node):
-    first, second = node.open(), node.open()
-    hello = first.hello(node.agent.token.encode(), DAEMON)
-    for connection in (first, second):
-        connection.socket.sendall(hello)
-    first.expect_welcome()
+def test_a_key_serves_only_the_caller_that_it_was_made_for(node):
+    owner, other = node.holder(), node.holder()
+    for role, holder_id in ((DAEMON, b""), (LANE, owner.id), (ANCHOR, owner.id)):
+        connection = node.open().prove(other.key, key_name(other.id))
+        with refused(Code.PERMISSION_DENIED, "whose key was proved"):
+            connection.hello(role, holder_id=holder_id)
+        assert connection.await_end() == b""
+
+
+def test_replayed_handshake_is_refused(node):
+    second = node.open()
+    second.sendall(b"".join(node.daemon.flights))
+    second.reply("Handshake")
     with refused(Code.PERMISSION_DENIED):
-        second.reply()
+        second.reply("Handshake")
+
+
+def test_flights_that_are_not_a_handshake_are_refused(node):
+    connection = node.open()
+    connection.sendall(frame("Handshake", records=b"not a record of TLS"))
+    with refused(Code.FAILED_PRECONDITION, "TLS handshake failed"):
+        connection.reply("Handshake")
+    connection = node.open()
+    connection.sendall(node.daemon.flights[0] + frame("Handshake"))
+    connection.reply("Handshake")
+    with refused(Code.INVALID_ARGUMENT, "did not end the handshake"):
+        connection.reply("Handshake")
+
+
+def test_keys_may_be_updated_as_they_are_after_much_data(node):
+    holder, data = node.holder(), os.urandom(MIB)
+    lease, lane = holder.lease(MIB), holder.lane()
+    for _ in range(2):
+        lane.tls.update_keys()
+        lane.write(lease, data)
+        assert lane.read(lease, (0, MIB)) == data
+
+
+def test_in_clear_the_token_is_still_proved(start_node):
+    node = start_node(encrypt=False)
+    assert node.daemon.tls is None
+    with refused(Code.PERMISSION_DENIED, "token_file"):
+        node.open().greet(b"another token", DAEMON)
+    assert_serves(node)
 
 
 def test_malformed_hellos_are_refused(node):
     token, holder = node.agent.token.encode(), node.holder()
-    with refused(Code.FAILED_PRECONDITION, "version 2", "version 1"):
-        node.open().greet(token, DAEMON, protocol_version=2)
+    with refused(Code.FAILED_PRECONDITION, "version 3", "version 2"):
+        node.open().greet(token, DAEMON, protocol_version=3)
     for key, role, fields in (
         (token, 0, {}),
         (token, 9, {}),
-        (token, DAEMON, {"nonce": b"short"}),
         (token, DAEMON, {"holder_id": holder.id}),
         (holder.key, LANE, {"holder_id": b"short"}),
-        (holder.key, ANCHOR, {"holder_id": holder.id, "ucx_address": b"x"}),
+        (holder.key, ANCHOR, {"holder_id": holder.id, "ucx_address": b"x", "in_clear": True}),
+        (holder.key, LANE, {"holder_id": holder.id, "ucx_address": b"x"}),
     ):
+        connection = node.open().prove(key, key_name(b"" if key == token else holder.id))
         with refused(Code.INVALID_ARGUMENT):
-            node.open().greet(key, role, **fields)
+            connection.hello(role, **fields)
     with refused(Code.INVALID_ARGUMENT, "id"):
         node.daemon.call(lease={"lease_id": 1, "least_bytes": 1})
 
 
-def test_lane_with_no_real_ucx_address_is_dropped(node):
+def test_lane_with_no_real_ucx_address_is_dropped(start_node):
+    node = start_node(encrypt=False)
     holder = node.holder()
     if node.daemon.welcome.has_ucx:
         lane = holder.lane(ucx_address=b"not an address of a worker")
@@ -81,12 +119,17 @@ def test_lane_with_no_real_ucx_address_is_dropped(node):
     assert_serves(node)
 
 
-def test_hello_may_come_a_byte_at_a_time(node):
+def test_handshake_and_records_may_come_a_byte_at_a_time(node):
     connection = node.open()
-    for byte in connection.hello(node.agent.token.encode(), DAEMON):
-        connection.socket.sendall(bytes([byte]))
-        node.chain()
-    connection.expect_welcome()
+
+    def dribble(data):
+        for byte in data:
+            connection.socket.sendall(bytes([byte]))
+            node.chain()
+
+    connection.prove(node.agent.token.encode(), key_name(b""), dribble).hello(DAEMON)
+    dribble(connection.tls.encrypt(frame("AgentRequest", find_bank={})))
+    assert connection.reply().find_bank.banks
 
 
 def test_each_role_may_ask_only_its_own(node):
@@ -133,7 +176,7 @@ def test_garbage_ends_its_connection_and_barely_reaches_the_log(node):
     ):
         for data in garbage:
             connection = connect()
-            connection.socket.sendall(data)
+            connection.sendall(data)
             assert connection.await_end() == b""
     stranger = node.open()
     stranger.socket.sendall(prefix(MIB // 16))
@@ -153,10 +196,10 @@ def test_silent_connections_make_way_and_then_run_out_of_time(node):
     slow.greet(node.agent.token.encode(), DAEMON)
     assert_serves(node)
     with refused(Code.UNAVAILABLE, "too many"):
-        silent[0].reply()
+        silent[0].reply("Handshake")
     silent[-1].socket.sendall(prefix(100))
-    with refused(Code.UNAVAILABLE, "no hello"):
-        silent[-1].reply()
+    with refused(Code.UNAVAILABLE, "did not end within"):
+        silent[-1].reply("Handshake")
 
 
 def test_running_out_of_descriptors_refuses_newcomers_only(start_node, bank):

@@ -147,7 +147,7 @@ def test_silence_within_a_request_ends_the_lane_and_idleness_does_not(start_node
     before = wakings()
     in_payload, in_frame = holder.lane(), holder.lane()
     in_payload.stall(lease, bytes(MIB))
-    in_frame.socket.sendall(b"mtr1")
+    in_frame.sendall(b"mtr1")
     assert in_payload.await_end() == in_frame.await_end() == b""
     assert len(before) == 3
     assert all(wakings()[thread] - count <= 4 for thread, count in before.items())

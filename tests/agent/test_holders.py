@@ -141,7 +141,7 @@ def test_write_that_was_given_up_cannot_land_on_a_later_one(start_node, bank):
     new = holder.lane(epoch=2)
     new.write(lease, fresh)
     with contextlib.suppress(ConnectionError):
-        old.socket.sendall(stale[PAGE:])
+        old.sendall(stale[PAGE:])
     assert old.await_end() == b""
     assert anchor.await_end() == b""
     for connect in (holder.lane, holder.anchor):

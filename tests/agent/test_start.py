@@ -10,16 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from tests.agent.speaker import DAEMON, Connection
-from tests.agent.support import RAM, TOKEN
+from tests.agent.support import RAM, TOKEN, write_token
 from tests.daemon.wire import assert_fails, run_mtierd
 from tests.harness import KIB, MIB, MTIERD, on_fake_driver
 
 
 @pytest.fixture
 def token_file(tmp_path):
-    path = tmp_path / "token"
-    path.write_text(TOKEN)
-    return path
+    return write_token(tmp_path / "token")
 
 
 @pytest.fixture
@@ -48,6 +46,7 @@ def test_welcome_tells_the_settings(start_node):
     [
         ("listen", [None, "", ":1", "127.0.0.1:65536", "127.0.0.1:port"]),
         ("token_file", [None, "", "/", "/dev/zero", "/dev/null/token"]),
+        ("encrypt", ["", "maybe", "0"]),
         ("grace", ["0", "500ms", "-1", "3601", "nan", "1e99", "30m", "soon"]),
         ("chunk", ["0", "1GiB", "50%", "big"]),
         ("staging", ["0", "-1"]),
@@ -68,6 +67,26 @@ def test_unusable_token_is_refused_with_the_remedy(run, token_file):
     assert_fails(run("--check"), "No such file", "/dev/urandom")
     os.mkfifo(token_file)
     assert_fails(run(), "is empty")
+
+
+@pytest.mark.parametrize(("mode", "words"), [(0o644, "can read"), (0o602, "can write")])
+def test_token_that_is_open_to_every_user_is_refused_until_the_chmod_is_run(
+    run, tmp_path, mode, words
+):
+    path = write_token(tmp_path / "it's a $token")
+    path.chmod(mode)
+    for flags in ([], ["--check"]):
+        result = run(*flags, token_file=path)
+        assert_fails(result, "token_file", f"every user {words}", f"{mode:04o}")
+    subprocess.run(re.search("run: (chmod .*)", result.stderr)[1], shell=True, check=True)
+    assert run("--check", token_file=path).returncode == 0
+
+
+@pytest.mark.parametrize("mode", [0o400, 0o440, 0o660])
+def test_token_may_be_a_groups_and_behind_a_link(run, tmp_path, token_file, mode):
+    token_file.chmod(mode)
+    (tmp_path / "link").symlink_to(token_file)
+    assert run("--check", token_file=tmp_path / "link").returncode == 0
 
 
 def test_token_from_a_windows_editor_reads_like_a_clean_one(node):
@@ -98,6 +117,9 @@ def test_table_in_a_file_is_read_and_blamed_by_line(tmp_path, token_file):
     config.write_text(f"{start}grace = 5\n")
     flags = ("--config", config, "--bank", RAM, "--check")
     assert "agent on 127.0.0.1:18517 (grace 5 s" in run_mtierd(*flags).stdout
+    for value, words in (("true", ", encrypted)"), ("false", ", not encrypted)")):
+        config.write_text(f"{start}encrypt = {value}\n")
+        assert words in run_mtierd(*flags).stdout
     config.write_text(f"{start}grace = 0\n")
     assert_fails(run_mtierd(*flags), "mtierd.toml:4", "grace")
 
@@ -107,7 +129,7 @@ def test_unprivileged_user_needs_only_the_flag():
     script = """
         exec 8<"$0"
         mount -t tmpfs -o mode=755 none /run && mount -t tmpfs none /var/tmp &&
-        echo "$TOKEN" > /run/token && chmod a+r /run/token &&
+        echo "$TOKEN" > /run/token && chmod 600 /run/token && chown 54321 /run/token &&
         exec setpriv --reuid=54321 --regid=54321 --clear-groups /proc/self/fd/8 "$@"
     """
     flags = ["--config", os.devnull, "--agent", "listen=127.0.0.1:0,token_file=/run/token"]
@@ -126,7 +148,7 @@ def test_unprivileged_user_needs_only_the_flag():
             assert "no socket" in log
             port = int(re.search(r"agent listening on \S+:(\d+)", log)[1])
             with contextlib.closing(
-                Connection(SimpleNamespace(host="127.0.0.1", port=port))
+                Connection(SimpleNamespace(host="127.0.0.1", port=port, encrypt=True))
             ) as one:
                 assert one.greet(TOKEN.encode(), DAEMON).call(find_bank={}).find_bank.banks
         finally:

@@ -10,7 +10,7 @@ const BankKind kBanks[] = {
     {"DpuTcp", "kind=dpu,{agent},remote_bank=ram,transport=tcp", false},
     {"DpuDisk", "kind=dpu,{agent},remote_bank=ssd,transport=tcp", false},
 #ifdef MTIER_TEST_UCX
-    {"DpuUcx", "kind=dpu,{agent},remote_bank=ram,transport=ucx", false},
+    {"DpuUcx", "kind=dpu,{agent},remote_bank=ram,transport=ucx,encrypt=false", false},
 #endif
 #ifdef MTIER_TEST_CUDA
     {"GpuFd", "kind=gpu,device=1,size=64MiB,handle=fd", true},

@@ -70,17 +70,21 @@ bool Holds(const Block& block, uint64_t seed) {
 }
 
 // NOLINTBEGIN(misc-no-recursion): an agent has no agent of its own.
-Daemon::Daemon(const std::vector<std::string>& banks, bool is_agent) {
+Daemon::Daemon(const std::vector<std::string>& banks,
+               const std::optional<std::string>& agent_keys) {
   for (const std::string& bank : banks) {
     const bool far = bank.find("{agent}") != std::string::npos;
+    const bool encrypt = bank.find("encrypt=false") == std::string::npos;
     flags_.push_back("--bank=" + fmt::format(fmt::runtime(bank),
                                              fmt::arg("dir", directory_.path().string()),
-                                             fmt::arg("agent", far ? KeysOfAgent() : "")));
+                                             fmt::arg("agent", far ? KeysOfAgent(encrypt) : "")));
   }
-  if (is_agent) {
+  if (agent_keys) {
     const std::string token = directory_.path() / "token";
     std::ofstream(token) << "a token for the tests";
-    flags_.push_back("--agent=listen=127.0.0.1:0,token_file=" + token);
+    std::filesystem::permissions(token, std::filesystem::perms::owner_read);
+    flags_.push_back(
+        fmt::format("--agent=listen=127.0.0.1:0,token_file={},{}", token, *agent_keys));
   }
   Start();
 }
@@ -96,13 +100,13 @@ std::string Daemon::Log() const {
   return log.str();
 }
 
-std::string Daemon::KeysOfAgent() {
+std::string Daemon::KeysOfAgent(bool encrypt) {
   if (!agent_) {
     agent_.reset(new Daemon(  // NOLINT(modernize-make-unique): the lint would follow it
 
         std::vector<std::string>{"name=ram,kind=host,size=128MiB,reserve=0",
                                  "name=ssd,kind=disk,size=128MiB,path={dir}/ssd"},
-        true));
+        fmt::format("encrypt={}", encrypt)));
   }
   const std::string log = agent_->Log();
   const std::string_view host = "127.0.0.1:";

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <functional>
 #include <future>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,8 +43,9 @@ bool Holds(const Block& block, uint64_t seed);
 class Daemon {
  public:
   /// In a SPEC, {dir} stands for a directory of the daemon's own, and {agent} for the keys that
-  /// lead to a real agent with the banks "ram" and "ssd".
-  explicit Daemon(const std::vector<std::string>& banks = {kHostBank}, bool is_agent = false);
+  /// lead to a real agent with the banks "ram" and "ssd". With `agent_keys`, this is an agent.
+  explicit Daemon(const std::vector<std::string>& banks = {kHostBank},
+                  const std::optional<std::string>& agent_keys = std::nullopt);
   ~Daemon();
 
   std::string socket() const { return directory_.path() / "mtierd.sock"; }
@@ -58,7 +60,7 @@ class Daemon {
 
  private:
   std::string Log() const;
-  std::string KeysOfAgent();
+  std::string KeysOfAgent(bool encrypt);
 
   const TempDirectory directory_;
   std::vector<std::string> flags_;

@@ -5,7 +5,7 @@ add_test(NAME common_test COMMAND common_test)
 add_executable(wire_peer wire_peer.cc)
 target_link_libraries(wire_peer PRIVATE mtier_wire)
 
-add_executable(wire_test address_test.cc frames_test.cc proof_test.cc wire_contract_test.cc
+add_executable(wire_test address_test.cc frames_test.cc tls_test.cc wire_contract_test.cc
                          wire_support.cc)
 target_link_libraries(wire_test PRIVATE mtier_wire GTest::gtest_main)
 target_compile_definitions(wire_test PRIVATE WIRE_PEER="$<TARGET_FILE:wire_peer>")

@@ -230,9 +230,9 @@ TEST_P(WireContract, BrokenWiresLeaveNoDescriptors) {
 }
 
 #ifdef MTIER_HAS_UCX
-constexpr const char* kTransports[] = {"Tcp", "Ucx"};
+constexpr const char* kTransports[] = {"Tcp", "Tls", "Ucx"};
 #else
-constexpr const char* kTransports[] = {"Tcp"};
+constexpr const char* kTransports[] = {"Tcp", "Tls"};
 #endif
 
 INSTANTIATE_TEST_SUITE_P(, WireContract, testing::ValuesIn(kTransports),

@@ -1,4 +1,4 @@
-// Usage: wire_peer Tcp|Ucx send|receive|exit, with a connected socket as standard input.
+// Usage: wire_peer Tcp|Tls|Ucx send|receive|exit, with a connected socket as standard input.
 // Moves parts until the wire breaks. With "exit", it returns from main while a thread receives.
 #include "tests/common/wire_peer.h"
 

@@ -4,8 +4,9 @@
 #include <memory>
 #include <string_view>
 
+#include "common/random.h"
 #include "common/wire/frames.h"
-#include "common/wire/tcp.h"
+#include "common/wire/tls.h"
 #include "common/wire/ucx.h"
 
 namespace mtier::test {
@@ -17,11 +18,28 @@ inline constexpr size_t kStreamPartBytes = size_t{16} << 20;
 
 enum PeerStatus { kPeerDone = 0, kPeerBroken = 10, kPeerRefused = 11 };
 
-/// `transport` is "Tcp" or "Ucx". The other end does the same, at the same time.
+/// Each end sends a random number, and the one with the greater is the caller.
+inline wire::TlsSession ShakeHands(wire::Wire& plain) {
+  const auto receive = [&] { return wire::ReceiveFrame(plain, wire::kMaxFrameBytes); };
+  const std::string lot = RandomBytes(16);
+  wire::SendFrame(plain, lot, {});
+  const bool caller = lot > receive();
+  auto session = caller ? wire::TlsSession::OfCaller(wire::KeyName(""), "a token")
+                        : wire::TlsSession::OfAgent("a token");
+  wire::SendFrame(plain, session.Handshake(caller ? "" : receive()), {});
+  const std::string last = session.Handshake(receive());
+  if (caller) wire::SendFrame(plain, last, {});
+  return session;
+}
+
+/// `transport` is "Tcp", "Tls" or "Ucx". The other end does the same, at the same time.
 inline std::unique_ptr<wire::Wire> OpenWire(std::string_view transport, int socket,
                                             wire::Patience patience) {
   if (transport == "Tcp") return std::make_unique<wire::TcpWire>(socket, patience);
   wire::TcpWire plain(socket, kLongPatience);
+  if (transport == "Tls") {
+    return std::make_unique<wire::TlsWire>(ShakeHands(plain), wire::TcpWire(socket, patience));
+  }
   auto ucx = wire::OpenUcxWire(socket, patience);
   wire::SendFrame(plain, ucx->address(), {});
   ucx->Connect(wire::ReceiveFrame(plain, wire::kMaxFrameBytes), kTag);

@@ -56,6 +56,7 @@ class Agent {
 
  private:
   Agent() {
+    std::filesystem::permissions(token_file_, std::filesystem::perms::owner_read);
     Spawn();
     char ready = 0;
     const bool started = read(supervisor_.get(), &ready, 1) == 1;
@@ -66,7 +67,7 @@ class Agent {
     address_ =
         fmt::format("127.0.0.1:{}", std::stoi(log.str().substr(log.str().find(':', at) + 1)));
     // The banks under test share it, so what one leaves to be released still is.
-    link_ = AgentPeer::To(wire::HostPort::Parse(address_, 0), kToken);
+    link_ = AgentPeer::To(wire::HostPort::Parse(address_, 0), {kToken});
     link_->Start();
   }
 

@@ -91,6 +91,7 @@ def test_the_sample_is_valid_as_it_is_and_with_every_example_switched_on(tmp_pat
     text = re.sub(r"(?m)^#(?=\S)", "", sample.read_text())
     text = re.sub("/mnt/nvme|/etc/mtier", str(tmp_path), text)
     full.write_text(re.sub(r"dpu0|192\.0\.2\.1", "127.0.0.1", text))
+    (tmp_path / "token").touch(0o600)
     (tmp_path / "token").write_text("a token that is long enough for an agent")
     result = run_mtierd("--check", "--config", full, env=on_fake_driver())
     assert re.search('bank 1 "spare".*overflows to "host"', result.stdout), result

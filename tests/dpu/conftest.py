@@ -16,13 +16,19 @@ def cleanup():
 
 
 @pytest.fixture
-def start_agent(tmp_path):
+def encrypt():
+    """Whether a test's agents do. One that must read the traffic parametrizes this."""
+    return True
+
+
+@pytest.fixture
+def start_agent(tmp_path, encrypt):
     """Unless a test says otherwise, no lease ends for want of an anchor while it runs."""
     started = []
 
-    def start(*banks, grace="600s", **keys):
+    def start(*banks, grace="600s", encrypt=encrypt, **keys):
         path = tmp_path / f"a{len(started)}.sock"
-        started.append(Agent(path, banks or [RAM], grace=grace, **keys))
+        started.append(Agent(path, banks or [RAM], grace=grace, encrypt=encrypt, **keys))
         return started[-1]
 
     yield start

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.agent import speaker
+from tests.agent.support import write_token
 from tests.daemon.wire import SCRATCH, Code, refused
 from tests.dpu.support import HOST, read, stopped, write
 from tests.harness import MIB, until
@@ -44,11 +45,20 @@ def test_a_daemon_starts_and_stops_beside_a_silent_agent(agent, start_daemon, co
 
 
 def test_a_wrong_token_is_named(agent, start_daemon, connect, tmp_path):
-    (tmp_path / "wrong").write_text("another token")
+    write_token(tmp_path / "wrong", "another token")
     client = connect(start_daemon(agent.bank_spec(token_file=tmp_path / "wrong")))
     assert client.bank().state == "offline"
     assert "token" in client.bank().detail
     with refused(Code.UNAVAILABLE, "token"):
+        client.lease(1, MIB)
+
+
+@pytest.mark.parametrize("encrypt", [True, False])
+def test_ends_that_disagree_about_encrypt_are_named(agent, start_daemon, connect, encrypt):
+    client = connect(start_daemon(agent.bank_spec(encrypt=not encrypt), agent.bank_spec("same")))
+    assert [client.bank(bank).state for bank in (0, 1)] == ["offline", "ready"]
+    words = f"the agent has encrypt = {encrypt}", f"bank has encrypt = {not encrypt}"
+    with refused(Code.UNAVAILABLE, *map(str.lower, words)):
         client.lease(1, MIB)
 
 
@@ -167,6 +177,7 @@ def test_a_lease_whose_reply_never_came_is_released(agent, relay, start_daemon, 
     far.await_leased(0)
 
 
+@pytest.mark.parametrize("encrypt", [False])
 def test_a_request_that_is_given_up_ends_with_a_reset(agent, relay, start_daemon, connect):
     """Only then does the kernel stop sending it."""
     client = connect(start_daemon(agent.bank_spec(address=relay.address)))
@@ -185,10 +196,11 @@ def test_an_agent_that_takes_no_more_connections_is_passed_over(agent, start_dae
         client.lease(2, MIB, bank_id=2)
 
 
-def test_an_agent_of_another_version_is_named(agent, relay, start_daemon, connect):
-    later = speaker.frame("Challenge", protocol_version=7, nonce=b"of another size")
-    relay.tamper = lambda data, to_agent: b"" if to_agent else later
+@pytest.mark.parametrize(("version", "older"), [(1, "agent"), (7, "node")])
+def test_an_agent_of_another_version_is_named(agent, relay, start_daemon, connect, version, older):
+    challenge = speaker.frame("Challenge", protocol_version=version, nonce=bytes(32))
+    relay.tamper = lambda data, to_agent: b"" if to_agent else challenge
     client = connect(start_daemon(agent.bank_spec(address=relay.address)))
-    with refused(Code.UNAVAILABLE, "protocol version 7", "node speaks version 1"):
+    with refused(Code.UNAVAILABLE, f"protocol version {version}", "node speaks version 2"):
         client.lease(1, MIB)
-    assert "Upgrade mtier on the node" in client.bank().detail
+    assert f"Upgrade mtier on the {older}" in client.bank().detail

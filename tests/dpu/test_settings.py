@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.agent.support import RAM
+from tests.agent.support import RAM, write_token
 from tests.daemon.wire import Code, assert_fails, refused, run_mtierd
 from tests.dpu.support import TCP, UCX
 from tests.harness import MIB, MTIERD
@@ -14,7 +14,7 @@ from tests.harness import MIB, MTIERD
 
 @pytest.fixture
 def check(tmp_path):
-    (tmp_path / "token").write_text("long enough")
+    write_token(tmp_path / "token")
 
     def run(prefix=(), **keys):
         keys = {"kind": "dpu", "address": "127.0.0.1", "token_file": tmp_path / "token", **keys}
@@ -41,6 +41,8 @@ def without_ucx(tmp_path):
         ("token_file", None, "is missing"),
         ("token_file", "/dev/null", "is empty"),
         ("transport", "tpc", 'Did you mean "tcp"'),
+        ("transport", "ucx", "UCX cannot encrypt"),
+        ("encrypt", "flase", 'Did you mean "false"'),
         ("remote_bank", "x" * 65, "cannot name a bank"),
         ("size", "16", "unit missing"),
         ("size", "0%", "less than the smallest"),
@@ -52,6 +54,27 @@ def without_ucx(tmp_path):
 )
 def test_a_bad_value_is_refused_by_name(check, key, value, words):
     assert_fails(check(**{key: value}), key, words)
+
+
+def test_a_token_that_every_user_can_read_fails_a_check_and_a_reload(
+    agent, client, check, tmp_path
+):
+    for path in (tmp_path / "token", agent.token_file):
+        path.chmod(0o644)
+    assert_fails(check(), "token_file", f"chmod o-rw '{tmp_path / 'token'}'")
+    with refused(Code.INVALID_ARGUMENT, "chmod o-rw", "old configuration stays"):
+        client.call("Reload")
+    client.lease(1, MIB)
+
+
+@pytest.mark.parametrize(("encrypt", "words"), [(True, "encrypted"), (False, "in clear")])
+def test_the_bank_says_whether_it_encrypts_and_tickets_never_have_the_token(
+    agent, client, encrypt, words
+):
+    assert f"{words} over" in client.bank().detail
+    ticket = client.ticket(1, MIB)
+    assert ticket.in_clear != encrypt
+    assert agent.token.encode() not in ticket.SerializeToString()
 
 
 def test_check_does_not_dial(check):
@@ -114,9 +137,10 @@ def test_auto_says_why_it_is_tcp(agent, start_daemon, connect, without_ucx):
 
 
 def test_ucx_by_name_fails_at_the_start_without_the_plug_in(check, without_ucx):
-    assert_fails(check(transport="ucx", prefix=without_ucx), "transport", "plug-in")
+    assert_fails(check(transport="ucx", encrypt=False, prefix=without_ucx), "transport", "plug-in")
 
 
+@pytest.mark.parametrize("encrypt", [False])
 def test_ucx_by_name_never_becomes_tcp(start_agent, start_daemon, connect, without_ucx):
     able, unable = start_agent(), start_agent(prefix=without_ucx)
     specs = able.bank_spec(transport="ucx"), unable.bank_spec("unable", transport="ucx")

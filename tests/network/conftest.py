@@ -24,6 +24,12 @@ def transport(request):
 
 
 @pytest.fixture
+def encrypt(request):
+    """UCX cannot."""
+    return "transport" not in request.fixturenames or request.getfixturevalue("transport") != "ucx"
+
+
+@pytest.fixture
 def disk(tmp_path):
     return f"name=ssd,kind=disk,size=64MiB,path={tmp_path / 'ssd'}"
 

@@ -10,6 +10,11 @@ MESSAGES = range(1, KIB)
 PAGES = range(KIB, MIB)
 
 
+@pytest.fixture(params=[True, False], ids=["encrypted", "in clear"])
+def encrypt(request):
+    return request.param
+
+
 @pytest.fixture
 def agent(start_agent):
     """With the least grace period, a missing byte is waited for least."""

@@ -162,7 +162,7 @@ def test_a_user_trains_on_a_machine_with_no_compiler_cuda_or_libraries(wheel, tm
         # With no UCX the plug-in counts as absent, so that "auto" does not choose it.
         output = machine.run(
             "umask 077; echo a token that is long enough >token; ! venv/bin/mtierd --check "
-            "--bank kind=dpu,address=127.0.0.1,token_file=token,transport=ucx",
+            "--bank kind=dpu,address=127.0.0.1,token_file=token,encrypt=false,transport=ucx",
             user="nobody",
         )
         assert re.search("UCX.* not installed", output)

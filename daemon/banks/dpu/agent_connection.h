@@ -1,10 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <string>
+#include <memory>
 
 #include "common/fd.h"
-#include "common/wire/tcp.h"
+#include "common/wire/tls.h"
 #include "mtier/v1/agent.pb.h"
 
 namespace mtier::daemon {
@@ -22,7 +22,7 @@ class AgentConnection {
   explicit AgentConnection(const wire::Address& address);
 
   /// Throws wire::Broken, or Failure if either side refuses the other.
-  void Open(const std::string& token);
+  void Open(const wire::Security& security);
 
   /// A refusal is a reply like any other. With `meanwhile`, the reply is awaited for as long as
   /// that, which is called often, does not throw. Throws wire::Broken.
@@ -38,7 +38,7 @@ class AgentConnection {
  private:
   wire::Address address_;
   Fd socket_;
-  wire::TcpWire wire_;
+  std::unique_ptr<wire::Wire> wire_;  // once open
   v1::AgentWelcome welcome_;
 };
 

@@ -62,18 +62,19 @@ class AgentPeer::Slot {
   AgentPeer& link_;
 };
 
-std::shared_ptr<AgentPeer> AgentPeer::To(const wire::HostPort& where, const std::string& token) {
+std::shared_ptr<AgentPeer> AgentPeer::To(const wire::HostPort& where,
+                                         const wire::Security& security) {
   static std::mutex mutex;
-  static std::map<std::pair<std::string, std::string>, std::weak_ptr<AgentPeer>> links;
+  static std::map<std::pair<std::string, wire::Security>, std::weak_ptr<AgentPeer>> links;
   const std::lock_guard lock(mutex);
-  std::weak_ptr<AgentPeer>& known = links[{where.Text(), token}];
+  std::weak_ptr<AgentPeer>& known = links[{where.Text(), security}];
   std::shared_ptr<AgentPeer> link = known.lock();
-  if (!link) known = link = std::make_shared<AgentPeer>(where, token);
+  if (!link) known = link = std::make_shared<AgentPeer>(where, security);
   return link;
 }
 
-AgentPeer::AgentPeer(const wire::HostPort& where, const std::string& token)
-    : address_(where.Text()), token_(token), watch_(where, token) {}
+AgentPeer::AgentPeer(const wire::HostPort& where, const wire::Security& security)
+    : address_(where.Text()), security_(security), watch_(where, security) {}
 
 void AgentPeer::Start() {
   watch_.Start();
@@ -105,7 +106,7 @@ v1::Holder AgentPeer::HolderOf(const Lessee& lessee) {
 }
 
 std::string AgentPeer::KeyOf(const v1::Holder& holder) const {
-  return wire::HolderKey(token_, holder.id());
+  return wire::HolderKey(security_.key, holder.id());
 }
 
 void AgentPeer::Dismiss(uint64_t client) {
@@ -192,7 +193,7 @@ std::unique_ptr<AgentConnection> AgentPeer::TakeConnection(const Contact& seen) 
     }
   }
   connection = std::make_unique<AgentConnection>(seen.address);
-  connection->Open(token_);
+  connection->Open(security_);
   RequireSameAgent(seen, connection->welcome());
   return connection;
 }

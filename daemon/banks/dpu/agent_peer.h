@@ -21,10 +21,10 @@ namespace mtier::daemon {
 /// Thread-safe. Only Call, Refresh and Flush wait for the agent.
 class AgentPeer {
  public:
-  /// The process has one link for each address and token.
-  static std::shared_ptr<AgentPeer> To(const wire::HostPort& where, const std::string& token);
+  /// The process has one link for each address, token and `encrypt`.
+  static std::shared_ptr<AgentPeer> To(const wire::HostPort& where, const wire::Security& security);
 
-  AgentPeer(const wire::HostPort& where, const std::string& token);
+  AgentPeer(const wire::HostPort& where, const wire::Security& security);
   ~AgentPeer() { Stop(); }
 
   /// Both may be repeated, by the thread that owns the banks. Nothing is released after Stop.
@@ -33,6 +33,7 @@ class AgentPeer {
 
   /// As it was configured.
   const std::string& address() const { return address_; }
+  bool encrypts() const { return security_.encrypt; }
   AgentWatch& watch() { return watch_; }
 
   /// Brings the sightings up to date, within a short bound.
@@ -61,7 +62,7 @@ class AgentPeer {
   void SendReleases();
 
   const std::string address_;
-  const std::string token_;
+  const wire::Security security_;
   std::mutex mutex_;
   std::condition_variable call_ended_;
   size_t calls_ = 0;

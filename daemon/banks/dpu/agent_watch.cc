@@ -41,8 +41,8 @@ std::string Subject(const wire::HostPort& where, const std::string& remote_bank)
 
 }  // namespace
 
-AgentWatch::AgentWatch(wire::HostPort where, std::string token)
-    : where_(std::move(where)), token_(std::move(token)), wake_(NewEventFd()) {}
+AgentWatch::AgentWatch(wire::HostPort where, wire::Security security)
+    : where_(std::move(where)), security_(std::move(security)), wake_(NewEventFd()) {}
 
 void AgentWatch::Follow(const std::string& remote_bank) {
   const std::lock_guard lock(mutex_);
@@ -174,7 +174,7 @@ void AgentWatch::Dial() {
   for (size_t i = 0; i < count; ++i) {
     try {
       SetConnection(std::make_unique<AgentConnection>(addresses[i]));
-      return connection_->Open(token_);
+      return connection_->Open(security_);
     } catch (const Failure& failure) {
       // What an agent said is worth more than another address's silence.
       if (!reason || failure.code() != Code::kUnavailable) reason = std::current_exception();

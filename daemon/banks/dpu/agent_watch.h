@@ -43,7 +43,7 @@ class AgentWatch {
   /// Enough for a visit to find that the agent is silent.
   static constexpr auto kVisitWait = kAgentPatience + std::chrono::milliseconds(500);
 
-  AgentWatch(wire::HostPort where, std::string token);
+  AgentWatch(wire::HostPort where, wire::Security security);
   ~AgentWatch() { Stop(); }
 
   /// Adds a bank to ask about: a name, a number, or "" for the agent's default.
@@ -92,7 +92,7 @@ class AgentWatch {
   std::optional<News> RecordProblem(const std::string& remote_bank, const Failure& problem);
 
   const wire::HostPort where_;
-  const std::string token_;
+  const wire::Security security_;
   const Fd wake_;
 
   mutable std::mutex mutex_;

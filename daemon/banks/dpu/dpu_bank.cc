@@ -39,8 +39,14 @@ std::string ReadRemoteBank(const Setting& setting) {
   return setting.value;
 }
 
-v1::Transport ReadTransport(const Setting& setting) {
+v1::Transport ReadTransport(const Table& settings) {
+  const Setting setting = settings.Get("transport", "auto");
   const auto transport = static_cast<v1::Transport>(setting.Choice({"auto", "tcp", "ucx"}));
+  if (transport == v1::TRANSPORT_UCX && ReadEncrypt(settings)) {
+    setting.Reject(
+        "UCX cannot encrypt. Use tcp, or on a network that you trust set encrypt = false here and "
+        "at the agent");
+  }
   if (transport == v1::TRANSPORT_UCX && !wire::HasUcx()) {
     setting.Reject("the UCX plug-in is not installed. Build mtier with libucx-dev, or use tcp");
   }
@@ -67,11 +73,11 @@ DpuBank::DpuBank(const Table& settings)
              .addressable = false},
       size_(settings.Get("size", "100%")),
       remote_bank_(ReadRemoteBank(settings.Get("remote_bank", ""))),
-      transport_(ReadTransport(settings.Get("transport", "auto"))) {
+      transport_(ReadTransport(settings)) {
   const wire::HostPort where = ReadAddress(settings.Get("address", ""));
   const uint64_t capacity = ReadCapacity(size_, kPageBytes, kMaxBytes, "that any bank may have");
   if (!IsPercentage(size_)) fixed_capacity_ = facts_.capacity = capacity;
-  link_ = AgentPeer::To(where, ReadToken(settings.Get("token_file", "")));
+  link_ = AgentPeer::To(where, {ReadToken(settings.Get("token_file", "")), ReadEncrypt(settings)});
   link_->watch().Follow(remote_bank_);
 }
 
@@ -133,7 +139,8 @@ void DpuBank::Describe(v1::Bank& bank) const {
     return;
   }
   const bool ucx = TransportTo(seen) == v1::TRANSPORT_UCX;
-  bank.set_detail(fmt::format("{}, over {}", detail, ucx ? "UCX" : "TCP"));
+  bank.set_detail(fmt::format("{}, {} over {}", detail,
+                              link_->encrypts() ? "encrypted" : "in clear", ucx ? "UCX" : "TCP"));
   if (transport_ == v1::TRANSPORT_UNSPECIFIED && !ucx) {
     bank.add_fallbacks("TCP rather than UCX: " + WhyNotUcx(seen));
   }
@@ -160,12 +167,12 @@ std::string DpuBank::Mismatch(const Sighting& seen) const {
   return "its transport is ucx, and its agent has no UCX plug-in (install that, or use tcp)";
 }
 
-std::string DpuBank::WhyNotUcx(const Sighting& seen) {
+std::string DpuBank::WhyNotUcx(const Sighting& seen) const {
   if (!wire::HasRdma()) return "this machine has no RDMA device";
   if (!wire::HasUcx()) return "the UCX plug-in is not installed";
   if (!seen.welcome.has_ucx()) return "the agent has no UCX plug-in";
   if (!seen.welcome.has_rdma()) return "the agent's machine has no RDMA device";
-  return "";
+  return link_->encrypts() ? "UCX cannot encrypt, so it needs encrypt = false at both ends" : "";
 }
 
 v1::Transport DpuBank::TransportTo(const Sighting& seen) const {
@@ -194,6 +201,7 @@ std::unique_ptr<FarSegment> DpuBank::NewSegment(const Sighting& seen, const Less
   terms.set_transport(TransportTo(seen));
   terms.set_may_fall_back(transport_ == v1::TRANSPORT_UNSPECIFIED &&
                           terms.transport() == v1::TRANSPORT_UCX);
+  terms.set_in_clear(!link_->encrypts());
   terms.set_grace_ms(seen.welcome.grace_ms());
   return std::make_unique<FarSegment>(*link_, seen.welcome.boot_id(), lessee, std::move(terms));
 }

@@ -68,7 +68,7 @@ class DpuBank final : public Bank {
  private:
   Extent ExtentOf(const Sighting& seen) const;
   /// Why auto means TCP, or "".
-  static std::string WhyNotUcx(const Sighting& seen);
+  std::string WhyNotUcx(const Sighting& seen) const;
   v1::Transport TransportTo(const Sighting& seen) const;
 
   BankFacts facts_;
