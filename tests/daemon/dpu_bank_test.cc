@@ -125,11 +125,11 @@ void ReadAndWrite(const Handle& handle, uint64_t size, const Visit& visit) {
   const wire::Address address = wire::Resolve(wire::HostPort::Parse(ticket.address(), 0)).at(0);
   const Fd socket = wire::NewSocket(address);
   wire::Connect(socket.get(), address, kPatience);
-  wire::TcpWire lane(socket.get(), kPatience);
   v1::AgentHello hello;
   hello.set_role(v1::ROLE_LANE);
   hello.set_holder_id(ticket.holder_id());
-  wire::Greet(lane, ticket.holder_key(), hello);
+  const auto greeted = wire::Greet({socket.get(), kPatience}, {ticket.holder_key()}, hello);
+  wire::Wire& lane = *greeted.wire;
 
   v1::DataRequest whole;
   whole.set_lease_id(ticket.lease_id());

@@ -15,7 +15,7 @@ def test_tensors_and_names_can_be_read_only_with_encrypt_false(
     assert worker.run(f"""
         secret = torch.tensor(list({SECRET}), dtype=torch.uint8)
         mtier.publish("a private name", {{"a private key": secret}})
-        torch.equal(mtier.attach("a private name")["a private key"].prefetch(), secret)
+        torch.equal(mtier.attach("a private name")["a private key"], secret)
     """)
     for traffic in seen.values():
         for words in (SECRET[:17], b"a private name", b"a private key"):
