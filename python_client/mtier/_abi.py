@@ -44,7 +44,7 @@ WIRED_LIMIT = 3
 CONNECT_OPTIONS = struct.Struct("IIPPQ")
 ALLOCATE_OPTIONS = struct.Struct("IIiI")
 TRANSFER_OPTIONS = struct.Struct("IIPIiII")
-ATTACH_OPTIONS = struct.Struct("IIQiI")
+ATTACH_OPTIONS = struct.Struct("IIQiIQ")
 SPAN = struct.Struct("QQPQ")
 STREAM = struct.Struct("Pi4x")
 
@@ -187,6 +187,7 @@ class ShareInfo(ctypes.Structure):
         ("uid", c_uint32),
         ("readers", c_uint32),
         ("reserved", c_uint32),
+        ("version", c_uint64),
     )
 
 

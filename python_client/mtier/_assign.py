@@ -98,8 +98,11 @@ class _Model:
             state = state.get(key) if isinstance(state, Mapping) else None
         pairs = state.items() if isinstance(state, Mapping) else ()
         part: Any = collections.OrderedDict(pair for pair in pairs if isinstance(pair[0], str))
-        if hasattr(state, "_metadata"):
-            part._metadata = state._metadata
+        # An earlier `load_state_dict(assign=True)` leaves its option there.
+        part._metadata = {
+            path: {key: value for key, value in each.items() if key != "assign_to_params_buffers"}
+            for path, each in getattr(state, "_metadata", {}).items()
+        }
         return part  # type: ignore[no-any-return]
 
     def load(self, state: Any, loading: Loading) -> None:

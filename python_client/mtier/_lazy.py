@@ -38,21 +38,21 @@ class LazyDict(dict[Any, Any]):  # noqa: PLW1641 (no dict has a hash)
         return super().__iter__()
 
     def copy(self) -> LazyDict:
-        return LazyDict(super().items())
+        return type(self)(super().items())
 
     def pop(self, key: Any, *default: Any) -> Any:
         self.get(key)  # first, so that a failed read removes nothing
         return super().pop(key, *default)
 
-    def popitem(self) -> tuple[Any, Any]:
+    def popitem(self, last: bool = True) -> tuple[Any, Any]:
         if not self:
             raise KeyError("the dict is empty")
-        key = next(reversed(self))
+        key = next(reversed(self) if last else iter(self))
         return key, self.pop(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What a weights_only load accepts, which a call of `dict` is not.
-        return collections.OrderedDict, (), None, None, iter(self.items())
+        return collections.OrderedDict, (), vars(self) or None, None, iter(self.items())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -65,22 +65,43 @@ class LazyDict(dict[Any, Any]):  # noqa: PLW1641 (no dict has a hash)
     setdefault: Any = MutableMapping.setdefault
 
 
+class LazyOrderedDict(LazyDict, collections.OrderedDict[Any, Any]):
+    __repr__ = dict.__repr__  # which reads nothing
+
+
+_LAZY_FORMS: dict[type, type] = {dict: LazyDict, collections.OrderedDict: LazyOrderedDict}
+
 # PyTorch walks containers by their exact types.
-_pytree.SUPPORTED_NODES[LazyDict] = _pytree.SUPPORTED_NODES[dict]
+_pytree.SUPPORTED_NODES.update({b: _pytree.SUPPORTED_NODES[a] for a, b in _LAZY_FORMS.items()})
+
+
+def _is_unread(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return any(map(_is_unread, value.values() if isinstance(value, dict) else value))
+    return type(value) is Later
 
 
 def reveal(value: Any) -> Any:
     """`value` with no `Later` in sight: those in dicts wait for their keys to be used."""
     if type(value) is Later:
         return value.get()
-    if type(value) is dict:
-        return LazyDict({key: _put_off(item) for key, item in value.items()})
-    if type(value) in (list, tuple):
-        return type(value)(map(reveal, value))
-    return value
+    if not _is_unread(value):
+        return value
+    if type(value) in _LAZY_FORMS:
+        lazy = _LAZY_FORMS[type(value)]((key, _put_off(item)) for key, item in value.items())
+        vars(lazy).update(getattr(value, "__dict__", ()))
+        return lazy
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(reveal, value))
+    if isinstance(value, list):
+        return list(map(reveal, value))
+    revealed = value.copy()  # a Counter or a defaultdict
+    dict.update(revealed, {key: reveal(item) for key, item in value.items()})
+    return revealed
 
 
 def _put_off(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return Later(functools.partial(reveal, value))
-    return reveal(value) if type(value) is dict else value
+    if type(value) is Later:
+        return value
+    waits = type(value) not in _LAZY_FORMS and _is_unread(value)
+    return Later(functools.partial(reveal, value)) if waits else reveal(value)

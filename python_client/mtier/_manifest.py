@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 
 from mtier import _abi, _layout
+from mtier._tree import Tree
 from mtier.errors import MTierUnsupportedError
 
 ALIGNMENT = 256
-_TREE_KEY = b"mtier.tree"
+#: The metadata that holds each field of a `Tree`.
+_TREE_KEYS = b"mtier.tree", b"mtier.kinds"
 
 
 class Entry(NamedTuple):
@@ -27,8 +29,7 @@ class Entry(NamedTuple):
 
 class Manifest(NamedTuple):
     entries: dict[str, Entry]
-    #: See `_tree`.
-    tree: str | None
+    tree: Tree
 
 
 def _identity(tensor: torch.Tensor, strides: _layout.Strides) -> object:
@@ -77,10 +78,13 @@ def to_record(manifest: Manifest) -> _abi.Manifest:
     ]
     record = _abi.Manifest(ctypes.sizeof(_abi.Manifest), len(tensors))
     record.tensors = (POINTER(_abi.Tensor) * len(tensors))(*tensors)
-    if manifest.tree is not None:
-        key, value = map(ctypes.create_string_buffer, (_TREE_KEY, manifest.tree.encode()))
-        record.metadata = ctypes.pointer(_abi.Metadata(key, len(key) - 1, value, len(value) - 1))
-        record.metadata_count = 1
+    buffers = [
+        (ctypes.create_string_buffer(key), ctypes.create_string_buffer(text.encode()))
+        for key, text in zip(_TREE_KEYS, manifest.tree)
+        if text is not None
+    ]
+    items = [_abi.Metadata(key, len(key) - 1, value, len(value) - 1) for key, value in buffers]
+    record.metadata, record.metadata_count = (_abi.Metadata * len(items))(*items), len(items)
     return record
 
 
@@ -112,7 +116,7 @@ def from_record(record: _abi.Manifest) -> Manifest:
             tuple(tensor.strides[:rank]),
             _dtype(tensor.dtype, tensor.item_bytes),
         )
-    for item in record.metadata[: record.metadata_count]:
-        if item.key[: item.key_length] == _TREE_KEY:
-            return Manifest(entries, item.value[: item.value_length].decode())
-    return Manifest(entries, None)
+    items = {item.key[: item.key_length]: item for item in record.metadata[: record.metadata_count]}
+    found = map(items.get, _TREE_KEYS)
+    texts = (item and item.value[: item.value_length].decode() for item in found)
+    return Manifest(entries, Tree(*texts))

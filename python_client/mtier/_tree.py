@@ -1,22 +1,24 @@
-"""Nested containers and plain values, as named tensors and one JSON text. Nothing is pickled.
+"""Nested containers and plain values, as named tensors and a JSON text. Nothing is pickled.
 
 In the text, null, booleans, strings, numbers and lists stand for themselves. Anything else is an
 object with one key, which says what it is: {"tensor": "its.name"}, {"dict": [[key, value], ...]},
 {"tuple": [...]}, {"int": hex}, {"float": repr}, {"complex": [real, imag]} or {"bytes": base64}.
+A second text says which of the dicts and tuples are of a more special kind. See `_kinds`.
 """
 
 from __future__ import annotations
 
 import base64
+import itertools
 import json
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, NamedTuple, NoReturn
 
 import torch
 
-from mtier import _layout
+from mtier import _kinds, _layout
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
 
 _MAX_DEPTH = 64
@@ -27,9 +29,16 @@ _MAX_PLAIN_INT = 1 << 53
 Path = tuple[object, ...]
 
 
+class Tree(NamedTuple):
+    #: None if the tensors alone say it all.
+    structure: str | None
+    #: None if every dict and tuple is a plain one.
+    kinds: str | None
+
+
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """Its state_dict, and the buffers that that leaves out."""
-    state = dict(module.state_dict())
+    state = module.state_dict()
     for prefix, owner in module.named_modules(remove_duplicate=False):
         for name in sorted(owner._non_persistent_buffers_set):
             if (buffer := owner._buffers.get(name)) is not None:
@@ -44,6 +53,8 @@ def _describe(path: Path) -> str:
 class _Flattener:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        #: For each dict and tuple, in the order in which they end.
+        self.kinds: list[_kinds.Kind | None] = []
         self._values = 0
 
     def encode(self, value: object, path: Path) -> Any:
@@ -60,15 +71,19 @@ class _Flattener:
             value = module_state(value)
         if isinstance(value, Mapping):
             pairs = [[self._key(k, path), self.encode(v, (*path, k))] for k, v in value.items()]
-            return {"dict": pairs}
+            return self._container(value, "dict", pairs)
         if isinstance(value, (list, tuple)):
             items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
-            return items if isinstance(value, list) else {"tuple": items}
+            return items if isinstance(value, list) else self._container(value, "tuple", items)
         return self._scalar(value, path)
+
+    def _container(self, value: object, tag: str, items: list[Any]) -> Any:
+        self.kinds.append(_kinds.of(value))
+        return {tag: items}
 
     def _key(self, key: object, path: Path) -> Any:
         if isinstance(key, tuple) and len(path) <= _MAX_DEPTH:
-            return {"tuple": [self._key(part, (*path, "key")) for part in key]}
+            return self._container(key, "tuple", [self._key(part, (*path, "key")) for part in key])
         return self._scalar(key, (*path, "key"))
 
     def _scalar(self, value: Any, path: Path) -> Any:
@@ -104,21 +119,49 @@ class _Flattener:
         raise MTierInvalidArgumentError(f"{_describe(path)} {why}")
 
 
-def flatten(value: object) -> tuple[dict[str, torch.Tensor], str | None]:
-    """The tensors by name, and the text, which is None if they alone say it all."""
+def _text(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def flatten(value: object) -> tuple[dict[str, torch.Tensor], Tree]:
+    """The tensors by name, and the rest."""
     flattener = _Flattener()
     tree = flattener.encode(value, ())
     flat = {"dict": [[name, {"tensor": name}] for name in flattener.tensors]}
-    return flattener.tensors, None if tree == flat else json.dumps(tree, separators=(",", ":"))
+    special = [[number, *kind] for number, kind in enumerate(flattener.kinds) if kind]
+    try:
+        kinds = _text(special) if special else None
+    except (TypeError, ValueError) as error:
+        raise MTierInvalidArgumentError(
+            f"a state_dict's _metadata is not plain JSON ({error!r:.200}). Publish dict() of it"
+        ) from None
+    return flattener.tensors, Tree(None if tree == flat else _text(tree), kinds)
 
 
-def unflatten(tensors: Mapping[str, object], text: str | None) -> Any:
-    if text is None:
-        return tensors
+def unflatten(tensors: Mapping[str, object], tree: Tree) -> Any:
+    try:
+        return _read(tensors, tree)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise MTierDataLossError(
+            "the share's metadata 'mtier.tree' or 'mtier.kinds' does not describe its tensors "
+            f"({error!r:.200}). Publish it again"
+        ) from None
+
+
+def _read(tensors: Mapping[str, object], tree: Tree) -> Any:
+    kinds = {number: kind for number, *kind in json.loads(tree.kinds or "[]")}
+    counter = itertools.count()
+
+    def container(plain: object) -> object:
+        kind = kinds.get(next(counter))
+        return plain if kind is None else _kinds.make(plain, *kind)
+
+    if tree.structure is None:
+        return container(tensors)
     readers: dict[str, Callable[[Any], object]] = {
         "tensor": tensors.__getitem__,
-        "dict": dict,
-        "tuple": tuple,
+        "dict": lambda pairs: container(dict(pairs)),
+        "tuple": lambda items: container(tuple(items)),
         "int": lambda digits: int(digits, 16),
         "float": float,
         "complex": lambda parts: complex(*parts),
@@ -133,10 +176,4 @@ def unflatten(tensors: Mapping[str, object], text: str | None) -> Any:
             )
         return readers[tag](body)
 
-    try:
-        return json.loads(text, object_hook=read)
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        raise MTierDataLossError(
-            f"the share's metadata 'mtier.tree' does not describe its tensors ({error!r:.200}). "
-            "Publish it again"
-        ) from None
+    return json.loads(tree.structure, object_hook=read)

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import time
-from ctypes import POINTER, byref
+from ctypes import POINTER, byref, c_int32, c_uint64
 from typing import Any, Callable, TypeVar
 
 import torch
@@ -50,6 +50,8 @@ class ShareInfo:
     readers: int
     public: bool
     keep: bool
+    #: Greater for each later version of the name.
+    version: int = dataclasses.field(default=0, compare=False)
 
 
 def _name(name: object) -> bytes:
@@ -73,6 +75,7 @@ def _list(client: Client, name: bytes | None) -> list[ShareInfo]:
                 readers=record.readers,
                 public=bool(record.flags & _abi.PUBLIC),
                 keep=not record.flags & _abi.TRANSIENT,
+                version=record.version,
             )
         )
 
@@ -94,19 +97,28 @@ def _stored(block: ShareBlock, entry: Entry) -> Stored:
     return Stored(block, entry.offset, torch.Size(entry.shape), entry.strides, entry.dtype)
 
 
+def _bank_of(client: Client, name: bytes) -> BankRef:
+    """Where a share is to stay when it is replaced."""
+    found = c_int32()
+    client.call("mtier_find_share_bank", name, byref(found), of_bank=False)
+    return None if found.value < 0 else found.value
+
+
 def _find_room(
     block: ShareBlock, tensors: dict[str, torch.Tensor], bank_id: BankRef, device: torch.device
 ) -> tuple[dict[str, Entry], list[str]]:
     """In a disk or dpu bank tensors share no page, so that damage is to one alone."""
     paged = describe_bank(bank_id).kind in ("disk", "dpu")
-    entries, distinct, size = _manifest.lay_out(
-        tensors, _abi.PAGE_BYTES if paged else _manifest.ALIGNMENT
-    )
-    block.allocate(_client.bank_text(bank_id), size, _cuda.ordinal(device))
-    if paged or block.mapped:
-        return entries, distinct
-    block.free()
-    return _find_room(block, tensors, block.bank_id, device)
+    while True:
+        entries, distinct, size = _manifest.lay_out(
+            tensors, _abi.PAGE_BYTES if paged else _manifest.ALIGNMENT
+        )
+        block.allocate(_client.bank_text(bank_id), size, _cuda.ordinal(device))
+        if paged or block.mapped:
+            return entries, distinct
+        # It overflowed. To name that bank would be to ask that the share be kept there.
+        block.free()
+        paged = True
 
 
 def publish(
@@ -116,16 +128,19 @@ def publish(
     replace: bool = False,
     public: bool = False,
     keep: bool = True,
-) -> None:
+) -> int:
     """Copies tensors into a bank and names them. The share appears whole or not at all.
 
     Args:
         name: Up to 255 bytes of text with no slash. Each user has its own names.
         state: A module, or nested dicts, lists and tuples of modules, tensors and plain values.
-        bank_id: As for `offload`.
+        bank_id: As for `offload`. By default, a share that is replaced stays in its bank.
         replace: Take the name from an earlier version, whose readers keep it.
         public: Let other users attach it as "USER/NAME".
         keep: If False, it ends once this process has gone and no reader holds it.
+
+    Returns:
+        The new version, which is greater than each earlier one of this name.
 
     Raises:
         MTierAlreadyExistsError: The name is taken, and `replace` is False.
@@ -140,15 +155,15 @@ def publish(
         )
     flags = _abi.REPLACE * bool(replace) | _abi.PUBLIC * bool(public) | _abi.TRANSIENT * (not keep)
     client.holds_shares |= not keep
-    met = client.boot_id
-    for tries_left in reversed(range(_MOST_TRIES)):
+    met, tries = client.boot_id, 0
+    while True:
         try:
-            _write_and_name(client, text, tensors, tree, bank_id, flags)
-            break
+            bank = _bank_of(client, text) if replace and bank_id is None else bank_id
+            return _write_and_name(client, text, tensors, tree, bank, flags)
         except MTierServiceUnavailableError:
             # A new daemon cannot seal what the last one leased, so the tensors are copied again.
-            now = client.find_daemon()
-            if now is None or now == met or tries_left == 0:
+            now, tries = client.find_daemon(), tries + 1
+            if now is None or now == met or tries == _MOST_TRIES:
                 raise
             met = now
 
@@ -157,10 +172,10 @@ def _write_and_name(
     client: Client,
     text: bytes,
     tensors: dict[str, torch.Tensor],
-    tree: str | None,
+    tree: _tree.Tree,
     bank_id: BankRef,
     flags: int,
-) -> None:
+) -> int:
     gpus = (tensor.device for tensor in tensors.values() if not tensor.is_cpu)
     block = ShareBlock(client)
     try:
@@ -170,17 +185,20 @@ def _write_and_name(
             writes.add(_stored(block, entries[key]), tensors[key])
         writes.start()
         record = _manifest.to_record(Manifest(entries, tree))
-        client.call("mtier_publish", text, _abi.u64(block.id), byref(record), flags, of_bank=False)
+        version = c_uint64()
+        arguments = text, _abi.u64(block.id), byref(record), flags, byref(version)
+        client.call("mtier_publish_versioned", *arguments, of_bank=False)
+        return version.value
     finally:
         block.free()  # or a traceback would hold its room
 
 
-def _hold(name: bytes, device: int, wait: float) -> tuple[ShareBlock, Manifest]:
+def _hold(name: bytes, device: int, wait: float, newer_than: int) -> tuple[ShareBlock, Manifest]:
     block = ShareBlock(_client.current())
     lib = block.client.lib
     share = POINTER(_abi.Share)()
     size = _abi.ATTACH_OPTIONS.size
-    options = _abi.ATTACH_OPTIONS.pack(size, 0, math.ceil(wait * 1000), device, 0)
+    options = _abi.ATTACH_OPTIONS.pack(size, 0, math.ceil(wait * 1000), device, 0, newer_than)
 
     def call() -> Manifest:
         _abi.check(lib.mtier_attach(block.client.handle, name, options, byref(share)))
@@ -194,14 +212,23 @@ def _hold(name: bytes, device: int, wait: float) -> tuple[ShareBlock, Manifest]:
     return block, _client.interruptibly(call)
 
 
-def _await(name: bytes, device: int, timeout: float | None) -> tuple[ShareBlock, Manifest]:
+def _version(value: object) -> int:
+    number = 0 if value is None else _client.whole_number(value)
+    if number is None or not 0 <= number < 1 << 64:
+        raise MTierInvalidArgumentError(
+            f"newer_than is {value!r:.80}. Give a version, as publish returns and shares() lists"
+        )
+    return number
+
+
+def _await(name: bytes, device: int, timeout: float | None, newer_than: int = 0) -> tuple[ShareBlock, Manifest]:
     if timeout is None:
-        return _hold(name, device, 0)
+        return _hold(name, device, 0, newer_than)
     deadline = deadline_after(timeout)
     while True:
         left = deadline - time.monotonic()
         try:
-            return _hold(name, device, min(max(left, 1e-3), _WAIT_SLICE))
+            return _hold(name, device, min(max(left, 1e-3), _WAIT_SLICE), newer_than)
         except MTierTimeoutError:
             if time.monotonic() >= deadline:
                 raise
@@ -279,7 +306,7 @@ def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Lat
     return _tensors(entries, make_flat, give_shape)
 
 
-def hold_remotely(name: str, device: torch.device) -> tuple[dict[str, RemoteTensor], str | None]:
+def hold_remotely(name: str, device: torch.device) -> tuple[dict[str, RemoteTensor], _tree.Tree]:
     """A share's tensors, to be prefetched to `device`, and its tree. Tied ones are one object."""
     block, manifest = _await(_name(name), _cuda.ordinal(device), None)
     made: dict[Entry, RemoteTensor] = {}
@@ -319,6 +346,7 @@ def attach(
     device: _cuda.DeviceRef | None = None,
     strict: bool = True,
     copy: bool = False,
+    newer_than: int | None = None,
 ) -> Any:
     """What was published, with a module as a dict. Its tensors are views, which cost no memory.
 
@@ -336,6 +364,7 @@ def attach(
             is the default.
         strict: Raise if the share lacks any parameter or persistent buffer of `into`.
         copy: Write into the tensors of `into`, which keep their dtypes and addresses.
+        newer_than: A version. Until there is a later one, there is taken to be no share.
 
     Raises:
         MTierNotFoundError: There is no such share.
@@ -349,7 +378,8 @@ def attach(
         )
     assignment = None if into is None else Assignment(into)
     gpu = None if assignment is None else assignment.sole_gpu()
-    block, manifest = _await(text, _cuda.ordinal(where or gpu or _cuda.device_in_use()), timeout)
+    user = _cuda.ordinal(where or gpu or _cuda.device_in_use())
+    block, manifest = _await(text, user, timeout, _version(newer_than))
     if where is None and gpu is not None and not copy and block.describe().device != gpu.index:
         where = gpu
     apply = assignment and functools.partial(

@@ -1,6 +1,7 @@
 """Publishing and attaching within one process."""
 
 import collections
+import concurrent.futures
 import copy
 import os
 import threading
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 import mtier
-from tests.harness import MIB, until
+from tests.harness import MIB, PATIENCE, until
 from tests.python.samples import DTYPES, LAYOUTS, needs_torch, random, same
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -71,6 +72,45 @@ def test_plain_values_and_containers_round_trip():
     assert repr(mtier.attach("list")) == "[tensor([1.]), nan]"
     mtier.publish("nothing", {})
     assert mtier.attach("nothing") == {}
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def test_containers_come_back_as_the_standard_kind_that_they_were(any_bank):
+    state = {
+        "ordered": collections.OrderedDict(b=1, a=collections.Counter([3, 3, (1, 2)])),
+        "lists": collections.defaultdict(list, {Point(0, 1): [torch.ones(1)]}),
+        "point": Point(torch.ones(1), torch.Size([2, 3])),
+        "plain": {"t": (1,)},
+    }
+    mtier.publish("s", state)
+    back = mtier.attach("s")
+    assert repr([back[key] for key in state]) == repr(list(state.values()))
+    assert [type(back[key]) for key in state] == list(map(type, state.values()))
+    assert back["lists"]["new"] == []
+
+
+def test_a_class_that_cannot_be_found_gives_way_to_the_nearest_standard_one():
+    local = collections.namedtuple("Local", "a")
+    mtier.publish("s", [local(1), collections.UserDict(a=1), collections.defaultdict(lambda: 1)])
+    assert repr(mtier.attach("s")) == "[Local(a=1), {'a': 1}, {}]"
+
+
+def test_a_state_dict_keeps_the_versions_of_its_modules(any_bank):
+    norm = nn.BatchNorm1d(2)
+    for state in (norm, norm.state_dict()):
+        mtier.publish("s", state, replace=True)
+        back = mtier.attach("s")
+        for each in (back, copy.deepcopy(back)):
+            assert isinstance(each, collections.OrderedDict)
+            assert each._metadata == {"": {"version": 2}}
+    back.move_to_end("weight")
+    assert same(back.popitem()[1], norm.weight)
+    assert same(back.copy().popitem(last=False)[1], norm.bias)
+    del back["num_batches_tracked"]  # which version 1 did not have
+    with pytest.raises(RuntimeError, match=r"Missing.*num_batches_tracked"):
+        norm.load_state_dict(back)
 
 
 def test_optimizer_and_scheduler_resume_from_their_state_dicts():
@@ -201,6 +241,29 @@ def test_replace_swaps_the_name_and_readers_keep_their_version():
     assert leased() == 8 * MIB
     del old
     until(lambda: leased() == 4 * MIB)
+
+
+def test_versions_increase_and_a_reader_may_wait_for_a_later_one(any_bank):
+    first = mtier.publish("s", {"n": 1})
+    assert mtier.shares()[0].version == first
+    with pytest.raises(mtier.MTierNotFoundError, match="newer"):
+        mtier.attach("s", newer_than=first)
+    with pytest.raises(mtier.MTierTimeoutError):
+        mtier.attach("s", timeout=0.05, newer_than=first)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(mtier.attach, "s", PATIENCE, newer_than=first)
+        assert mtier.publish("s", {"n": 2}, replace=True) > first
+        assert waiting.result() == {"n": 2}
+    for bad in (-1, 1.5, "1", 1 << 64):
+        with pytest.raises(mtier.MTierInvalidArgumentError, match="Give a version"):
+            mtier.attach("s", newer_than=bad)
+
+
+def test_a_replaced_share_stays_in_its_bank_unless_another_is_named(connect, disk):
+    connect("name=ram,kind=host,size=16MiB,reserve=0", disk)
+    for bank, expected in ((None, "ram"), ("ssd", "ssd"), (None, "ssd"), ("ram", "ram")):
+        mtier.publish("s", {"w": torch.ones(3)}, bank, replace=True)
+        assert [share.bank for share in mtier.shares()] == [expected]
 
 
 def test_listing_counts_readers_and_unpublishing_leaves_them_their_data():

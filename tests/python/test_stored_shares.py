@@ -1,5 +1,6 @@
 """Shares in disk and dpu banks, whose tensors are read on first use."""
 
+import collections
 import copy
 import gc
 import io
@@ -71,9 +72,11 @@ WAYS_OUT = {
 }
 
 
-def test_each_way_out_of_the_dict_gives_the_tensor(stored):
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_each_way_out_of_the_dict_gives_the_tensor(stored, kind):
     tensor = random(5)
-    mtier.publish("s", {"w": tensor})
+    mtier.publish("s", kind(w=tensor))
+    assert "not read yet" in repr(mtier.attach("s"))
     for name, way in WAYS_OUT.items():
         assert same(way(mtier.attach("s")), tensor), name
 
