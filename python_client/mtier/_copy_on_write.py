@@ -1,130 +1,168 @@
-"""Gives a model its own copy of a tensor that views a share on a GPU, before training writes it.
+"""Gives a tensor that views a share on a GPU memory of its own, before it is written.
 
-Such memory is read-only, and a GPU has no page faults by which to copy it. So this stands where
-PyTorch is about to write: at a gradient, a step, the start of training, a load, and DDP's start.
-A module in eval mode has no hook, which would keep it from being compiled, scripted or pickled.
+Such memory is read-only, and a GPU has no page faults by which to copy it. So a write must be seen
+coming: a `ShareView` sees its own, and `_write_hooks` sees those to a model's tensors.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
+import time
 import weakref
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, Callable
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils import _python_dispatch, _pytree
 
-from mtier import _layout
+from mtier import _dynamo, _graphs
+from mtier._aliases import is_strided, memory_of
 from mtier._block import Block
+from mtier.errors import MTierInvalidArgumentError
 
-_shares: weakref.WeakKeyDictionary[Block, range] = weakref.WeakKeyDictionary()
+_OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
+_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_WRITE_NO_ELEMENT = {"requires_grad_", "detach_", "share_memory_"}
 
-
-def _is_view(tensor: object) -> bool:
-    return (
-        isinstance(tensor, torch.Tensor)
-        and type(tensor) in _layout.PLAIN_TYPES
-        and tensor.is_cuda
-        and tensor.layout is torch.strided
-        and any(tensor.data_ptr() in addresses for addresses in _shares.values())
-    )
+# Within this, a `ShareView` acts as a plain tensor.
+_unguarded: Any = torch._C.DisableTorchFunctionSubclass
+# Compiled code first runs in one that refuses subclasses.
+_is_in_dispatch_mode = getattr(_python_dispatch, "is_in_torch_dispatch_mode", bool)
 
 
-def _copy(tensor: torch.Tensor) -> None:
-    if _is_view(tensor):
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor.detach().clone()
-        torch.cuda.current_stream(tensor.device).synchronize()  # its next use may be on any stream
+class _Share(NamedTuple):
+    addresses: range
+    attached_at: float
 
 
-def copy_views(tensors: Iterable[torch.Tensor]) -> None:
+_shares: weakref.WeakKeyDictionary[Block, _Share] = weakref.WeakKeyDictionary()
+#: By storage and then by id, the tensors that must get one copy together.
+_known: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
+
+
+
+def _share_of(tensor: object) -> _Share | None:
+    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+        if not (isinstance(tensor, torch.Tensor) and tensor.is_cuda and is_strided(tensor)):
+            return None
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:  # it is wrapped by a transform
+            return None
+    return next((share for share in _shares.values() if address in share.addresses), None)
+
+
+def note_view(tensor: torch.Tensor) -> bool:
+    """Whether it views a share. If so, it will be copied together with its aliases."""
+    if not (_shares and _share_of(tensor)):
+        return False
+    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+        _known.setdefault(memory_of(tensor), weakref.WeakValueDictionary())[id(tensor)] = tensor
+    return True
+
+
+def copy_view(tensor: Any) -> None:
+    if (share := _share_of(tensor)) is None:
+        return
+    if _graphs.count_on(tensor.device, since=share.attached_at):
+        raise MTierInvalidArgumentError(
+            "this tensor views a share in a gpu bank, so writing it gives it a new address, which "
+            "a captured CUDA graph would not use. Call reset() on the graph, or attach with "
+            "copy=True before capturing"
+        )
+    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+        note_view(tensor)
+        memory, own = memory_of(tensor), tensor.untyped_storage().clone()
+        for alias in list(_known.pop(memory).values()):
+            if memory_of(alias) == memory:
+                with torch.inference_mode(alias.is_inference()):
+                    place = own, alias.storage_offset(), alias.shape, alias.stride()
+                    alias.data = alias.new_empty(0).set_(*place)
+                if type(alias) is ShareView:
+                    alias.__class__ = torch.Tensor
+    torch.cuda.current_stream(tensor.device).synchronize()  # its next use may be on any stream
+
+
+def copy_views(tensors: Iterable[object]) -> None:
+    """Gives those of them that view a share memory of their own."""
     for tensor in tensors if _shares else ():
-        _copy(tensor)
+        copy_view(tensor)
 
 
-def _buffers(module: nn.Module) -> Iterator[torch.Tensor]:
-    for value in (*module._buffers.values(), *vars(module).values()):
-        if isinstance(value, torch.Tensor):
-            yield value
+def is_in_place(name: str) -> bool:
+    is_method = name.endswith("_") and not name.endswith("__")
+    return name in _IN_PLACE_OPERATORS or (is_method and name not in _WRITE_NO_ELEMENT)
 
 
-def _before_train(module: nn.Module, mode: bool = True) -> None:
-    if mode:
-        copy_views(_buffers(module))
-    hooks = vars(module).get("_forward_pre_hooks", {})
-    for key in [key for key, hook in hooks.items() if hook is _before_first_forward]:
-        del hooks[key]
+def _flat(values: Iterable[object]) -> Iterator[object]:
+    for value in values:
+        yield from value if isinstance(value, (list, tuple)) else (value,)
 
 
-def _before_first_forward(module: nn.Module, _: object) -> None:
-    """Of a module that was in training mode when it was attached, as a new one is."""
-    if module.training:
-        _before_train(module)
+def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[object]:
+    name = getattr(function, "__name__", "").partition(".")[0]  # an operator's ends in its overload
+    arguments = [*args, *kwargs.values()]
+    if name.startswith("_fused_") or kwargs.get("max_norm") is not None:
+        return _flat(arguments)
+    if is_in_place(name) or name in ("broadcast", "all_reduce") or kwargs.get("inplace"):
+        return _flat(arguments[:1])
+    return _flat([kwargs.get("out")])
 
 
-def _before_load(
-    module: nn.Module, state_dict: dict[str, object], prefix: str, *_: object, **__: object
-) -> None:
-    own = {**module._parameters, **module._buffers}
-    copy_views(t for name, t in own.items() if t is not None and prefix + name in state_dict)
+class ShareView(torch.Tensor):
+    """A view of a share in a gpu bank. At its first write it becomes a plain tensor, and a copy."""
+
+    @classmethod
+    @_dynamo.traced
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _dynamo.is_tracing():
+            with _unguarded():
+                return function(*args, **kwargs or {})
+        return _call(function, types, args, kwargs or {})
+
+    def mtier_source(self) -> torch.Tensor:
+        """A plain view."""
+        with _unguarded():
+            return torch.Tensor._make_subclass(torch.Tensor, self, self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.mtier_source().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        return copy.deepcopy(self.mtier_source(), memo)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    groups = optimizer.param_groups
-    copy_views(p for group in groups for p in group["params"] if p.grad is not None)
+def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    copy_views(_written(function, args, kwargs))
+    is_operator = isinstance(function, torch._ops.OpOverload)
+    if len(types) > 1 or (is_operator and _is_in_dispatch_mode()):  # another handler comes next
+        plain = functools.partial(_pytree.tree_map_only, ShareView, ShareView.mtier_source)
+        return function(*plain(args), **plain(kwargs))
+    with _unguarded():
+        result = function(*args, **kwargs)
+    for each in _flat([result]):
+        if not any(each is argument for argument in args):
+            guard(each)
+    return result
 
 
-def _before_ddp_sync(
-    module: nn.Module, *, params_and_buffers_to_ignore: Container[str], **_: object
-) -> None:
-    """DDP begins by writing rank 0's tensors over everyone's, unless it is told not to."""
-    named = (*module.named_parameters(), *module.named_buffers())
-    copy_views(tensor for name, tensor in named if name not in params_and_buffers_to_ignore)
+def guard(view: Any) -> Any:
+    """Makes a `ShareView` of a new plain tensor, if it views a share."""
+    if type(view) is torch.Tensor and not _is_in_dispatch_mode() and note_view(view):
+        view.__class__ = ShareView
+    return view
 
 
-def _before_ddp_buffer_sync(
-    ddp: nn.parallel.DistributedDataParallel, *_: object, **__: object
-) -> None:
-    copy_views(ddp.modules_buffers)
-
-
-def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def both(*args: Any, **kwargs: Any) -> Any:
-        hook(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, both)
-
-
-@functools.cache
-def _hook_process() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    _precede(nn.Module, "train", _before_train)
-    _precede(nn.Module, "_load_from_state_dict", _before_load)
-    if torch.distributed.is_available():
-        ddp = nn.parallel.distributed
-        _precede(ddp, "_sync_module_states", _before_ddp_sync)
-        _precede(ddp.DistributedDataParallel, "_sync_module_buffers", _before_ddp_buffer_sync)
-
-
-def protect(block: Block, modules: Iterable[nn.Module]) -> None:
-    """`block` is a share in a gpu bank, and `modules` may have views of it."""
+def add_share(block: Block, views: Iterable[torch.Tensor]) -> None:
+    """`block` is a share in a gpu bank, which has just been attached."""
     info = block.describe()
-    _shares[block] = range(info.address, info.address + info.bytes)
-    _hook_process()
-    for module in modules:
-        if module.training and any(map(_is_view, _buffers(module))):
-            # First, since another hook may write, as spectral_norm's does.
-            module.register_forward_pre_hook(_before_first_forward, prepend=True)
-        for parameter in filter(_is_view, module.parameters(recurse=False)):
-            can_learn = parameter.is_floating_point() or parameter.is_complex()
-            # For updates written by hand. PyTorch 2.0 lacks it.
-            if can_learn and hasattr(parameter, "register_post_accumulate_grad_hook"):
-                learns = parameter.requires_grad  # a frozen one may be thawed
-                parameter.requires_grad_().register_post_accumulate_grad_hook(_copy)  # type: ignore[no-untyped-call]
-                parameter.requires_grad_(learns)
+    _shares[block] = _Share(range(info.address, info.address + info.bytes), time.monotonic())
+    for memory in [memory for memory, tensors in _known.items() if not tensors]:
+        del _known[memory]
+    for view in views:
+        guard(view)
+
+

@@ -11,13 +11,24 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
 
 # PyTorch 2.0 traces into a disabled function. It can be told to trace another in its place, and
 # breaks the graph at one from the standard library.
 _INLINES_DISABLED = torch.__version__.startswith("2.0.")
+
+#: Whether Dynamo is tracing the caller. Before PyTorch 2.3 this is always False.
+is_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def traced(function: F) -> F:
+    """Marks a function that PyTorch itself calls from traced code, and that is fit for that."""
+    function._torchdynamo_disable = False  # type: ignore[attr-defined]
+    return function
 
 
 def _skip(code: CodeType) -> None:
@@ -48,7 +59,7 @@ def exempt(package: str) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{package}."):
             for function in _functions(module, name):
-                function._torchdynamo_disable = True  # type: ignore[attr-defined]
+                vars(function).setdefault("_torchdynamo_disable", True)
                 if _INLINES_DISABLED:
                     function._torchdynamo_inline = inspect.unwrap  # type: ignore[attr-defined]
                 _skip(function.__code__)

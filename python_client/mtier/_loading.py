@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from mtier import _aliases, _copy_on_write, _cuda
+from mtier import _aliases, _copy_on_write, _cuda, _write_hooks
 from mtier._aliases import Aliases, Held
 from mtier._replace import replace_data
 
@@ -92,7 +92,7 @@ class Loading(TorchFunctionMode):
     def load(self, module: nn.Module, state: dict[str, Any]) -> Any:
         tensors = (value for value in state.values() if isinstance(value, torch.Tensor))
         self._shared.update(map(_aliases.memory_of, tensors))
-        with _copying(), self:
+        with _copying(), _write_hooks.suspended(), self:
             return module.load_state_dict(state, strict=False)
 
     def put_off(self, held: Held, value: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Callable, TypeVar
 
 import torch
 
-from mtier import _abi, _aliases, _client, _copy_on_write, _cuda, _layout, _lazy, _manifest, _tree
+from mtier import _abi, _aliases, _client, _copy_on_write, _cuda, _layout, _lazy, _manifest, _tree, _write_hooks
 from mtier._assign import Assignment
 from mtier._batch import Reads, Stored, Writes
 from mtier._block import ShareBlock, Viewer
@@ -389,14 +389,18 @@ def attach(
         if apply:
             apply(_lazy_state(block, manifest))
         return _lazy_state(block, manifest)
+    on_gpu = where is None and block.describe().device != _abi.HOST
     # A model's tensors must be fit for autograd.
     with torch.inference_mode(into is None and torch.is_inference_mode_enabled()):
         if where is None:
             tensors = _tensors(manifest.entries, Viewer(block).flat, torch.Tensor.as_strided)
         else:
             tensors = _copies(block, manifest.entries, where)
+        if on_gpu:
+            _write_hooks.install()
+            _copy_on_write.add_share(block, tensors.values())
         if apply:
             _assign(apply, tensors, manifest)
-    if where is None and block.describe().device != _abi.HOST:
-        _copy_on_write.protect(block, () if assignment is None else assignment.modules())
+    if on_gpu and assignment is not None:
+        _write_hooks.protect(assignment.modules())
     return _tree.unflatten(tensors, manifest.tree)

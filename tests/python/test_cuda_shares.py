@@ -1,5 +1,6 @@
 """Shares of CUDA tensors, and in gpu banks."""
 
+import copy
 import pickle
 
 import pytest
@@ -78,6 +79,28 @@ def load_other_weights(model, _):
     model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
 
 
+def merge_an_adapter(model, _):
+    model[0].weight.data += 1
+    model[2].weight.data.view(-1)[:2].mul_(2)
+
+
+def initialize(model, _):
+    nn.init.constant_(model[0].weight, 2)
+    with torch.no_grad():
+        model[0].bias[0] = 1
+        model[2].weight *= 2
+
+
+def average_through_the_state_dict(model, _):
+    for value in model.state_dict().values():
+        value.copy_(value + 1)
+
+
+def average_all_at_once(model, _):
+    torch._foreach_mul_([parameter.detach() for parameter in model.parameters()], 0.5)
+    torch.neg(model[0].weight.detach(), out=model[0].weight.data)
+
+
 @pytest.mark.parametrize("bank", ["hbm", "ipc"])
 @pytest.mark.parametrize(
     "write",
@@ -86,6 +109,10 @@ def load_other_weights(model, _):
         pytest.param(step_by_hand_after_thawing, marks=needs_torch("2.1")),
         step_with_given_gradients,
         load_other_weights,
+        merge_an_adapter,
+        initialize,
+        average_through_the_state_dict,
+        average_all_at_once,
     ],
 )
 def test_a_model_infers_on_views_and_trains_on_copies(gpu, bank, write):
@@ -151,3 +178,75 @@ def test_ddp_copies_only_what_it_writes(gpu, tmp_path, init_sync):
         distributed.destroy_process_group()
     assert (frozen.data_ptr() != addresses[0]) == init_sync
     assert model[1].running_mean.data_ptr() != addresses[1]
+
+
+@pytest.mark.parametrize("bank", ["hbm", "ipc"])
+def test_writing_a_view_changes_it_and_its_ties_alone(gpu, bank):
+    weight = torch.zeros(2, 3)
+    mtier.publish("s", {"w": weight, "t": weight.t(), "other": torch.ones(2)}, bank)
+    state = mtier.attach("s")
+    row = state["w"][1]
+    row += 1
+    assert state["t"].tolist() == [[0, 1]] * 3
+    assert type(state["w"]) is torch.Tensor
+    assert not mtier.attach("s")["w"].any()
+    for each in (copy.deepcopy(state), pickle.loads(pickle.dumps(state)), {"other": state["other"] + 0}):
+        assert (type(each["other"]), each["other"].tolist()) == (torch.Tensor, [1, 1])
+    assert same(mtier.offload(state["other"], "ram").prefetch(), torch.ones(2))
+
+
+@needs_torch("2.1")
+def test_training_resumes_from_views_that_pytorch_assigned(gpu):
+    plain, batch = network().cuda(), torch.randn(4, 8).cuda()
+    optimizers = [torch.optim.AdamW(plain.parameters())]
+    plain(batch).sum().backward()
+    optimizers[0].step()
+    mtier.publish("s", [plain, optimizers[0].state_dict()], "ipc")
+    before, state, model = mtier.attach("s", device="cpu"), mtier.attach("s"), network()
+    model.load_state_dict(state[0], assign=True)
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+    optimizers.append(torch.optim.AdamW(model.parameters()))
+    optimizers[1].load_state_dict(state[1])
+    for each, optimizer in zip((plain, model.train()), optimizers):
+        optimizer.zero_grad()
+        each(batch).square().sum().backward()
+        optimizer.step()
+    assert_same(model, plain)
+    assert_same(mtier.attach("s", device="cpu"), before)
+
+
+def test_attaching_a_new_version_copies_nothing_and_frees_the_old(gpu):
+    model, plain = attached(network)
+    mtier.publish("s", plain, replace=True)
+    torch.cuda.reset_peak_memory_stats()
+    mtier.attach("s", into=model)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    mtier.publish("s", {}, "ram", replace=True)
+    del model
+    until(lambda: not any(bank.leased_bytes for bank in mtier.banks() if bank.name == "hbm"))
+
+
+def test_a_view_that_a_captured_graph_may_use_is_not_moved(gpu):
+    (model, plain), graph = attached(network), torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.cuda.graph(graph):
+        model[0].weight.cos()
+    for write in (lambda: mtier.attach("s", into=model), lambda: load_other_weights(model, None)):
+        with pytest.raises(mtier.MTierInvalidArgumentError, match=r"reset\(\) on the graph"):
+            write()
+    graph.reset()
+    assert_same(model, plain)
+
+
+@needs_torch("2.3")
+def test_views_and_a_parameters_data_can_be_compiled(gpu):
+    (model, plain), state = attached(network), mtier.attach("s")
+
+    def function(model, table, own):
+        with torch.no_grad():
+            own.add_(1)[0] = 0
+            own[1] *= 2
+        return own + model[0].weight.data @ model[0].weight.detach() + table.t()
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    own = [nn.Parameter(torch.ones(8, device="cuda")) for _ in range(2)]
+    assert same(compiled(model, state["0.weight"], own[0]), function(plain, plain[0].weight, own[1]))

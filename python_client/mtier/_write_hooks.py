@@ -1,0 +1,162 @@
+"""Stands where a write to a model's tensor begins, in a process that views a share on a GPU.
+
+That is at a parameter's in-place methods and aliases, and where PyTorch is about to write: at a
+gradient, a step, the start of training, a load, and DDP's start. A model's tensors keep their
+classes, and a module in eval mode has no hook. Either would slow inference, or keep the model from
+being compiled, scripted or pickled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, Callable
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from mtier._copy_on_write import ShareView, copy_view, copy_views, guard, is_in_place, note_view
+from mtier._dynamo import is_tracing
+
+_is_suspended = contextvars.ContextVar("is_suspended", default=False)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """For a caller that sees each write to a model's tensors, and calls `copy_views` itself."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
+
+
+def _buffers(module: nn.Module) -> Iterator[torch.Tensor]:
+    for value in (*module._buffers.values(), *vars(module).values()):
+        if isinstance(value, torch.Tensor):
+            yield value
+
+
+def _before_train(module: nn.Module, mode: bool = True) -> None:
+    if mode:
+        copy_views(_buffers(module))
+    hooks = vars(module).get("_forward_pre_hooks", {})
+    for key in [key for key, hook in hooks.items() if hook is _before_first_forward]:
+        del hooks[key]
+
+
+def _before_first_forward(module: nn.Module, _: object) -> None:
+    """Of a module that was in training mode when it was attached, as a new one is."""
+    if module.training:
+        _before_train(module)
+
+
+def _before_write(parameter: nn.Parameter, *_: object, **__: object) -> None:
+    if not _is_suspended.get():
+        copy_view(parameter)
+
+
+def _before_load(
+    module: nn.Module, state_dict: dict[str, object], prefix: str, *_: object, **__: object
+) -> None:
+    if not _is_suspended.get():
+        own = {**module._parameters, **module._buffers}
+        copy_views(tensor for name, tensor in own.items() if prefix + name in state_dict)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    groups = optimizer.param_groups
+    copy_views(p for group in groups for p in group["params"] if p.grad is not None)
+
+
+def _before_ddp_sync(
+    module: nn.Module, *, params_and_buffers_to_ignore: Container[str], **_: object
+) -> None:
+    """DDP begins by writing rank 0's tensors over everyone's, unless it is told not to."""
+    named = (*module.named_parameters(), *module.named_buffers())
+    copy_views(tensor for name, tensor in named if name not in params_and_buffers_to_ignore)
+
+
+def _before_ddp_buffer_sync(
+    ddp: nn.parallel.DistributedDataParallel, *_: object, **__: object
+) -> None:
+    copy_views(ddp.modules_buffers)
+
+
+def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            hook(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, both)
+
+
+def _guard_aliases() -> None:
+    """Those that `data`, `detach` and `state_dict` give."""
+    kind: Any = nn.Parameter
+    data, detach, new, save = kind.data, kind.detach, kind.__new__, nn.Module._save_to_state_dict
+
+    def new_plain(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if type(data) is not ShareView:
+            return new(cls, data, *args, **kwargs)
+        note_view(parameter := new(cls, data.mtier_source(), *args, **kwargs))
+        return parameter
+
+    def save_guarded(module: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+        save(module, destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name, _ in () if keep_vars or is_tracing() else module._buffers.items():
+            guard(destination.get(prefix + name))
+
+    def get_data(parameter: nn.Parameter) -> Any:
+        return detach(parameter) if is_tracing() else guard(data.__get__(parameter))
+
+    def detach_guarded(parameter: nn.Parameter) -> Any:
+        return detach(parameter) if is_tracing() else guard(detach(parameter))
+
+    kind.data, kind.detach = property(get_data, data.__set__), detach_guarded
+    kind.__new__ = staticmethod(new_plain)
+    nn.Module._save_to_state_dict = functools.wraps(save)(save_guarded)  # type: ignore[method-assign]
+
+
+@functools.cache
+def install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    _precede(nn.Module, "train", _before_train)
+    _precede(nn.Module, "_load_from_state_dict", _before_load)
+    for name in filter(is_in_place, dir(torch.Tensor)):
+        _precede(nn.Parameter, name, _before_write)
+    _guard_aliases()
+    if torch.distributed.is_available():
+        ddp = nn.parallel.distributed
+        _precede(ddp, "_sync_module_states", _before_ddp_sync)
+        _precede(ddp.DistributedDataParallel, "_sync_module_buffers", _before_ddp_buffer_sync)
+
+
+def _copy_at_gradient(parameter: Any) -> None:
+    """For updates written by hand. PyTorch 2.0 lacks the hook."""
+    can_learn = parameter.is_floating_point() or parameter.is_complex()
+    hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+    is_new = hasattr(parameter, "register_post_accumulate_grad_hook") and copy_view not in hooks.values()
+    if can_learn and is_new:
+        learns = parameter.requires_grad  # a frozen one may be thawed
+        parameter.requires_grad_().register_post_accumulate_grad_hook(copy_view)
+        parameter.requires_grad_(learns)
+
+
+def protect(modules: Iterable[nn.Module]) -> None:
+    """They may have views of a share."""
+    for module in modules:
+        buffers = list(filter(note_view, _buffers(module)))
+        parameters = list(filter(note_view, module.parameters(recurse=False)))
+        if module.training and buffers:
+            # First, since another hook may write, as spectral_norm's does.
+            module.register_forward_pre_hook(_before_first_forward, prepend=True)
+        for parameter in parameters:
+            _copy_at_gradient(parameter)
