@@ -27,7 +27,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
+    return issubclass(type(tensor), nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
 
 
 def is_strided(tensor: torch.Tensor) -> bool:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from mtier import _aliases, _layout
-from mtier._aliases import Aliases, Held, Slot
-from mtier._loading import Loading
+from mtier._aliases import Aliases, Held, Slot, is_strided
+from mtier._loading import Loading, has_loading_logic
 from mtier._replace import replace_data
 from mtier._writer import Writer
 from mtier.errors import MTierError, MTierInvalidArgumentError
@@ -98,33 +98,32 @@ class _Model:
             state = state.get(key) if isinstance(state, Mapping) else None
         pairs = state.items() if isinstance(state, Mapping) else ()
         part: Any = collections.OrderedDict(pair for pair in pairs if isinstance(pair[0], str))
-        # An earlier `load_state_dict(assign=True)` leaves its option there.
-        part._metadata = {
-            path: {key: value for key, value in each.items() if key != "assign_to_params_buffers"}
-            for path, each in getattr(state, "_metadata", {}).items()
-        }
+        part._metadata = getattr(state, "_metadata", {})
         return part  # type: ignore[no-any-return]
 
-    def load(self, state: Any, loading: Loading) -> None:
+    def match(self, state: Any, loading: Loading, *, runs_logic: bool) -> None:
+        """Tells `loading` which value each tensor is to get."""
         part = self._part_of(state)
-        # A share also has the buffers that `state_dict` leaves out.
         for name, slot in self.slots.items():
-            offered = part.get(name)
-            if isinstance(offered, torch.Tensor) and not (_is_saved(slot) or _is_recomputed(slot)):
+            # A share also has the buffers that `state_dict` leaves out.
+            by_name = not runs_logic if _is_saved(slot) else not _is_recomputed(slot)
+            if by_name and isinstance(offered := part.get(name), torch.Tensor):
                 _check_shape(name, slot.held.tensor, offered)
                 loading.put_off(slot.held, offered)
+        result = self._load(part, loading) if runs_logic else None
+        self._missing = getattr(result, "missing_keys", None)
+        unexpected = getattr(result, "unexpected_keys", part)
+        self._unused = {key: part.get(key) for key in unexpected if key not in self.slots}
+
+    def _load(self, part: dict[str, Any], loading: Loading) -> object:
         try:
-            result = loading.load(self.module, part)
+            return loading.load(self.module, part)
         except MTierError:
             raise
         except RuntimeError as error:
             for name, slot in self.slots.items():
                 _check_shape(name, slot.held.tensor, part.get(name))
             raise MTierInvalidArgumentError(f"the model refuses the share: {error}") from error
-        # A class's own `load_state_dict` may return nothing.
-        self._missing = getattr(result, "missing_keys", None)
-        unexpected = getattr(result, "unexpected_keys", part)
-        self._unused = {key: part.get(key) for key in unexpected if key not in self.slots}
 
     def check(self, loaded: set[Held], required: Required) -> None:
         """Raises if a tensor would be left as it was."""
@@ -235,21 +234,28 @@ class Assignment:
             raise MTierInvalidArgumentError(f"{sharded[0]!r} is a DTensor. Attach before sharding")
         on_gpu = any(each.tensor.is_cuda for each in groups)
         writer = Writer(copy=copy, keeps_devices=on_gpu and not moves)
-        loading = Loading(self.modules(), held, groups, writer.write_copies)
-        with torch.inference_mode(False):
-            with loading.undo:
-                for model in self._models:
-                    model.load(state, loading)
-                # The modules' own logic may have made new tensors, or views of the old.
+        loading = Loading(held, groups, writer.write_copies)
+        modules = self.modules()
+        # Without any, names alone decide, which takes half the time.
+        has_logic = any(map(has_loading_logic, modules))
+        with torch.inference_mode(False), loading.undo:
+            for module in modules if has_logic else ():
+                loading.back_up(module)
+            for model in self._models:
+                model.match(state, loading, runs_logic=has_logic)
+            if has_logic:  # it may have made new tensors, or views of the old
                 groups = self._survey({id(each.tensor): each for each in groups})
-                loaded = _covered(groups, [*loading.pending, *loading.written])
-                for model in self._models:
-                    model.check(loaded, required)
+            loaded = _covered(groups, [*loading.pending, *loading.written])
+            for model in self._models:
+                model.check(loaded, required)
+            with torch.no_grad():
                 values = loading.pending if copy else {**loading.unchanged(), **loading.pending}
-                steps = [writer.prepare(*each) for each in _by_group(groups, values).items()]
+                # Wrappers are first, since only their writes can still be refused.
+                ordered = dict(sorted(values.items(), key=lambda v: is_strided(v[0].tensor)))
+                steps = [writer.prepare(*each) for each in _by_group(groups, ordered).items()]
                 loading.undo.pop_all()
-            for step in steps:
-                step()
+                for step in steps:
+                    step()
         return writer.taken
 
     def _survey(self, held: dict[int, Held]) -> dict[Held, Aliases]:

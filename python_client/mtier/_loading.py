@@ -6,9 +6,10 @@ use a tensor, and must then see what was loaded: such a tensor is backed up, and
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +29,14 @@ _DESCRIPTIONS = {
     *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel),
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "requires_grad")),
 }
+
+
+def has_loading_logic(module: nn.Module) -> bool:
+    """Whether to load it does more than to copy tensors by name."""
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) or any(
+        name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
+        for name in ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+    )
 
 
 def _refill(containers: list[tuple[Any, Any]]) -> None:
@@ -72,7 +81,6 @@ class Loading(TorchFunctionMode):
 
     def __init__(
         self,
-        owners: Iterable[nn.Module],
         held: dict[int, Held],
         groups: dict[Held, Aliases],
         write: Callable[[Aliases, Values], None],
@@ -86,10 +94,13 @@ class Loading(TorchFunctionMode):
         self.written: dict[Held, torch.Tensor] = {}
         self._backed_up: set[Aliases] = set()
         self.undo = contextlib.ExitStack()
-        for owner in owners:
-            self._back_up(owner)
 
-    def load(self, module: nn.Module, state: dict[str, Any]) -> Any:
+    def load(self, module: nn.Module, state: Any) -> Any:
+        # An earlier `load_state_dict(assign=True)` leaves its option there.
+        state._metadata = {
+            path: {key: value for key, value in each.items() if key != "assign_to_params_buffers"}
+            for path, each in state._metadata.items()
+        }
         tensors = (value for value in state.values() if isinstance(value, torch.Tensor))
         self._shared.update(map(_aliases.memory_of, tensors))
         with _copying(), _write_hooks.suspended(), self:
@@ -107,11 +118,12 @@ class Loading(TorchFunctionMode):
             and torch.equal(held.tensor, value.to(held.tensor.device))
         }
 
-    def _back_up(self, owner: nn.Module) -> None:
+    def back_up(self, owner: nn.Module) -> None:
+        """Its attributes and extra state."""
         containers = [
             (value, value.copy() if value else ())
             for value in (vars(owner), *vars(owner).values())
-            if isinstance(value, (dict, list, set))
+            if type(value) in (dict, collections.OrderedDict, list, set)
         ]
         self.undo.callback(_refill, containers)
         if type(owner).get_extra_state is not nn.Module.get_extra_state:

@@ -78,11 +78,10 @@ def to_record(manifest: Manifest) -> _abi.Manifest:
     ]
     record = _abi.Manifest(ctypes.sizeof(_abi.Manifest), len(tensors))
     record.tensors = (POINTER(_abi.Tensor) * len(tensors))(*tensors)
-    buffers = [
-        (ctypes.create_string_buffer(key), ctypes.create_string_buffer(text.encode()))
-        for key, text in zip(_TREE_KEYS, manifest.tree)
-        if text is not None
-    ]
+    pairs = [(key, text.encode()) for key, text in zip(_TREE_KEYS, manifest.tree) if text]
+    # Hugging Face's loaders refuse a pulled file that has other metadata and not this.
+    pairs += [(b"format", b"pt")] if pairs else []
+    buffers = [tuple(map(ctypes.create_string_buffer, pair)) for pair in pairs]
     items = [_abi.Metadata(key, len(key) - 1, value, len(value) - 1) for key, value in buffers]
     record.metadata, record.metadata_count = (_abi.Metadata * len(items))(*items), len(items)
     return record

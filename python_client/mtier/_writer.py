@@ -87,13 +87,13 @@ class Writer:
         #: By their memory, the offered tensors that a group of the model has taken.
         self.taken: dict[int, list[torch.Tensor]] = {}
 
+    @torch.no_grad()
     def write_copies(self, aliases: Aliases, values: Values) -> None:
         """Now, and with memory of their own."""
         self.prepare(aliases, values, private=True)()
 
-    @torch.no_grad()
     def prepare(self, aliases: Aliases, values: Values, *, private: bool = False) -> Step:
-        """Does all that can fail, and returns the rest."""
+        """Does all that can fail, and returns the rest. Both are to run without grad."""
         first = next(iter(values))
         own = first.tensor
         last = {held: offered[-1] for held, offered in values.items()}

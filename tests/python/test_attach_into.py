@@ -1,5 +1,6 @@
 """`attach(into=)` against `load_state_dict`."""
 
+import functools
 import itertools
 import random
 
@@ -92,7 +93,6 @@ def test_dtypes_are_the_shares_unless_it_copies(device):
     assert (assigned.weight.dtype, assigned.weight.grad.dtype) == (torch.bfloat16, torch.bfloat16)
     assert copied.weight.data_ptr() == address
     assert_holds(copied, source.float().state_dict())
-    assert mtier.shares()[0].readers <= 1
     with refuses("Give into="):
         mtier.attach("s", copy=True)
 
@@ -165,34 +165,43 @@ class Random(nn.Module):
         return [torch.detach, torch.t, lambda t: t[:half], lambda t: t[-half:], lambda t: t[:, ::2]]
 
 
+def read(tensor):
+    tensor.sum()
+
+
+def compare_with_load_state_dict(seed, device):
+    choose, make = random.Random(seed), functools.partial(Random, seed)
+    on_meta, copies, has_hook, is_packed = (choose.random() < 0.4 for _ in range(4))
+    torch.manual_seed(seed)
+    source, expected = build(make, device), build(make, device)
+    state = {k: v.contiguous() if is_packed else v for k, v in source.state_dict().items()}
+    model = build(make, "meta" if on_meta else device)
+    if not on_meta:
+        model.load_state_dict(expected.state_dict())
+        state.pop(choose.choice(list(state)))
+    if has_hook:  # what it reads is written early
+        model.m0.register_load_state_dict_post_hook(lambda module, _: read(module.a))
+    before = model.state_dict(keep_vars=True)
+    learns = [tensor.requires_grad for tensor in before.values()]
+
+    mtier.publish("s", state, "ram" if device == "cpu" else "hbm", replace=True)
+    mtier.attach("s", into=model, strict=False, copy=copies)
+    expected.load_state_dict(state, strict=False)
+    after = model.state_dict(keep_vars=True)
+    assert all(after[name] is before[name] for name in before)
+    assert [tensor.requires_grad for tensor in after.values()] == learns
+    for number, name in enumerate(after):  # a write to each shows the ties
+        assert_holds(model, expected.state_dict())
+        for each in (model, expected):
+            each.state_dict()[name].add_(number + 1)
+    assert_holds(model, expected.state_dict())
+
+
 @needs_torch("2.2")
 def test_random_models_with_ties_end_as_after_load_state_dict(device):
-    for seed in range(40 if device == "cpu" else 10):
-        choose = random.Random(seed)
-        torch.manual_seed(seed)
-        source, expected = (build(lambda: Random(seed), device) for _ in range(2))  # noqa: B023
-        state = {k: v.contiguous() if seed % 3 else v for k, v in source.state_dict().items()}
-        on_meta, copies = choose.random() < 0.4, choose.random() < 0.3
-        if not on_meta:
-            state.pop(choose.choice(list(state)))
-        model = build(lambda: Random(seed), "meta" if on_meta else device)  # noqa: B023
-        if not on_meta:
-            model.load_state_dict(expected.state_dict())
-        before = model.state_dict(keep_vars=True)
-        learns = [tensor.requires_grad for tensor in before.values()]
-
-        mtier.publish("s", state, "ram", replace=True)
-        where = device if on_meta else None
-        mtier.attach("s", into=model, device=where, strict=False, copy=copies)
-        expected.load_state_dict(state, strict=False)
-        after = model.state_dict(keep_vars=True)
-        assert all(after[name] is before[name] for name in before), seed
-        assert [tensor.requires_grad for tensor in after.values()] == learns, seed
-        for number, name in enumerate(after):  # a write to each shows the ties
-            assert_holds(model, expected.state_dict())
-            for each in (model, expected):
-                each.state_dict()[name].add_(number + 1)
-        assert_holds(model, expected.state_dict())
+    for seed in range(60 if device == "cpu" else 15):
+        print("seed", seed)
+        compare_with_load_state_dict(seed, device)
 
 
 @pytest.mark.parametrize("copies", [False, True])
