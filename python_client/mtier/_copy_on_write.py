@@ -41,9 +41,8 @@ _shares: weakref.WeakKeyDictionary[Block, _Share] = weakref.WeakKeyDictionary()
 _known: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
 
 
-
 def _share_of(tensor: object) -> _Share | None:
-    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction():
         if not (isinstance(tensor, torch.Tensor) and tensor.is_cuda and is_strided(tensor)):
             return None
         try:
@@ -57,7 +56,7 @@ def note_view(tensor: torch.Tensor) -> bool:
     """Whether it views a share. If so, it will be copied together with its aliases."""
     if not (_shares and _share_of(tensor)):
         return False
-    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction():
         _known.setdefault(memory_of(tensor), weakref.WeakValueDictionary())[id(tensor)] = tensor
     return True
 
@@ -71,7 +70,7 @@ def copy_view(tensor: Any) -> None:
             "a captured CUDA graph would not use. Call reset() on the graph, or attach with "
             "copy=True before capturing"
         )
-    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction():
         note_view(tensor)
         memory, own = memory_of(tensor), tensor.untyped_storage().clone()
         for alias in list(_known.pop(memory).values()):
@@ -80,7 +79,7 @@ def copy_view(tensor: Any) -> None:
                     place = own, alias.storage_offset(), alias.shape, alias.stride()
                     alias.data = alias.new_empty(0).set_(*place)
                 if type(alias) is ShareView:
-                    alias.__class__ = torch.Tensor
+                    alias.__class__ = torch.Tensor  # type: ignore[assignment]
     torch.cuda.current_stream(tensor.device).synchronize()  # its next use may be on any stream
 
 
@@ -164,5 +163,3 @@ def add_share(block: Block, views: Iterable[torch.Tensor]) -> None:
         del _known[memory]
     for view in views:
         guard(view)
-
-

@@ -20,7 +20,9 @@ import torch
 _INLINES_DISABLED = torch.__version__.startswith("2.0.")
 
 #: Whether Dynamo is tracing the caller. Before PyTorch 2.3 this is always False.
-is_tracing: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+is_tracing: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", bool
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 

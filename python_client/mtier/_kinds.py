@@ -42,7 +42,7 @@ def _named_tuple(module: str, name: str, fields: list[str]) -> Any:
     is_tuple = isinstance(found, type) and issubclass(found, tuple)
     if is_tuple and getattr(found, "_fields", None) == tuple(fields):
         return found
-    return collections.namedtuple(name, fields, rename=True)
+    return collections.namedtuple(name, fields, rename=True)  # noqa: PYI024 (a field may be "_1")
 
 
 def make(plain: Any, name: str, detail: Any) -> Any:

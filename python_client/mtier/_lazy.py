@@ -37,7 +37,7 @@ class LazyDict(dict[Any, Any]):  # noqa: PLW1641 (no dict has a hash)
         # Only with this overridden do dict(x), update(x) and ** go through __getitem__.
         return super().__iter__()
 
-    def copy(self) -> LazyDict:
+    def copy(self) -> Any:
         return type(self)(super().items())
 
     def pop(self, key: Any, *default: Any) -> Any:

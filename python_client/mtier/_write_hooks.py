@@ -110,7 +110,7 @@ def _guard_aliases() -> None:
         return parameter
 
     def save_guarded(module: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
-        save(module, destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        save(module, destination, prefix, keep_vars)
         for name, _ in () if keep_vars or is_tracing() else module._buffers.items():
             guard(destination.get(prefix + name))
 
@@ -122,7 +122,7 @@ def _guard_aliases() -> None:
 
     kind.data, kind.detach = property(get_data, data.__set__), detach_guarded
     kind.__new__ = staticmethod(new_plain)
-    nn.Module._save_to_state_dict = functools.wraps(save)(save_guarded)  # type: ignore[method-assign]
+    nn.Module._save_to_state_dict = functools.wraps(save)(save_guarded)  # type: ignore[assignment]
 
 
 @functools.cache
@@ -143,7 +143,9 @@ def _copy_at_gradient(parameter: Any) -> None:
     """For updates written by hand. PyTorch 2.0 lacks the hook."""
     can_learn = parameter.is_floating_point() or parameter.is_complex()
     hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
-    is_new = hasattr(parameter, "register_post_accumulate_grad_hook") and copy_view not in hooks.values()
+    is_new = (
+        hasattr(parameter, "register_post_accumulate_grad_hook") and copy_view not in hooks.values()
+    )
     if can_learn and is_new:
         learns = parameter.requires_grad  # a frozen one may be thawed
         parameter.requires_grad_().register_post_accumulate_grad_hook(copy_view)

@@ -12,7 +12,18 @@ from typing import Any, Callable, TypeVar
 
 import torch
 
-from mtier import _abi, _aliases, _client, _copy_on_write, _cuda, _layout, _lazy, _manifest, _tree, _write_hooks
+from mtier import (
+    _abi,
+    _aliases,
+    _client,
+    _copy_on_write,
+    _cuda,
+    _layout,
+    _lazy,
+    _manifest,
+    _tree,
+    _write_hooks,
+)
 from mtier._assign import Assignment
 from mtier._batch import Reads, Stored, Writes
 from mtier._block import ShareBlock, Viewer
@@ -221,7 +232,9 @@ def _version(value: object) -> int:
     return number
 
 
-def _await(name: bytes, device: int, timeout: float | None, newer_than: int = 0) -> tuple[ShareBlock, Manifest]:
+def _await(
+    name: bytes, device: int, timeout: float | None, newer_than: int = 0
+) -> tuple[ShareBlock, Manifest]:
     if timeout is None:
         return _hold(name, device, 0, newer_than)
     deadline = deadline_after(timeout)
@@ -351,9 +364,8 @@ def attach(
     """What was published, with a module as a dict. Its tensors are views, which cost no memory.
 
     They hold this version for as long as they live. Writing a view of a host bank changes this
-    attachment alone. A view of a gpu bank is a CUDA tensor, and must not be written. A module that
-    is given such views gets copies before training writes them. From a disk or dpu bank they are
-    CPU copies, each read when its key is first used.
+    attachment alone. A view of a gpu bank is a CUDA tensor, which is copied when it is first
+    written. From a disk or dpu bank they are CPU copies, each read when its key is first used.
 
     Args:
         name: This user's share, or another's public one as "USER/NAME".
@@ -364,7 +376,7 @@ def attach(
             is the default.
         strict: Raise if the share lacks any parameter or persistent buffer of `into`.
         copy: Write into the tensors of `into`, which keep their dtypes and addresses.
-        newer_than: A version. Until there is a later one, there is taken to be no share.
+        newer_than: Pass over this version and earlier ones, as if there were no share.
 
     Raises:
         MTierNotFoundError: There is no such share.

@@ -190,7 +190,11 @@ def test_writing_a_view_changes_it_and_its_ties_alone(gpu, bank):
     assert state["t"].tolist() == [[0, 1]] * 3
     assert type(state["w"]) is torch.Tensor
     assert not mtier.attach("s")["w"].any()
-    for each in (copy.deepcopy(state), pickle.loads(pickle.dumps(state)), {"other": state["other"] + 0}):
+    for each in (
+        copy.deepcopy(state),
+        pickle.loads(pickle.dumps(state)),
+        {"other": state["other"] + 0},
+    ):
         assert (type(each["other"]), each["other"].tolist()) == (torch.Tensor, [1, 1])
     assert same(mtier.offload(state["other"], "ram").prefetch(), torch.ones(2))
 
@@ -249,4 +253,6 @@ def test_views_and_a_parameters_data_can_be_compiled(gpu):
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     own = [nn.Parameter(torch.ones(8, device="cuda")) for _ in range(2)]
-    assert same(compiled(model, state["0.weight"], own[0]), function(plain, plain[0].weight, own[1]))
+    assert same(
+        compiled(model, state["0.weight"], own[0]), function(plain, plain[0].weight, own[1])
+    )

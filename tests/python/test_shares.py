@@ -5,6 +5,7 @@ import concurrent.futures
 import copy
 import os
 import threading
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import mtier
+from tests.ctl.support import ctl
 from tests.harness import MIB, PATIENCE, until
 from tests.python.samples import DTYPES, LAYOUTS, needs_torch, random, same
 
@@ -74,7 +76,9 @@ def test_plain_values_and_containers_round_trip():
     assert mtier.attach("nothing") == {}
 
 
-Point = collections.namedtuple("Point", "x y")
+class Point(NamedTuple):
+    x: object
+    y: object
 
 
 def test_containers_come_back_as_the_standard_kind_that_they_were(any_bank):
@@ -92,8 +96,10 @@ def test_containers_come_back_as_the_standard_kind_that_they_were(any_bank):
 
 
 def test_a_class_that_cannot_be_found_gives_way_to_the_nearest_standard_one():
-    local = collections.namedtuple("Local", "a")
-    mtier.publish("s", [local(1), collections.UserDict(a=1), collections.defaultdict(lambda: 1)])
+    class Local(NamedTuple):
+        a: int
+
+    mtier.publish("s", [Local(1), collections.UserDict(a=1), collections.defaultdict(lambda: 1)])
     assert repr(mtier.attach("s")) == "[Local(a=1), {'a': 1}, {}]"
 
 
@@ -111,6 +117,19 @@ def test_a_state_dict_keeps_the_versions_of_its_modules(any_bank):
     del back["num_batches_tracked"]  # which version 1 did not have
     with pytest.raises(RuntimeError, match=r"Missing.*num_batches_tracked"):
         norm.load_state_dict(back)
+
+
+def test_a_pulled_state_dict_is_a_plain_safetensors_file(daemon, tmp_path):
+    safetensors = pytest.importorskip("safetensors")
+    state, path = nn.BatchNorm1d(2).state_dict(), tmp_path / "model.safetensors"
+    mtier.publish("s", state)
+    for arguments in (("pull", "s", path), ("push", path, "again")):
+        assert ctl(*arguments, env={"MTIER_SOCKET": str(daemon.socket)}).returncode == 0
+    with safetensors.safe_open(path, "pt") as file:
+        assert set(file.keys()) == set(state)
+        assert file.metadata()["format"] == "pt"
+        assert "mtier.tree" not in file.metadata()
+    assert mtier.attach("again")._metadata == state._metadata
 
 
 def test_optimizer_and_scheduler_resume_from_their_state_dicts():
