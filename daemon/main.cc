@@ -59,7 +59,7 @@ void Declare(CLI::App& app, Options& options) {
                  "A socket to write one byte to when ready; its closing stops the daemon")
       ->type_name("FD");
   app.add_flag("--temporary", options.flags.temporary,
-               "It will not be started again, so the default disk bank keeps no shares for that");
+               "It will not be started again. Its default disk bank is that of mtierctl run");
   app.add_flag("--require-gpus", options.flags.require_gpus,
                "Fail if a gpu bank cannot be opened, instead of retrying; --temporary implies it");
   // An unset shell variable must not mean the default.

@@ -121,9 +121,10 @@ std::optional<uint32_t> BankOfShare(DaemonSupplier& supplier, const std::string&
   if (found.shares().empty() || found.shares(0).temporary()) return std::nullopt;
   const auto chain = supplier.Describe(std::to_string(found.shares(0).bank_id()), kHost);
   const v1::Bank& bank = chain.banks(0);
-  // If a bank of memory grants nothing now, any other will do. A drive or an agent has no equal.
+  // If a bank of memory grants nothing now, another will do, unless its allow_groups may matter.
   const bool in_memory = bank.kind() == v1::BANK_KIND_HOST || bank.kind() == v1::BANK_KIND_GPU;
-  return in_memory && bank.state() != "ready" ? std::nullopt : std::optional(bank.id());
+  if (in_memory && bank.state() != "ready" && !found.shares(0).is_public()) return std::nullopt;
+  return bank.id();
 }
 
 // Returns a block in `bank` that takes the place of `block`. On failure `block` stays.

@@ -26,7 +26,7 @@ struct Lessee {
   uint32_t uid = 0;
   uint32_t pid = 0;
   std::string job;
-  std::string command;
+  std::string command;  // without its arguments
 };
 
 /// What a bank stores beside a share's bytes.
@@ -38,6 +38,8 @@ struct ShareRecord {
   uint64_t serial = 0;  // greater for a later version
   uint64_t version_id = 0;
   uint64_t replaced_version_id = 0;
+  std::string bank;
+  Gids allow_groups;  // that bank's
 };
 
 /// Fresh memory that nobody else has held. Destroying it frees the memory, which may be slow.
@@ -73,6 +75,9 @@ class Segment {
 
   /// Undoes Store for a pinned segment, as lastingly. Leaves alone one that has taken its place.
   virtual void Unstore() {}
+
+  /// Updates the record of a share that can outlast its bank. Quick, and does not throw.
+  virtual void RecordGroups(const Gids& /*allow_groups*/) {}
 };
 
 /// What a bank finds of an earlier daemon's shares.
@@ -110,6 +115,9 @@ class Bank {
 
   /// Called once, after Start.
   virtual std::vector<StoredShare> Recover() { return {}; }
+
+  /// Why Recover passed over the shares that are stored here, or "".
+  virtual std::string WhySharesAreHidden() const { return ""; }
 
   /// Whether the GPU with this UUID is not known to be cut off from the bank's memory.
   virtual bool ReachableFrom(const std::string& gpu_uuid) const = 0;

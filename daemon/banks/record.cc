@@ -1,5 +1,7 @@
 #include "daemon/banks/record.h"
 
+#include <sstream>
+
 #include "common/failure.h"
 
 namespace mtier::daemon {
@@ -7,7 +9,20 @@ namespace {
 
 constexpr uint32_t kFormatVersion = 1;
 
+Gids DecodeGroups(const std::string& text) {
+  Gids gids;
+  std::istringstream stream(text);
+  for (uint32_t gid = 0; stream >> gid; stream.ignore()) gids.push_back(gid);
+  return gids;
+}
+
 }  // namespace
+
+std::string EncodeGroups(const Gids& gids) {
+  std::string text;
+  for (const uint32_t gid : gids) text += fmt::format("{}:", gid);
+  return text;
+}
 
 v1::ShareRecord Encode(const ShareRecord& record, uint64_t size) {
   v1::ShareRecord message;
@@ -20,6 +35,8 @@ v1::ShareRecord Encode(const ShareRecord& record, uint64_t size) {
   message.set_manifest(*record.manifest);
   message.set_version_id(record.version_id);
   message.set_replaced_version_id(record.replaced_version_id);
+  message.set_bank(record.bank);
+  message.set_allow_groups(EncodeGroups(record.allow_groups));
   return message;
 }
 
@@ -34,7 +51,9 @@ ShareRecord Decode(v1::ShareRecord& message) {
           .is_public = message.is_public(),
           .serial = message.serial(),
           .version_id = message.version_id() != 0 ? message.version_id() : message.serial(),
-          .replaced_version_id = message.replaced_version_id()};
+          .replaced_version_id = message.replaced_version_id(),
+          .bank = message.bank(),
+          .allow_groups = DecodeGroups(message.allow_groups())};
 }
 
 }  // namespace mtier::daemon

@@ -8,6 +8,9 @@ namespace mtier::daemon {
 
 v1::ShareRecord Encode(const ShareRecord& record, uint64_t size);
 
+/// As ShareRecord.allow_groups has them.
+std::string EncodeGroups(const Gids& gids);
+
 /// Takes the manifest out of `message`. Throws Failure for a version that it does not know.
 ShareRecord Decode(v1::ShareRecord& message);
 

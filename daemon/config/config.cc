@@ -180,7 +180,21 @@ std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) 
           disk};
 }
 
+bool IsDirectoryFree(const BankConfig& disk, const std::vector<BankConfig>& banks) {
+  const std::string path = disk.settings.Get("path", "").value;
+  return !path.empty() && std::ranges::none_of(banks, [&](const BankConfig& bank) {
+    return bank.kind == BankKind::kDisk &&
+           ReadDirectory(bank.settings.Get("path", "")) == Resolve(path);
+  });
+}
+
 }  // namespace
+
+Gids BankConfig::AllowedGids() const {
+  Gids gids;
+  for (const Group& group : allow_groups) gids.push_back(group.gid);
+  return gids;
+}
 
 std::string DefaultSocket() {
   if (std::string named = Environment("MTIER_SOCKET"); !named.empty()) return named;
@@ -213,7 +227,12 @@ Config LoadConfig(const Flags& flags) {
   for (const Table& table : file.banks) config.banks.push_back(ReadBank(table, config.banks));
   LinkOverflows(config.banks);
   RequireOwnDirectories(config.banks);
-  if (config.banks.empty()) config.banks = DefaultBanks(config.socket, flags.temporary);
+  const std::vector<BankConfig> defaults = DefaultBanks(config.socket, flags.temporary);
+  if (config.banks.empty()) {
+    config.banks = defaults;
+  } else if (IsDirectoryFree(defaults.back(), config.banks)) {
+    config.unlisted_default = defaults.back();
+  }
   config.agent = flags.agent ? ParseSpec(*flags.agent, "--agent") : file.agent;
   if (config.agent) {
     config.agent->AllowOnly(

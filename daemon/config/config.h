@@ -20,7 +20,8 @@ enum class BankRole {
   kConfigured,
   /// The disk bank of the default pair, in a directory named after the socket.
   kDefault,
-  /// The same for a daemon that will not be started again. It names no file, so it leaves nothing.
+  /// The same for a daemon that will not be started again. All such daemons of a user have one
+  /// directory, in which one at a time keeps shares.
   kTemporary,
   /// No configuration has it: it stands for one that held shares before a restart.
   kAbsent,
@@ -31,7 +32,11 @@ struct Group {
   std::string name;  // as it was written
 };
 
+using Gids = std::vector<uint32_t>;
+
 struct BankConfig {
+  Gids AllowedGids() const;
+
   std::string name;
   BankKind kind = BankKind::kHost;
   std::optional<uint32_t> overflow;  // a bank's number; never part of a cycle
@@ -45,8 +50,10 @@ struct Config {
   unsigned socket_mode = 0;
   std::optional<Group> admin_group;
   std::vector<BankConfig> banks;  // never empty
-  std::optional<Table> agent;     // holds only its keys; the agent checks their values
-  std::optional<Table> metrics;   // likewise
+  /// The default disk bank, if banks were listed and none of them has its directory.
+  std::optional<BankConfig> unlisted_default;
+  std::optional<Table> agent;    // holds only its keys; the agent checks their values
+  std::optional<Table> metrics;  // likewise
   /// Whether a gpu bank that cannot be opened is offline and retried, rather than an error.
   bool retry_gpus = false;
 };

@@ -45,6 +45,8 @@ class Shares {
     bool transient = false;
     VersionId id;
     uint64_t version = 0;  // greater for a later one
+    /// The allow_groups of the bank that it was in, if that has been renamed or removed.
+    std::vector<uint32_t> former_groups;
   };
 
   struct Version {

@@ -86,7 +86,7 @@ class Figures final : public prometheus::Collectable {
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     // First, since it has clients report what they have moved.
-    const v1::ListClientsResponse clients = broker_.ListClients();
+    const v1::ListClientsResponse clients = broker_.ListClients(std::nullopt);
     Page page;
     page.Add("build_info", "The daemon's version.", {{"version", MTIER_VERSION}}, 1);
     page.Add("clients", "Connected processes.", {}, clients.clients_size());

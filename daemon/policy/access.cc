@@ -1,5 +1,7 @@
 #include "daemon/policy/access.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "common/failure.h"
@@ -10,8 +12,8 @@ namespace {
 
 constexpr size_t kMaxGroupsListed = 8;
 
-bool IsMember(const Credentials& who, const Group& group) {
-  return std::find(who.groups.begin(), who.groups.end(), group.gid) != who.groups.end();
+bool IsMember(const Credentials& who, uint32_t gid) {
+  return std::ranges::find(who.groups, gid) != who.groups.end();
 }
 
 std::string List(const std::vector<Group>& groups) {
@@ -29,14 +31,15 @@ Access::Access(const Config& config, uint32_t daemon_uid)
     : daemon_uid_(daemon_uid), admin_group_(config.admin_group), banks_(config.banks) {}
 
 bool Access::Administers(const Credentials& who) const {
-  return who.uid == 0 || who.uid == daemon_uid_ || (admin_group_ && IsMember(who, *admin_group_));
+  return who.uid == 0 || who.uid == daemon_uid_ ||
+         (admin_group_ && IsMember(who, admin_group_->gid));
 }
 
-bool Access::Admits(const Credentials& who, uint32_t bank) const {
-  const std::vector<Group>& allowed = banks_.at(bank).allow_groups;
+bool Access::Admits(const Credentials& who, uint32_t bank, const Gids& former) const {
+  const BankConfig& config = banks_.at(bank);
+  const Gids allowed = config.allow_groups.empty() ? former : config.AllowedGids();
   return allowed.empty() || Administers(who) ||
-         std::any_of(allowed.begin(), allowed.end(),
-                     [&](const Group& group) { return IsMember(who, group); });
+         std::ranges::any_of(allowed, [&](uint32_t gid) { return IsMember(who, gid); });
 }
 
 void Access::RequireAdministrator(const Credentials& who, std::string_view action) const {
@@ -47,8 +50,16 @@ void Access::RequireAdministrator(const Credentials& who, std::string_view actio
                     : "set admin_group in mtierd's configuration");
 }
 
-void Access::RequireAdmission(const Credentials& who, uint32_t bank) const {
-  if (Admits(who, bank)) return;
+void Access::RequireAdmission(const Credentials& who, uint32_t bank, const Gids& former) const {
+  if (Admits(who, bank, former)) return;
+  if (banks_[bank].allow_groups.empty()) {
+    Fail(
+        Code::kPermission,
+        "uid {} may not attach this share: it keeps the allow_groups of a bank that was renamed or "
+        "removed (gids {}). Join one of them and log in again, or ask its owner to publish it "
+        "again",
+        who.uid, fmt::join(former, ", "));
+  }
   Fail(Code::kPermission,
        "uid {} may not use bank {}: this process is in none of its allow_groups ({}). Choose "
        "another bank, or join one of them and log in again",

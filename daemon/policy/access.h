@@ -21,12 +21,13 @@ class Access {
   Access(const Config& config, uint32_t daemon_uid);
 
   bool Administers(const Credentials& who) const;
-  /// Whether `who` may lease from the bank, and attach its shares.
-  bool Admits(const Credentials& who, uint32_t bank) const;
+  /// Whether `who` may lease from the bank, and attach its shares. A share's `former` groups count
+  /// where the bank has no allow_groups.
+  bool Admits(const Credentials& who, uint32_t bank, const Gids& former = {}) const;
 
   /// Both throw Failure, saying who may. `action` is such as "resize a bank".
   void RequireAdministrator(const Credentials& who, std::string_view action) const;
-  void RequireAdmission(const Credentials& who, uint32_t bank) const;
+  void RequireAdmission(const Credentials& who, uint32_t bank, const Gids& former = {}) const;
 
  private:
   uint32_t daemon_uid_;

@@ -145,6 +145,7 @@ void Broker::End(ClientId client, LeaseId lease) {
 
 void Broker::Reap(const std::vector<SegmentId>& ended) {
   for (const SegmentId id : ended) {
+    temporary_.erase(id);
     // One that is still being made is handed to the reaper by its maker.
     if (auto made = segments_.extract(id)) reaper_.Add(id, std::move(made.mapped()));
   }

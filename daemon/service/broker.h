@@ -96,7 +96,8 @@ class Broker {
   /// With the token of a client, passes over the banks that it may not use.
   v1::FindBankResponse FindBank(const std::string& token, const v1::FindBankRequest& request) const;
   v1::Bank Describe(BankId bank) const;
-  v1::ListClientsResponse ListClients();
+  /// With the arguments of those commands that `caller` may see.
+  v1::ListClientsResponse ListClients(std::optional<ClientId> caller);
   size_t ClientCount() const;
 
   /// Of one bank, since the daemon started. The last two are as of now.
@@ -189,6 +190,13 @@ class Broker {
   /// The versions are pinned. Returns what went wrong, or "".
   std::string Unstore(Lock& lock, const ShareKey& key, const Versions& versions);
 
+  /// Brings what is stored of a share up to date with its bank's allow_groups.
+  void RecordGroups(SegmentId segment);
+  [[noreturn]] void FailNoShare(const std::string& name) const;
+
+  BankId AddRetired(BankConfig config, std::shared_ptr<Bank> bank);
+  /// Serves the shares that the default disk bank held before banks were listed in its place.
+  void AddUnlistedDefault();
   BankId BankFor(const DescriptorStore::Label& label);
   /// Of two shares with one name, it removes the older only if the later replaced it.
   void Restore(Recovered& found);
@@ -214,6 +222,9 @@ class Broker {
   std::set<std::pair<ClientId, LeaseId>> in_progress_;
   /// The leases that are being stored, and that their clients have not released meanwhile.
   std::set<std::pair<ClientId, LeaseId>> storing_;
+  /// The segments that overflowed to a temporary daemon's disk bank. Nobody asked for those to be
+  /// on disk, so as shares they are not stored.
+  std::set<SegmentId> temporary_;
   /// By label. They count against nothing.
   std::multimap<std::string, Stored> damaged_;
   uint64_t last_version_ = 0;

@@ -30,7 +30,7 @@ v1::Bank Broker::Describe(BankId bank) const {
   return described;
 }
 
-v1::ListClientsResponse Broker::ListClients() {
+v1::ListClientsResponse Broker::ListClients(std::optional<ClientId> caller) {
   Lock lock(mutex_);
   std::vector<ClientId> holders;
   for (const auto& [client, member] : roster_.members()) {
@@ -41,6 +41,7 @@ v1::ListClientsResponse Broker::ListClients() {
   const Roster::Question question = roster_.Ask(holders, {});
   changed_.wait_for(lock, kReportWait, [&] { return !roster_.Awaits(question); });
 
+  const Credentials* who = caller ? &roster_.Get(*caller).identity.credentials : nullptr;
   v1::ListClientsResponse response;
   for (const auto& [id, member] : roster_.members()) {
     if (member.identity.observer) continue;
@@ -49,7 +50,9 @@ v1::ListClientsResponse Broker::ListClients() {
     client.set_pid(member.identity.pid);
     client.set_uid(member.identity.credentials.uid);
     client.set_job(member.identity.job);
-    client.set_command(member.identity.command);
+    const bool sees_arguments =
+        who != nullptr && (who->uid == client.uid() || catalog_.access().Administers(*who));
+    client.set_command(sees_arguments ? member.identity.command : ProgramOf(member.identity));
     for (BankId bank = 0; bank < catalog_.size(); ++bank) {
       const uint64_t leased = ledger_.UsageOf({.client = id}, bank).client;
       const auto moved = member.moved.find(bank);

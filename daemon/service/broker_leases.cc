@@ -100,7 +100,7 @@ Identity Broker::IdentityOf(ClientId client) const {
 
 Lessee Broker::LesseeOf(ClientId client) const {
   const Identity& who = roster_.Get(client).identity;
-  return {client, who.credentials.uid, who.pid, who.job, who.command};
+  return {client, who.credentials.uid, who.pid, who.job, ProgramOf(who)};
 }
 
 SegmentId Broker::Grant(Lock& lock, const Call& call) {
@@ -146,7 +146,9 @@ SegmentId Broker::Grant(Lock& lock, const Call& call) {
       if (catalog_.dpu(bank) != nullptr) FollowAgent(bank);
       if (const std::optional<SegmentId> id = GrantFrom(lock, call, bank)) {
         ++tallies_[bank].grants;
-        if (bank != first) ++tallies_[first].overflows;
+        if (bank == first) return *id;
+        ++tallies_[first].overflows;
+        if (catalog_.config(bank).role == BankRole::kTemporary) temporary_.insert(*id);
         return *id;
       }
       refusal.Add(DescribeShortage(lock, call, bank));

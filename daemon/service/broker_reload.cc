@@ -30,6 +30,7 @@ void Broker::Reload(const Config& config) {
   const Lock lock(mutex_);
   Adopt(std::move(next));
   Restore(found);
+  for (const auto& [key, segment] : shares_.names()) RecordGroups(segment);
   std::vector<BankId> overfull;
   for (BankId id = 0; id < catalog_.size(); ++id) {
     if (ledger_.account(id).leased > ledger_.account(id).capacity) overfull.push_back(id);

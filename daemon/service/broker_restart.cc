@@ -63,7 +63,9 @@ void Broker::Count(Tenant tenant, const v1::Declaration& declared, BankId bank,
   }
   // A hold can be attached again, so it takes the same right.
   const Shares::Terms& terms = shares_.version(*id).terms;
-  if ((terms.is_public || terms.key.user == tenant.user) && ledger_.entry(*id).bank == bank) {
+  if ((terms.is_public || terms.key.user == tenant.user) && ledger_.entry(*id).bank == bank &&
+      catalog_.access().Admits(roster_.Get(client).identity.credentials, bank,
+                               terms.former_groups)) {
     shares_.Hold(client, lease, *id);
   }
 }

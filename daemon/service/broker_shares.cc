@@ -80,6 +80,7 @@ v1::Share Broker::Publish(ClientId client, const v1::PublishRequest& request,
   }
   const std::string problem = Unstore(lock, terms.key, earlier);
   Reap(shares_.Commit(terms.key, *id, client, lease));
+  RecordGroups(*id);  // a reload may have come meanwhile
   v1::Share share = DescribeShare(*id);
   if (!roster_.members().contains(client)) Reap(shares_.Disconnect(client));
   if (!problem.empty()) {
@@ -151,12 +152,25 @@ SegmentId Broker::Hold(ClientId client, const v1::AttachRequest& request, const 
          "rm",
          Quote(request.name()), damaged->share.damage);
   }
-  if (!id) FailMissing(request.name());
+  if (!id) FailNoShare(request.name());
   if (key.user != who.uid && !shares_.version(*id).terms.is_public) FailPrivate(request.name());
-  catalog_.access().RequireAdmission(who, ledger_.entry(*id).bank);
+  catalog_.access().RequireAdmission(who, ledger_.entry(*id).bank,
+                                     shares_.version(*id).terms.former_groups);
   RequireLeaseRoom(client);
   shares_.Hold(client, request.lease_id(), *id);
   return *id;
+}
+
+void Broker::FailNoShare(const std::string& name) const {
+  for (BankId bank = 0; bank < catalog_.size(); ++bank) {
+    if (const std::string why = catalog_.bank(bank).WhySharesAreHidden(); !why.empty()) {
+      Fail(Code::kNotFound,
+           "there is no share {} in this run, and {}. If it is there, try again when that run has "
+           "ended",
+           Quote(name), why);
+    }
+  }
+  FailMissing(name);
 }
 
 void Broker::Unpublish(ClientId client, const std::string& name) {
@@ -168,7 +182,7 @@ void Broker::Unpublish(ClientId client, const std::string& name) {
   Lock lock(mutex_);
   AwaitName(lock, key, {never, Clock::now() + kLeaseWait});
   versions = VersionsOf(key);
-  if (versions.empty()) FailMissing(name);
+  if (versions.empty()) FailNoShare(name);
   shares_.ClaimToRemove(key);
   lock.unlock();
   try {
@@ -241,6 +255,7 @@ v1::Share Broker::DescribeShare(SegmentId segment) const {
   share.set_keep(!version.terms.transient);
   share.set_version_id(version.terms.id.second);
   share.set_version(version.terms.version);
+  share.set_temporary(temporary_.contains(segment));
   return share;
 }
 

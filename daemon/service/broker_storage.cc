@@ -6,6 +6,7 @@
 
 #include "common/failure.h"
 #include "common/text.h"
+#include "daemon/banks/disk/disk_bank.h"
 #include "daemon/banks/disk/share_file.h"
 #include "daemon/banks/gpu/offline_bank.h"
 #include "daemon/banks/inherited.h"
@@ -35,20 +36,22 @@ void RemoveOlder(const StoredShare& share) {
 void Broker::Recover() {
   // Nobody is connected yet, so nobody waits for the lock.
   const Lock lock(mutex_);
+  AddUnlistedDefault();
   Recovered found;
   for (BankId bank = 0; bank < catalog_.size(); ++bank) {
     for (StoredShare& share : catalog_.bank(bank).Recover())
       found.push_back({bank, std::move(share)});
   }
-  for (auto& [label, exported, slot] : store_.TakeFound()) {
+  for (auto& [label, exported, place] : store_.TakeFound()) {
     const BankId bank = BankFor(label);
     try {
       auto segment = InheritSegment(catalog_.bank(bank), label.size, label.handle_type, exported);
-      found.push_back({bank,
-                       {.segment = store_.Resume(std::move(segment), slot),
-                        .record = label.record,
-                        .size = label.size},
-                       label.transient});
+      found.push_back(
+          {bank,
+           {.segment = store_.Resume(std::move(segment), std::move(place), label.record),
+            .record = label.record,
+            .size = label.size},
+           label.transient});
     } catch (const Failure& failure) {
       spdlog::warn("leaving alone share {} in systemd's descriptor store: {}",
                    Quote(label.record.name), failure.what());
@@ -56,25 +59,48 @@ void Broker::Recover() {
     exported.Reset();
   }
   Restore(found);
+  for (const auto& [key, segment] : shares_.names()) RecordGroups(segment);
+}
+
+BankId Broker::AddRetired(BankConfig config, std::shared_ptr<Bank> bank) {
+  Catalog::Revision next = catalog_.revision();
+  next.config.banks.push_back(std::move(config));
+  next.slots.push_back({.bank = std::move(bank), .retired = true});
+  Adopt(std::move(next));
+  return catalog_.size() - 1;
+}
+
+void Broker::AddUnlistedDefault() {
+  const std::optional<BankConfig>& unlisted = catalog_.revision().config.unlisted_default;
+  if (!unlisted) return;
+  const std::string path = unlisted->settings.Get("path", "").value;
+  if (!HoldsShares(path)) return;
+  try {
+    const std::shared_ptr<Bank> bank = OpenDiskBank(unlisted->settings, unlisted->role);
+    bank->Start();
+    spdlog::warn(
+        "the default disk bank is not among the banks listed, but has shares in {}. They are in "
+        "retired bank {} until they are removed",
+        Quote(path), AddRetired(*unlisted, bank));
+  } catch (const Failure& failure) {
+    spdlog::warn("the default disk bank's shares in {} are out of reach: {}", Quote(path),
+                 failure.what());
+  }
 }
 
 // One is made if the configuration no longer has it.
 BankId Broker::BankFor(const DescriptorStore::Label& label) {
   for (BankId id = 0; id < catalog_.size(); ++id) {
     const BankFacts& facts = catalog_.bank(id).facts();
-    if (facts.kind != label.kind || Lower(catalog_.name(id)) != Lower(label.bank)) continue;
+    if (facts.kind != label.kind || Lower(catalog_.name(id)) != Lower(label.record.bank)) continue;
     // BringOnline checks this once the GPU can be asked.
     if (OfflineGpuBank* offline = catalog_.offline_gpu(id); offline && facts.gpu_uuid.empty()) {
       offline->SetGpu(label.gpu_uuid);
     }
     if (facts.gpu_uuid == label.gpu_uuid) return id;
   }
-  Catalog::Revision next = catalog_.revision();
-  next.config.banks.push_back({.name = label.bank, .settings = Table(), .role = BankRole::kAbsent});
-  next.slots.push_back(
-      {.bank = NewAbsentBank(label.kind, label.handle_type, label.gpu_uuid), .retired = true});
-  Adopt(std::move(next));
-  return catalog_.size() - 1;
+  return AddRetired({.name = label.record.bank, .settings = Table(), .role = BankRole::kAbsent},
+                    NewAbsentBank(label.kind, label.handle_type, label.gpu_uuid));
 }
 
 void Broker::Restore(Recovered& found) {
@@ -89,12 +115,16 @@ void Broker::Restore(Recovered& found) {
       damaged_.emplace(share.label, stored);
       if (damaged_.size() <= kMaxDamageLogged) spdlog::warn("leaving alone {}", share.damage);
     } else if (!shares_.Find(key) && !shares_.Claimed(key)) {
+      const BankConfig& bank = catalog_.config(stored.bank);
+      const bool same_bank =
+          bank.role != BankRole::kAbsent && Lower(bank.name) == Lower(record.bank);
       const Shares::Terms terms{key,
                                 record.manifest,
                                 record.is_public,
                                 stored.transient,
                                 {record.uid, record.version_id},
-                                std::max<uint64_t>(record.serial / kSerialsPerVersion, 1)};
+                                std::max<uint64_t>(record.serial / kSerialsPerVersion, 1),
+                                same_bank ? Gids() : record.allow_groups};
       segments_[shares_.Restore(terms, stored.bank, share.size)] = share.segment;
       last_version_ = std::max(last_version_, terms.version);
       ++restored;
@@ -111,6 +141,11 @@ void Broker::Restore(Recovered& found) {
     spdlog::warn("leaving alone {} more files of shares", damaged_.size() - kMaxDamageLogged);
   }
   if (!found.empty()) spdlog::info("recovered {} shares", restored);
+}
+
+void Broker::RecordGroups(SegmentId segment) {
+  const BankConfig& bank = catalog_.config(ledger_.entry(segment).bank);
+  if (bank.role != BankRole::kAbsent) segments_.at(segment)->RecordGroups(bank.AllowedGids());
 }
 
 const Broker::Stored* Broker::FindDamaged(const ShareKey& key) const {
@@ -141,15 +176,18 @@ void Broker::Store(Lock& lock, const Shares::Terms& terms, ClientId client, Leas
       .is_public = terms.is_public,
       .serial = terms.version * kSerialsPerVersion,
       .version_id = terms.id.second,
-      .replaced_version_id = earlier ? shares_.version(*earlier).terms.id.second : 0};
+      .replaced_version_id = earlier ? shares_.version(*earlier).terms.id.second : 0,
+      .bank = catalog_.name(entry.bank),
+      .allow_groups = catalog_.config(entry.bank).AllowedGids()};
+  const bool on_disk =
+      facts.kind == v1::BANK_KIND_DISK && !terms.transient && !temporary_.contains(id);
   storing_.emplace(client, lease);
   lock.unlock();
   try {
-    if (facts.kind == v1::BANK_KIND_DISK && !terms.transient) {
+    if (on_disk) {
       segment->Store(record);
     } else {
-      segment = store_.Keep(segment, facts,
-                            {record, entry.size, terms.transient, catalog_.name(entry.bank)});
+      segment = store_.Keep(segment, facts, {record, entry.size, terms.transient});
     }
   } catch (...) {
     lock.lock();

@@ -48,7 +48,8 @@ class Catalog {
   /// Null unless it is a gpu bank that has not been opened yet. Once open, it stays so.
   OfflineGpuBank* offline_gpu(BankId id) const;
   const std::vector<BankId>& dpu_banks() const { return now_.load()->dpu_banks; }
-  const std::string& name(BankId id) const { return revision().config.banks.at(id).name; }
+  const BankConfig& config(BankId id) const { return revision().config.banks.at(id); }
+  const std::string& name(BankId id) const { return config(id).name; }
   bool retired(BankId id) const { return revision().slots.at(id).retired; }
   const Access& access() const { return now_.load()->access; }
   const Revision& revision() const { return now_.load()->revision; }

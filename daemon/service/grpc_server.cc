@@ -211,10 +211,7 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
 
   grpc::Status ListClients(grpc::ServerContext* context, const v1::ListClientsRequest* request,
                            v1::ListClientsResponse* response) override {
-    return Answer(*request, [&] {
-      Caller(*context);
-      *response = broker_.ListClients();
-    });
+    return Answer(*request, [&] { *response = broker_.ListClients(Caller(*context)); });
   }
 
   grpc::Status Lease(grpc::ServerContext* context, const v1::LeaseRequest* request,

@@ -19,10 +19,14 @@ bool Silent(const Roster::Member& member) {
 
 }  // namespace
 
+std::string ProgramOf(const Identity& identity) {
+  return identity.command.substr(0, identity.command.find(' '));
+}
+
 std::string Label(const Identity& identity) {
-  constexpr size_t kMaxCommandShown = 60;
-  const std::string_view name =
-      identity.job.empty() ? Prefix(identity.command, kMaxCommandShown) : identity.job;
+  const std::string program = ProgramOf(identity);
+  const std::string name =
+      identity.job.empty() ? program.substr(program.rfind('/') + 1) : identity.job;
   return fmt::format("pid {} {}", identity.pid, Quote(name));
 }
 

@@ -25,7 +25,10 @@ struct Identity {
   bool observer = false;
 };
 
-/// `pid 4121 "llama-ft"`.
+/// The command without its arguments, which often hold tokens.
+std::string ProgramOf(const Identity& identity);
+
+/// `pid 4121 "llama-ft"`. Anyone may be shown it.
 std::string Label(const Identity& identity);
 
 /// Random, in hexadecimal.

@@ -187,7 +187,7 @@ Router::Hold Router::NewHold(ClientId client, const v1::AttachRequest& request, 
          kMaxHoldsOfClient);
   }
   return {key, share.bank_id(),
-          bank.NewSegment(seen, {client, who.credentials.uid, who.pid, who.job, who.command})};
+          bank.NewSegment(seen, {client, who.credentials.uid, who.pid, who.job, ProgramOf(who)})};
 }
 
 Broker::Attachment Router::AttachFar(ClientId client, const v1::AttachRequest& request,

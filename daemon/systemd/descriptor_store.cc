@@ -43,7 +43,7 @@ bool IsLabel(const Fd& descriptor) {
 Fd WriteLabel(const DescriptorStore::Label& label) {
   v1::KeptShare message;
   *message.mutable_record() = Encode(label.record, label.size);
-  message.set_bank(label.bank);
+  message.set_bank(label.record.bank);
   message.set_kind(label.kind);
   message.set_handle_type(label.handle_type);
   message.set_gpu_uuid(label.gpu_uuid);
@@ -66,10 +66,10 @@ DescriptorStore::Label ReadLabel(const Fd& memfd) {
   if (std::ranges::count(kDescriptorTypes, type) == 0) {
     Fail(Code::kDataLoss, "it has a kind of handle that this mtierd does not know");
   }
+  message.mutable_record()->set_bank(message.bank());
   return {.record = Decode(*message.mutable_record()),
           .size = message.record().size_bytes(),
           .transient = message.transient(),
-          .bank = message.bank(),
           .kind = static_cast<v1::BankKind>(message.kind()),
           .handle_type = type,
           .gpu_uuid = message.gpu_uuid()};
@@ -80,8 +80,13 @@ DescriptorStore::Label ReadLabel(const Fd& memfd) {
 // Being destroyed takes nothing out, since that is also how the daemon stops.
 class DescriptorStore::Kept final : public Segment {
  public:
-  Kept(DescriptorStore& store, std::shared_ptr<Segment> segment, std::string slot)
-      : store_(store), segment_(std::move(segment)), slot_(std::move(slot)) {}
+  Kept(DescriptorStore& store, std::shared_ptr<Segment> segment, Place place,
+       const ShareRecord& record)
+      : store_(store),
+        segment_(std::move(segment)),
+        slot_(std::move(place.slot)),
+        label_(record.is_public ? std::move(place.label) : Fd()),
+        groups_(record.allow_groups) {}
 
   Handle Export(v1::HandleType type) const override { return segment_->Export(type); }
   std::optional<v1::HandleType> sole_handle_type() const override {
@@ -94,6 +99,19 @@ class DescriptorStore::Kept final : public Segment {
     const std::lock_guard lock(mutex_);
     if (!slot_.empty()) store_.Remove(slot_);
     slot_.clear();
+  }
+
+  // One short write, so that a daemon that is killed leaves the old groups or the new.
+  void RecordGroups(const Gids& allow_groups) override {
+    const std::lock_guard lock(mutex_);
+    if (!label_ || allow_groups == groups_) return;
+    v1::KeptShare change;
+    change.mutable_record()->set_allow_groups(EncodeGroups(allow_groups));
+    if (lseek(label_.get(), 0, SEEK_END) < 0 || !change.SerializeToFileDescriptor(label_.get())) {
+      spdlog::warn("cannot record a share's new allow_groups: {}", ErrnoText(errno));
+      return;
+    }
+    groups_ = allow_groups;
   }
 
   void End() noexcept override {
@@ -109,6 +127,8 @@ class DescriptorStore::Kept final : public Segment {
   const std::shared_ptr<Segment> segment_;
   std::mutex mutex_;
   std::string slot_;
+  const Fd label_;  // only of a public share, since others reach no other
+  Gids groups_;
 };
 
 DescriptorStore::DescriptorStore(bool enabled) : enabled_(enabled) {
@@ -132,7 +152,9 @@ void DescriptorStore::Take(const std::string& slot, std::vector<Fd> descriptors)
     if (descriptors.size() != 2 || !IsLabel(descriptors[0])) {
       Fail(Code::kDataLoss, "it is not a share's pair of descriptors");
     }
-    found_.push_back({ReadLabel(descriptors[0]), std::move(descriptors[1]), slot});
+    Label label = ReadLabel(descriptors[0]);
+    found_.push_back(
+        {std::move(label), std::move(descriptors[1]), {slot, std::move(descriptors[0])}});
   } catch (const Failure& failure) {
     spdlog::warn("leaving alone {} in systemd's descriptor store: {}", Quote(slot), failure.what());
   }
@@ -149,7 +171,7 @@ std::shared_ptr<Segment> DescriptorStore::Keep(std::shared_ptr<Segment> segment,
   label.kind = bank.kind;
   label.handle_type = *type;
   label.gpu_uuid = bank.gpu_uuid;
-  const Fd written = WriteLabel(label);
+  Fd written = WriteLabel(label);
   const Fd exported = segment->Export(*type).descriptor;
   const std::array descriptors = {written.get(), exported.get()};
 
@@ -164,12 +186,12 @@ std::shared_ptr<Segment> DescriptorStore::Keep(std::shared_ptr<Segment> segment,
     slots_.erase(slot);
     FailErrno(-sent, "hand the share to systemd, which keeps it across restarts");
   }
-  return Resume(std::move(segment), slot);
+  return Resume(std::move(segment), {slot, std::move(written)}, label.record);
 }
 
-std::shared_ptr<Segment> DescriptorStore::Resume(std::shared_ptr<Segment> segment,
-                                                 std::string slot) {
-  return std::make_shared<Kept>(*this, std::move(segment), std::move(slot));
+std::shared_ptr<Segment> DescriptorStore::Resume(std::shared_ptr<Segment> segment, Place place,
+                                                 const ShareRecord& record) {
+  return std::make_shared<Kept>(*this, std::move(segment), std::move(place), record);
 }
 
 std::string DescriptorStore::ClaimSlot() {

@@ -24,16 +24,21 @@ class DescriptorStore {
     ShareRecord record;
     uint64_t size = 0;
     bool transient = false;
-    std::string bank;
     v1::BankKind kind = v1::BANK_KIND_UNSPECIFIED;
     v1::HandleType handle_type = v1::HANDLE_TYPE_UNSPECIFIED;
     std::string gpu_uuid;
   };
 
+  /// Where a share is in the store.
+  struct Place {
+    std::string slot;
+    Fd label;
+  };
+
   struct Found {
     Label label;
     Fd exported;
-    std::string slot;
+    Place place;
   };
 
   /// Takes over the descriptors that systemd has passed. Before any thread starts.
@@ -50,7 +55,8 @@ class DescriptorStore {
   std::shared_ptr<Segment> Keep(std::shared_ptr<Segment> segment, const BankFacts& bank,
                                 Label label);
   /// The same for one that was found there.
-  std::shared_ptr<Segment> Resume(std::shared_ptr<Segment> segment, std::string slot);
+  std::shared_ptr<Segment> Resume(std::shared_ptr<Segment> segment, Place place,
+                                  const ShareRecord& record);
 
  private:
   class Kept;

@@ -101,7 +101,8 @@ def local_daemon(banks: BankSpec | Iterable[BankSpec] | None = None) -> Iterator
         banks: Each a SPEC such as "name=ram,kind=host,size=4GiB", or a dict of those keys. By
             default, the daemon's default banks.
 
-    The daemon ends with the block, or with this process. Remote tensors outlive it.
+    The daemon ends with the block, or with this process. Remote tensors outlive it. A share that
+    was asked for on disk is there for the next one, as under `mtierctl run`.
     """
     if banks is None or isinstance(banks, (str, Mapping)) or not isinstance(banks, Iterable):
         specs = [] if banks is None else [_spec(banks)]

@@ -61,6 +61,26 @@ def test_mtier_socket_is_private_unless_one_is_named(tmp_path):
     assert not named.exists()
 
 
+def test_the_next_run_has_a_share_that_was_asked_for_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old").write_bytes(b"old")
+    (tmp_path / "new").write_bytes(data := os.urandom(2 * MIB))
+    output("run", "--", "mtierctl", "push", "old", "asked", "--bank", "disk")
+    script = """
+        mtierctl resize host 1MiB
+        mtierctl push new overflowed
+        mtierctl push new overflowed --replace
+        mtierctl resize host 16MiB
+        mtierctl push new asked --replace
+    """
+    assert output("run", "--", "sh", "-ec", script).count('in bank "disk"') == 3
+    shares = json.loads(output("run", "--", "mtierctl", "shares", "--json"))
+    assert [share["name"] for share in shares] == ["asked"]
+    output("run", "--", "mtierctl", "pull", "asked", "back")
+    assert (tmp_path / "back").read_bytes() == data
+
+
 def test_arguments_pass_untouched():
     words = ["", "a b", "[x,y]", '"q"', "--", "--json", "--help", "$HOME", "*", "banks"]
     assert output(*RUN, "--", "printf", "%s\n", *words).splitlines() == words

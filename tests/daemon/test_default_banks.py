@@ -5,10 +5,12 @@ import signal
 
 import pytest
 
-from tests.daemon.disks import HANDLES, fetch, names_in, publish
+from tests.daemon.disks import HANDLES, disk, fetch, file_name, names_in, publish
 from tests.daemon.launchers import refusing
-from tests.daemon.wire import run_mtierd
-from tests.harness import MIB
+from tests.daemon.wire import SCRATCH, Code, refused, run_mtierd
+from tests.harness import MIB, Daemon
+
+TEMPORARY = ["--temporary"]
 
 
 @pytest.fixture
@@ -19,10 +21,10 @@ def cache(tmp_path, monkeypatch):
 
 def test_host_overflows_to_a_quarter_of_the_caches_file_system(start_daemon, connect, cache):
     client = connect(start_daemon())
-    host, disk = client.call("ListBanks").banks
-    assert (host.name, disk.name, host.overflow_bank_id) == ("host", "disk", 1)
+    host, files = client.call("ListBanks").banks
+    assert (host.name, files.name, host.overflow_bank_id) == ("host", "disk", 1)
     system = os.statvfs(cache)
-    assert disk.capacity_bytes == pytest.approx(system.f_blocks * system.f_frsize / 4, abs=MIB)
+    assert files.capacity_bytes == pytest.approx(system.f_blocks * system.f_frsize / 4, abs=MIB)
     client.call("Resize", bank="host", size="1MiB")
     assert client.ask(1, 2 * MIB, **HANDLES).result().bank_id == 1
 
@@ -44,15 +46,71 @@ def test_each_socket_finds_its_own_shares_and_leaves_no_empty_directory(
 
 
 @pytest.mark.parametrize("prefix", [[], refusing("O_TMPFILE")], ids=["unnamed", "named"])
-def test_temporary_daemons_leave_nothing_however_they_end(start_daemon, connect, cache, prefix):
-    daemons = [start_daemon(flags=["--temporary"], prefix=prefix) for _ in range(2)]
+def test_one_temporary_daemon_at_a_time_keeps_what_was_asked_for_on_disk(
+    start_daemon, connect, cache, prefix
+):
+    daemons = [start_daemon(flags=TEMPORARY, prefix=prefix) for _ in range(2)]
+    first, second = map(connect, daemons)
+    publish(first, "w", b"kept", bank_id=1)
+    with refused(Code.FAILED_PRECONDITION, "another run", str(cache), "keep=False"):
+        publish(second, "other", b"brief", bank_id=1)
+    second.call("Publish", lease_id=SCRATCH, name=b"other", transient=True)
+    assert fetch(second, "other") == b"brief"
     for daemon in daemons:
-        client = connect(daemon)
-        publish(client, "w", b"old", bank_id=1)
-        publish(client, "w", b"new", bank_id=1, replace=True)
-        assert fetch(client, "w") == b"new"
         daemon.stop(signal.SIGKILL)
-    assert not names_in(cache)
+    assert names_in(cache) == [file_name("w")]
+    assert fetch(connect(start_daemon(flags=TEMPORARY, prefix=prefix)), "w") == b"kept"
+
+
+def test_a_temporary_daemon_says_when_another_has_the_shares(start_daemon, connect, cache):
+    publish(connect(start_daemon(flags=TEMPORARY)), "w", b"kept", bank_id=1)
+    second = start_daemon(flags=TEMPORARY)
+    assert "another run" in second.log()
+    with refused(Code.NOT_FOUND, "another run", str(cache)):
+        fetch(connect(second), "w")
+
+
+def test_a_temporary_daemon_overwrites_no_share_that_it_has_not_seen(start_daemon, connect, cache):
+    long, short = start_daemon(flags=TEMPORARY), start_daemon(flags=TEMPORARY)
+    publish(connect(short), "w", b"first", bank_id=1)
+    short.stop()
+    client = connect(long)
+    with refused(Code.ALREADY_EXISTS, "another run"):
+        publish(client, "w", b"second", bank_id=1, replace=True)
+    client.call("Publish", lease_id=SCRATCH, name=b"x")
+    long.stop()
+    client = connect(start_daemon(flags=TEMPORARY))
+    assert (fetch(client, "w"), fetch(client, "x")) == (b"first", b"second")
+
+
+@pytest.mark.parametrize("flags", [[], TEMPORARY], ids=["standing", "temporary"])
+def test_its_shares_stay_in_reach_when_banks_are_listed(connect, cache, tmp_path, flags):
+    def restart(*banks):
+        return Daemon(tmp_path / "one.sock", banks, flags=flags)
+
+    daemon = restart()
+    publish(connect(daemon), "w", b"kept", bank_id=1)
+    daemon.stop()
+    own = disk(tmp_path / "own", name="disk")
+    daemon = restart(own)
+    client = connect(daemon)
+    assert [bank.state for bank in client.call("ListBanks").banks] == ["ready", "retired"]
+    assert f'shares in "{cache}' in daemon.log()
+    assert fetch(client, "w") == b"kept"
+    publish(client, "w", b"moved", replace=True)
+    daemon.stop()
+    daemon = restart(own)
+    client = connect(daemon)
+    assert (len(client.call("ListBanks").banks), fetch(client, "w")) == (1, b"moved")
+    daemon.stop()
+
+
+def test_a_listed_bank_may_have_its_directory(start_daemon, connect, cache):
+    daemon = start_daemon(flags=TEMPORARY)
+    publish(connect(daemon), "w", b"kept", bank_id=1)
+    daemon.stop()
+    client = connect(start_daemon(disk(f"{cache}/"), flags=TEMPORARY))
+    assert (len(client.call("ListBanks").banks), fetch(client, "w")) == (1, b"kept")
 
 
 def test_the_cache_is_the_units_or_the_xdg_one_or_in_the_home(tmp_path):

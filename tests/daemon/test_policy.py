@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from tests.daemon.wire import Code, Side, assert_fails, refused, run_mtierd
+from tests.daemon.disks import disk, fetch, publish
+from tests.daemon.wire import SCRATCH, Code, Side, assert_fails, refused, run_mtierd
 from tests.harness import MIB, until
 
 ALICE, BOB, TEAM, ADMINS = 61001, 61002, 62001, 62002
@@ -36,10 +37,11 @@ def user(cleanup, connect, tmp_path):
 
     def start(daemon, uid, *groups, gid=None, **hello):
         side = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        directory, name = os.path.split(daemon.socket)
         ids = map(str, (side.fileno(), uid, uid if gid is None else gid, *groups))
-        command = [sys.executable, "-I", "-c", USER, os.path.basename(daemon.socket) + ".fd", *ids]
+        command = [sys.executable, "-I", "-c", USER, f"{name}.fd", *ids]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = subprocess.Popen(command, pass_fds=[side.fileno()], cwd=tmp_path, **pipes)
+        process = subprocess.Popen(command, pass_fds=[side.fileno()], cwd=directory, **pipes)
         if error := int(cleanup.enter_context(process).stdout.readline()):
             raise OSError(error, os.strerror(error))
         return connect(daemon, side=Side(connected=side), **hello)
@@ -140,6 +142,49 @@ def test_a_bank_serves_only_its_groups_and_administrators(start_daemon, user):
         bob.attach(1, f"{ALICE}/w")
     assert [bank.name for bank in bob.call("FindBank").banks] == ["small", "ram"]
     assert bob.lease(1, 2 * MIB, bank_id=1, overflow_limit=1).bank_id == 2
+
+
+@pytest.mark.parametrize(
+    ("later", "admitted"),
+    [
+        ("name=renamed", [True, False]),
+        (f"name=renamed,allow_groups={BOB}", [False, True]),
+        ("name=team", [True, True]),
+    ],
+)
+def test_a_disk_share_keeps_a_renamed_banks_groups_unless_others_are_set(
+    start_daemon, user, connect, tmp_path, later, admitted
+):
+    earlier = start_daemon(f"{disk(tmp_path / 'ssd', name='team')},allow_groups=5:{TEAM}")
+    share = publish(connect(earlier), "w", b"ours", is_public=True)
+    earlier.stop()
+    daemon = start_daemon(f"{later},kind=disk,size=16MiB,path={tmp_path / 'ssd'}", flags=OPEN)
+    for client, may in zip([user(daemon, ALICE, TEAM), user(daemon, BOB)], admitted):
+        if may:
+            assert fetch(client, "0/w") == b"ours"
+            continue
+        # Nor by saying that it held the share before the restart.
+        held = {"lease_id": SCRATCH, "bank": "renamed", "kind": "BANK_KIND_DISK", "size_bytes": 1}
+        client.call("Declare", declarations=[{**held, "version_id": share.version_id}])
+        with refused(Code.PERMISSION_DENIED, "allow_groups"):
+            fetch(client, "0/w")
+
+
+def test_only_its_owner_and_administrators_see_a_jobs_arguments(start_daemon, user):
+    daemon = start_daemon(RAM, flags=[*OPEN, "--log-level", "debug"])
+    job = user(daemon, ALICE, command=b"/bin/python train.py --token=SECRET")
+    job.lease(1, 64 * MIB)
+    for uid, groups, sees in [(ALICE, [], True), (BOB, [ADMINS], True), (BOB, [], False)]:
+        call = user(daemon, uid, *groups, observer=True).start("ListClients")
+        job.answer()
+        (listed,) = call.result().clients
+        assert listed.command == "/bin/python" + " train.py --token=SECRET" * sees
+    call = user(daemon, BOB).ask(1, MIB)
+    job.answer()
+    with refused(Code.RESOURCE_EXHAUSTED, '"python", 64.0 MiB'):
+        call.result()
+    assert '"python" has connected' in daemon.log()
+    assert "SECRET" not in daemon.log()
 
 
 def test_only_administrators_trim_and_resize(start_daemon, user):

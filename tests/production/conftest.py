@@ -2,10 +2,11 @@ import pytest
 
 from bench import systemd as real_systemd
 from tests.daemon.conftest import cleanup, connect
+from tests.daemon.test_policy import user
 from tests.end_to_end.conftest import start_worker
 from tests.harness import BUILD
 
-__all__ = ["cleanup", "connect", "start_worker"]
+__all__ = ["cleanup", "connect", "start_worker", "user"]
 
 
 @pytest.fixture

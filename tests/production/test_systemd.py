@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.daemon.disks import fetch, publish
-from tests.daemon.wire import CUDA_FD, SCRATCH
+from tests.daemon.test_policy import ALICE, BOB, TEAM
+from tests.daemon.wire import CUDA_FD, SCRATCH, Code, refused
 from tests.end_to_end.support import leased
 from tests.harness import FAKE_CUDA, MIB, until
 from tests.production.support import banks, host, readers, toml
@@ -159,6 +160,24 @@ def test_shares_outlast_a_wrong_configuration_and_their_banks_removal(systemd, c
     assert connect(systemd.socket).call("FindBank", bank="old").banks[0].state == "ready"
     systemd.systemctl("restart")
     assert connect(systemd.socket).shares()["w"].bank_id == 1
+
+
+@pytest.mark.parametrize("how", ["reload", "restart"])
+def test_a_share_keeps_the_last_groups_of_its_removed_bank(systemd, connect, user, how):
+    def configure(bank):
+        systemd.config.write_text(toml(bank, top="socket_mode = '0666'"))
+
+    configure(host("old", more=f",allow_groups={BOB}"))
+    systemd.systemctl("start")
+    connect(systemd.socket).publish("w", b"ours", is_public=True)
+    configure(host("old", more=f",allow_groups={TEAM}"))
+    systemd.systemctl(how)
+    configure(host("new"))
+    for _ in range(2):
+        systemd.systemctl("restart")
+        assert user(systemd, ALICE, TEAM).read(1, "0/w") == b"ours"
+        with refused(Code.PERMISSION_DENIED, "allow_groups", str(TEAM)):
+            user(systemd, BOB).attach(1, "0/w")
 
 
 def test_a_share_in_a_retired_bank_does_not_hide_the_bank_that_took_its_name(systemd, start_worker):

@@ -34,6 +34,15 @@ def test_it_has_a_default_bank_and_ends_on_an_exception():
     assert not mtier.is_available()
 
 
+def test_the_next_one_has_a_share_that_was_asked_for_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with mtier.local_daemon():
+        mtier.publish("w", {"x": torch.zeros(3)}, "disk")
+        mtier.publish("w", {"x": torch.ones(3)}, replace=True)
+    with mtier.local_daemon():
+        assert torch.equal(mtier.attach("w")["x"], torch.ones(3))
+
+
 @pytest.mark.parametrize(
     ("banks", "cause"),
     [

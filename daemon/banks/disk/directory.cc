@@ -91,12 +91,10 @@ void Directory::Open() {
   Create();
   directory_.Reset(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!directory_) FailErrno(errno, "open " + Quote(path()));
-  if (!durable()) return;
-  Lock();
-  locked_ = true;
-  for (const std::string& name : List()) {
-    if (IsTemporary(name)) Unlink(name);
-  }
+  if (role_ == BankRole::kTemporary || Lock()) return;
+  setting_.Reject(fmt::format(
+      "another mtierd, or another bank, is using {}. Stop it, or give each its own directory",
+      Quote(path())));
 }
 
 void Directory::Create() const {
@@ -113,16 +111,37 @@ void Directory::Create() const {
   }
 }
 
-void Directory::Lock() const {
+bool Directory::Lock() {
   const Deadline give_up = Clock::now() + kLockWait;
   while (flock(directory_.get(), LOCK_EX | LOCK_NB) != 0) {
     if (const int error = errno; error != EWOULDBLOCK) FailErrno(error, "lock " + Quote(path()));
-    if (Clock::now() >= give_up) {
-      setting_.Reject(fmt::format(
-          "another mtierd, or another bank, is using {}. Stop it, or give each its own directory",
-          Quote(path())));
-    }
+    if (Clock::now() >= give_up) return false;
     std::this_thread::sleep_for(kLockPause);
+  }
+  for (const std::string& name : List()) {
+    if (IsTemporary(name)) Unlink(name);
+  }
+  return locked_ = true;
+}
+
+void Directory::RequireRightToStore(const std::string& name) {
+  const std::lock_guard lock(locking_);
+  if (!locked_) {
+    // Without O_TMPFILE, the files made so far have lost their names for good.
+    if (Probe().tmpfile != 0 || !Lock()) {
+      Fail(Code::kUnsupported,
+           "cannot keep this share for the next run: another run is using {} for its shares. Wait "
+           "for it to end, or give this run its own place, with --socket PATH or a bank "
+           "kind=disk,path=DIRECTORY. A share that is only for this run can have keep=False",
+           Quote(path()));
+    }
+    unseen_ = List();
+  }
+  if (std::ranges::count(unseen_, name) > 0) {
+    Fail(Code::kAlreadyExists,
+         "another run has stored a share of this name in {}, which this run cannot see. Choose "
+         "another name, or start this run again",
+         Quote(path()));
   }
 }
 
@@ -170,7 +189,7 @@ Directory::NewFile Directory::Make(bool unnamed) const {
   // The daemon's own descriptor must not count as a writer's.
   if (writable) made.file = Reopen(writable, O_RDONLY);
   const int error = errno;
-  if (writable && !unnamed && (!made.file || !durable())) Unlink(std::exchange(made.name, ""));
+  if (writable && !unnamed && (!made.file || !locked_)) Unlink(std::exchange(made.name, ""));
   if (made.file) return made;
   if (struct stat status{}; fstat(directory_.get(), &status) == 0 && status.st_nlink == 0) {
     Fail(Code::kInternal, "the directory {} has been removed. Restart mtierd", Quote(path()));

@@ -1,7 +1,11 @@
 // A disk bank's directory. It may hold other files too, so only two forms of name are ever touched:
 // those of shares, and temporary ones, which only a crash leaves behind.
+//
+// Only the daemon that holds the directory's lock names files there. Temporary daemons, which have
+// one directory between them, take the lock only when there is a share to serve or to store.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <mutex>
 #include <optional>
@@ -35,13 +39,16 @@ class Directory {
   Directory& operator=(const Directory&) = delete;
   ~Directory();
 
-  /// Makes the directory if need be, locks it, and removes what a crash left.
+  /// Makes the directory if need be. Unless the role is temporary, it must also get the lock.
   void Open();
+  /// Waits briefly for the lock, and then removes what a crash left. False if another has it.
+  bool Lock();
+  bool locked() const { return locked_; }
+  /// Throws unless this daemon may store a share's file under `name`.
+  void RequireRightToStore(const std::string& name);
 
   const std::string& path() const { return path_.native(); }
   std::string PathOf(const std::string& name) const { return path_ / name; }
-  /// Whether shares get files that outlive the daemon.
-  bool durable() const { return role_ != BankRole::kTemporary; }
   /// Of its file system, now. All zeros if that cannot be told.
   Space space() const;
 
@@ -71,7 +78,6 @@ class Directory {
   /// The directory, or its nearest ancestor while it does not exist.
   std::filesystem::path Nearest() const;
   void Create() const;
-  void Lock() const;
   NewFile Make(bool unnamed) const;
   /// Returns a second, temporary name for a file, or "" if there is none or it cannot have one.
   std::string Spare(const std::string& name) const;
@@ -82,7 +88,10 @@ class Directory {
   BankRole role_;
   std::filesystem::path path_;
   Fd directory_;
-  bool locked_ = false;
+  std::atomic<bool> locked_ = false;
+  std::mutex locking_;
+  /// What other daemons had stored when this one got the lock, if that was after it started.
+  std::vector<std::string> unseen_;
   mutable std::mutex mutex_;
   std::optional<Refusals> refusals_;
 };

@@ -1,6 +1,7 @@
 #include "daemon/banks/disk/disk_bank.h"
 
 #include <fcntl.h>
+#include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -56,7 +57,7 @@ class DiskBank final : public Bank {
 
   std::vector<StoredShare> Recover() override {
     std::vector<StoredShare> found;
-    if (!directory_.durable()) return found;
+    if (!directory_.locked() && !LockIfNeeded()) return found;
     for (const std::string& name : directory_.List()) {
       if (!IsShareFileName(name)) continue;
       StoredShare& share = found.emplace_back(StoredShare{.label = name});
@@ -72,6 +73,8 @@ class DiskBank final : public Bank {
     }
     return found;
   }
+
+  std::string WhySharesAreHidden() const override { return why_hidden_; }
 
   std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
     // An allocation that fails fills the file system first, to the harm of all who write there.
@@ -110,6 +113,18 @@ class DiskBank final : public Bank {
   }
 
  private:
+  // For a temporary daemon. Without O_TMPFILE a file needs its name from the start.
+  bool LockIfNeeded() {
+    const bool has_shares = HoldsShares(directory_.path());
+    if (!has_shares && directory_.refusals().value_or(Refusals()).tmpfile == 0) return false;
+    if (directory_.Lock()) return true;
+    if (has_shares) {
+      why_hidden_ = fmt::format("another run is using the shares in {}", Quote(directory_.path()));
+      spdlog::warn("{}, so this run cannot see them", why_hidden_);
+    }
+    return false;
+  }
+
   ShareFile Read(const std::string& name) const {
     const Fd found = directory_.Find(name);
     struct stat status {};
@@ -131,9 +146,19 @@ class DiskBank final : public Bank {
 
   Directory directory_;
   BankFacts facts_;
+  std::string why_hidden_;
 };
 
 }  // namespace
+
+bool HoldsShares(const std::string& directory) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator next(directory, error), end; next != end;
+       next.increment(error)) {
+    if (IsShareFileName(next->path().filename().native())) return true;
+  }
+  return false;
+}
 
 std::unique_ptr<Bank> OpenDiskBank(const Table& settings, BankRole role) {
   return std::make_unique<DiskBank>(settings, role);

@@ -106,12 +106,12 @@ void FileSegment::Seal() {
 }
 
 void FileSegment::Store(const ShareRecord& record) {
-  if (!directory_.durable()) return;
   const std::lock_guard lock(mutex_);
   if (drive_failed_) {
     Fail(Code::kDataLoss, "the drive failed as this lease was published. Publish a new one");
   }
   std::string name = ShareFileName(record.uid, record.name);
+  directory_.RequireRightToStore(name);
   try {
     // The name comes first, since btrfs skips the fsync of a file that has none.
     if (temporary_name_.empty()) temporary_name_ = directory_.Link(file_);
