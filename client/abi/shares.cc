@@ -117,6 +117,7 @@ void CopyAndWait(Session& session, Direction direction, const mtier_span& span) 
 
 std::optional<uint32_t> BankOfShare(DaemonSupplier& supplier, const std::string& name) {
   const v1::ListSharesResponse found = supplier.FindShare(name);
+  if (found.has_offline_bank_id()) return found.offline_bank_id();
   if (!found.damaged().empty()) return found.damaged(0).bank_id();
   if (found.shares().empty() || found.shares(0).temporary()) return std::nullopt;
   const auto chain = supplier.Describe(std::to_string(found.shares(0).bank_id()), kHost);

@@ -7,6 +7,8 @@
 namespace mtier::daemon {
 namespace {
 
+constexpr size_t kMaxSharesRemembered = 32768;
+
 // Where `far_bank` comes in what a dpu bank reaches.
 std::optional<size_t> Place(const Sighting& seen, uint32_t far_bank) {
   const auto found = std::ranges::find(seen.chain, far_bank, &v1::Bank::id);
@@ -32,6 +34,7 @@ FarShares::Search FarShares::Find(const ShareKey& key, const Credentials& who,
   request.mutable_holder()->set_uid(key.user);
   request.mutable_list_shares()->set_name(key.name);
   Search search = Ask(request, who, wait);
+  if (search.found.empty() && !search.offline) Forget(key);
   std::ranges::stable_sort(search.found, std::greater(),
                            [](const Found& found) { return found.share.version(); });
   return search;
@@ -109,7 +112,23 @@ bool FarShares::Localise(v1::Share& share, BankId bank, const Sighting& seen) co
   share.set_bank_id(bank);
   share.set_bank(catalog_.name(bank));
   share.set_name(share.name().substr(share.name().rfind('/') + 1));
+  const std::lock_guard lock(mutex_);
+  if (last_seen_in_.size() == kMaxSharesRemembered) last_seen_in_.erase(last_seen_in_.begin());
+  last_seen_in_[{share.uid(), share.name()}] = bank;
   return true;
+}
+
+std::optional<BankId> FarShares::OfflineBankOf(const ShareKey& key) const {
+  const std::lock_guard lock(mutex_);
+  const auto last = last_seen_in_.find(key);
+  if (last == last_seen_in_.end() || catalog_.dpu(last->second)->Look().ready())
+    return std::nullopt;
+  return last->second;
+}
+
+void FarShares::Forget(const ShareKey& key) const {
+  const std::lock_guard lock(mutex_);
+  last_seen_in_.erase(key);
 }
 
 void FarShares::Remove(const Found& found, const Wait& wait) const {
@@ -122,6 +141,7 @@ void FarShares::Remove(const Found& found, const Wait& wait) const {
     // It was there a moment ago, so this is a request sent twice, or a race with the same end.
     if (failure.code() != Code::kNotFound) throw;
   }
+  Forget({found.share.uid(), found.share.name()});
 }
 
 }  // namespace mtier::daemon

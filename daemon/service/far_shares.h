@@ -3,6 +3,8 @@
 // agent's machine may have other names for them.
 #pragma once
 
+#include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -39,6 +41,9 @@ class FarShares {
   /// At least the shares that `who` may see, each once.
   Search List(const Credentials& who, const Wait& wait) const;
 
+  /// The bank in which this share was last seen, if that is now offline.
+  std::optional<BankId> OfflineBankOf(const ShareKey& key) const;
+
   /// Throws as DpuBank::Call does.
   void Remove(const Found& found, const Wait& wait) const;
 
@@ -54,7 +59,11 @@ class FarShares {
   const Views::value_type* Choose(const Views& views, uint32_t far_bank,
                                   const Credentials& who) const;
 
+  void Forget(const ShareKey& key) const;
+
   const Catalog& catalog_;
+  mutable std::mutex mutex_;
+  mutable std::map<ShareKey, BankId> last_seen_in_;
 };
 
 }  // namespace mtier::daemon

@@ -264,6 +264,9 @@ v1::ListSharesResponse Router::ListShares(ClientId client, const v1::ListSharesR
     if (!IsEmpty(response)) return response;
     far = far_.Find(*key, who, {cancelled}).found;
     far.resize(std::min<size_t>(far.size(), 1));
+    if (far.empty() && key->user == who.uid) {
+      if (const auto bank = far_.OfflineBankOf(*key)) response.set_offline_bank_id(*bank);
+    }
   }
   Qualifier qualifier(who.uid);
   for (auto& [share, seen, damaged] : far) {

@@ -271,6 +271,17 @@ TEST(CudaShares, AViewOfAGpuBankCannotBeWrittenByMistake) {
   EXPECT_TRUE(Reads(share, 1, 1));
 }
 
+TEST(CudaShares, AReplacementStaysInItsGpuBank) {
+  const DriverAudit audit;
+  const Daemon daemon({kHostBank, "name=hbm,kind=gpu,size=64MiB,handle=fd"});
+  Client client = daemon.Connect();
+  Publish(client, "s", 1, {}, "hbm");
+  Publish(client, "s", 2, {.replace = true});
+  const Share share = client.Attach("s", {}, 0);
+  EXPECT_EQ(share.info().bank, "hbm");
+  EXPECT_TRUE(Reads(share, 2, 0));
+}
+
 TEST(CudaShares, PublishingWaitsForAHeldWriteAndUnpinsFirst) {
   const DriverAudit audit;
   const Daemon daemon;

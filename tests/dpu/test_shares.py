@@ -6,6 +6,7 @@ import pwd
 import pytest
 
 from tests.agent.support import RAM
+from tests.ctl.support import ctl, output
 from tests.daemon.disks import disk, file_name, names_in
 from tests.daemon.test_policy import ADMINS, ALICE, BOB, OPEN, TEAM
 from tests.daemon.wire import MEMFD, SCRATCH, Code, refused
@@ -188,6 +189,21 @@ def test_a_name_taken_during_an_outage_hides_the_far_share_and_spares_it(
     assert client.read(1, "w") == b"near"
     client.unpublish("w")
     assert client.pull(agent, 2, "w") == b"far"
+
+
+def test_a_replacement_does_not_leave_an_agent_that_is_out_of_reach(
+    start_agent, start_daemon, tmp_path
+):
+    agent = start_agent(disk(tmp_path / "ssd"), grace="1s")
+    node = start_daemon(agent.bank_spec(), HOST)
+    (tmp_path / "file").write_bytes(b"data")
+    push = ["push", "--socket", node.socket, "--replace", tmp_path / "file"]
+    output(*push, "w", "--bank", "dpu")
+    agent.stop()
+    assert "it is offline" in ctl(*push, "w").stderr
+    assert 'in bank "near"' in output(*push, "new")
+    agent.start()
+    assert 'in bank "dpu"' in output(*push, "w")
 
 
 def test_a_node_sees_each_share_of_its_own_far_banks_once(start_agent, start_daemon, connect):
