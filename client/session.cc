@@ -142,6 +142,7 @@ void* Session::View(BlockId id, int device) {
     Fail(Code::kInvalidArgument,
          "the block is in a gpu bank, so the CPU cannot view it. Name a GPU");
   }
+  arena_.NoteView(id);
   return start + place.offset;
 }
 

@@ -293,8 +293,8 @@ bool Arena::AwaitRoom(const Chain& chain, const Request& request, Deadline deadl
 }
 
 void Arena::Collect(Lock& lock) {
-  std::vector<Blocks::Wait> waits = blocks_.Waits();
-  if (waits.empty()) return;
+  if (!blocks_.HasRetiring()) return;
+  const std::vector<Blocks::Wait> waits = blocks_.Waits();
   lock.unlock();
   for (const Blocks::Wait& wait : waits) wait.transfer->Poll();
   lock.lock();

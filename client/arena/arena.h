@@ -76,6 +76,9 @@ class Arena {
   std::unique_ptr<Segment> SurrenderSolo(BlockId id);
   Leftover Free(BlockId id, std::vector<TransferPtr> fences);
   Place Locate(BlockId id);
+  /// The CPU is given its address. A child forked from now on may view it, so once it is freed its
+  /// memory is not used again while such a child lives.
+  void NoteView(BlockId id);
   /// If a request was served by an overflow bank: the names of the bank it meant, and of that one.
   std::optional<std::pair<std::string, std::string>> Overflow(const Request& request,
                                                               uint32_t bank_id);

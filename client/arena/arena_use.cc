@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "client/arena/arena.h"
+#include "client/base/fork.h"
 
 namespace mtier::client {
 namespace {
@@ -12,6 +13,16 @@ namespace {
 // A batch's blocks were mostly written together, so this keeps the lists short without a set.
 void Add(std::vector<TransferPtr>& list, const TransferPtr& transfer) {
   if (list.empty() || list.back() != transfer) list.push_back(transfer);
+}
+
+// Says whether a child that was forked since the block was viewed still lives. Empty if none does.
+std::function<bool()> ViewedByChild(const Blocks::Block& block) {
+  // A solo block's memory is never used again.
+  if (!block.first_child || block.held->solo) return {};
+  const auto viewed = [first = *block.first_child, end = ChildCount()] {
+    return ChildLives(first, end);
+  };
+  return viewed() ? viewed : std::function<bool()>();
 }
 
 }  // namespace
@@ -24,7 +35,7 @@ Arena::Leftover Arena::Free(BlockId id, std::vector<TransferPtr> fences) {
   const bool solo = held.solo;
   const bool last = held.live_blocks == 1;
   const bool behind_others = held.retiring_blocks > 0;
-  const bool retires = blocks_.Free(id, std::move(fences));
+  const bool retires = blocks_.Free(id, std::move(fences), ViewedByChild(blocks_.Find(id)));
   if (!solo && !(last && PassesCacheLimit(pool))) return Leftover::kNone;
   return retires || behind_others ? Leftover::kLater : Leftover::kNow;
 }
@@ -44,6 +55,12 @@ Arena::Place Arena::Locate(BlockId id) {
   const Blocks::Block& block = blocks_.Find(id);
   return {block.held->segment.get(), blocks_.Offset(id), block.size,
           pools_[block.held->pool].bank.id, block.held->solo};
+}
+
+void Arena::NoteView(BlockId id) {
+  const Lock lock(mutex_);
+  Blocks::Block& block = blocks_.Find(id);
+  if (!block.first_child) block.first_child = ChildCount();
 }
 
 std::optional<std::pair<std::string, std::string>> Arena::Overflow(const Request& request,

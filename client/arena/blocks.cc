@@ -128,6 +128,7 @@ BlockId Blocks::Reuse(Pool pool, uint64_t size, const Stream& stream) {
   const auto suits = [&](const Retiring& retiring) {
     const Block& block = blocks_[retiring.index];
     return block.size == size && block.held->pool == pool && !block.held->solo &&
+           !retiring.viewed &&
            std::ranges::all_of(retiring.waits, [&](const TransferPtr& transfer) {
              return transfer->stream() == stream;
            });
@@ -187,16 +188,17 @@ void Blocks::Refuse(BlockId id) const {
        id);
 }
 
-bool Blocks::Free(BlockId id, std::vector<TransferPtr> fences) {
+bool Blocks::Free(BlockId id, std::vector<TransferPtr> fences, std::function<bool()> viewed) {
   const Heap::Index index = IndexOf(id);
   Block& block = blocks_[index];
   if (Pending(block.last)) fences.push_back(block.last);
-  const bool retires = !fences.empty();
-  if (retires) retiring_.push_back({index, std::move(fences)});
+  const bool retires = !fences.empty() || viewed;
+  if (retires) retiring_.push_back({index, std::move(fences), std::move(viewed)});
   block.live = false;
   ++block.serial;
   block.last.reset();
   block.write.reset();
+  block.first_child.reset();
   --block.held->live_blocks;
   Count(*block.held, [&block](Usage& usage) {
     usage.active_bytes -= block.size;
@@ -220,6 +222,7 @@ std::vector<Blocks::Wait> Blocks::Waits() const {
 void Blocks::Sweep() {
   std::erase_if(retiring_, [this](const Retiring& retiring) {
     if (std::any_of(retiring.waits.begin(), retiring.waits.end(), Pending)) return false;
+    if (retiring.viewed && retiring.viewed()) return false;
     --blocks_[retiring.index].held->retiring_blocks;
     Vacate(retiring.index);
     return true;

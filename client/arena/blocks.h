@@ -1,7 +1,7 @@
 // The segments that this client holds, the blocks cut from them, and what each block must wait for.
 //
 // A block is live, then retiring, then free. It retires while a transfer or a stream may still
-// touch it, and a segment is given up only when all of it is free.
+// touch it, or a forked child view it. A segment is given up only when all of it is free.
 //
 // Plain logic: it never waits, and asks nothing of the daemon or the driver. Its owner serialises
 // access.
@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -58,6 +59,7 @@ class Blocks {
     Held* held = nullptr;
     TransferPtr last;   // follows every earlier transfer, so it alone need be waited for
     TransferPtr write;  // the one that says whether the bytes are whole
+    std::optional<uint64_t> first_child;  // once the CPU views it: the next to be forked
   };
 
   static constexpr size_t kMaxBlocks = size_t{1} << 24;
@@ -90,9 +92,9 @@ class Blocks {
   /// Throws Failure unless the block is live. The reference holds until the next Cut.
   Block& Find(BlockId id);
   uint64_t Offset(BlockId id) const { return heap_.offset(IndexOf(id)); }
-  /// The block is live and unclaimed. It becomes free after its transfers and `fences`.
-  /// Returns whether it must wait for any.
-  bool Free(BlockId id, std::vector<TransferPtr> fences);
+  /// The block is live and unclaimed. It becomes free after its transfers and `fences`, and once
+  /// `viewed`, if given, is false. Returns whether it must wait for any of those.
+  bool Free(BlockId id, std::vector<TransferPtr> fences, std::function<bool()> viewed = {});
 
   struct Wait {
     TransferPtr transfer;
@@ -100,7 +102,8 @@ class Blocks {
     bool frees_segment;  // no live block shares its segment
     bool solo;
   };
-  /// What retiring blocks wait for, oldest first.
+  bool HasRetiring() const { return !retiring_.empty(); }
+  /// The transfers that retiring blocks wait for, oldest first.
   std::vector<Wait> Waits() const;
   /// Frees those whose waits are known to have ended.
   void Sweep();
@@ -113,6 +116,7 @@ class Blocks {
   struct Retiring {
     Heap::Index index;
     std::vector<TransferPtr> waits;
+    std::function<bool()> viewed;  // which may last for hours, so nothing waits for it
   };
 
   static Heap::Index IndexOf(BlockId id);

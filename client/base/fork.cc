@@ -1,9 +1,11 @@
 #include "client/base/fork.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <map>
@@ -18,10 +20,50 @@ struct Copied {
   uint64_t size = 0;
 };
 
+// Tells when a child has gone. The child inherits a writable mapping of an empty memfd, which the
+// kernel refuses to seal until the last such mapping has ended. A pipe would end too early in a
+// child that closes its descriptors.
+class Child {
+ public:
+  /// Just before the fork.
+  Child() : memfd_(memfd_create("mtier-child", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
+    mapping_ = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_SHARED, memfd_.get(), 0);
+  }
+
+  /// In the parent, just after it.
+  void Forked() const {
+    if (mapping_ != MAP_FAILED) munmap(mapping_, 1);
+  }
+
+  bool MayLive() const {
+    return mapping_ == MAP_FAILED || fcntl(memfd_.get(), F_ADD_SEALS, F_SEAL_WRITE) != 0;
+  }
+
+ private:
+  Fd memfd_;
+  void* mapping_;
+};
+
 // None of these has a destructor: other threads may use them while the process exits.
 std::mutex forking;
 std::atomic<uint64_t> fork_count = 0;
 std::map<int, Copied>* descriptors = nullptr;
+std::atomic<uint64_t> child_count = 0;
+std::map<uint64_t, Child>* children = nullptr;  // by number
+const Child* newest_child = nullptr;            // during its fork
+
+void PrepareFork() {
+  forking.lock();
+  std::erase_if(*children, [](const auto& entry) { return !entry.second.MayLive(); });
+  const bool copies = std::ranges::any_of(
+      *descriptors, [](const auto& entry) { return entry.second.mapping != nullptr; });
+  newest_child = copies ? &(*children)[child_count++] : nullptr;
+}
+
+void ResumeParent() {
+  if (newest_child != nullptr) newest_child->Forked();
+  forking.unlock();
+}
 
 void StartChild() {
   for (const auto& [fd, copied] : *descriptors) {
@@ -33,18 +75,28 @@ void StartChild() {
     close(fd);
   }
   descriptors->clear();
+  children->clear();
   ++fork_count;
   forking.unlock();
 }
 
 [[gnu::constructor]] void WatchForks() {
   descriptors = new std::map<int, Copied>;
-  pthread_atfork([] { forking.lock(); }, [] { forking.unlock(); }, StartChild);
+  children = new std::map<uint64_t, Child>;
+  pthread_atfork(PrepareFork, ResumeParent, StartChild);
 }
 
 }  // namespace
 
 uint64_t ForkCount() { return fork_count.load(std::memory_order_relaxed); }
+
+uint64_t ChildCount() { return child_count; }
+
+bool ChildLives(uint64_t first, uint64_t end) {
+  const NoFork no_fork;
+  return std::any_of(children->lower_bound(first), children->lower_bound(end),
+                     [](const auto& entry) { return entry.second.MayLive(); });
+}
 
 NoFork::NoFork() : lock_(forking) {}
 

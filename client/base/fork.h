@@ -17,6 +17,13 @@ namespace mtier::client {
 /// How many forks lie between the process that loaded libmtier and this one.
 uint64_t ForkCount();
 
+/// How many children have been given mappings by CopyToChildren. They are numbered from 0.
+uint64_t ChildCount();
+
+/// Whether a child numbered from `first` to before `end`, or a descendant of one, may still have
+/// those mappings. It has them until it exits or runs another program. Call it with no NoFork held.
+bool ChildLives(uint64_t first, uint64_t end);
+
 /// No thread forks while this lives. Hold it briefly, and only one at a time.
 class NoFork {
  public:
@@ -40,7 +47,8 @@ class PrivateFd {
   explicit operator bool() const { return static_cast<bool>(fd_); }
 
   /// In a child, this mapping of the whole file becomes a private one, which it can read but
-  /// through which it cannot harm the parent. Undo it, with null, before unmapping.
+  /// through which it cannot harm the parent. It still shows what the parent writes later. Undo it,
+  /// with null, before unmapping.
   void CopyToChildren(std::byte* mapping, uint64_t size) const;
 
  private:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import ctypes
 import os
 import threading
 import weakref
@@ -59,6 +60,8 @@ class PinnedMemoryPool:
         self._bank = _client.bank_text(bank_id)
         # By storage. Each loan has its own, so a stale tensor cannot release the next borrower's.
         self._lent: dict[int, tuple[_Buffer, torch.UntypedStorage]] = {}
+        #: The addresses of the blocks that were lent at a fork, and so are never lent again.
+        self._inherited: set[int] = set()
         self._start_afresh()
         _pools.add(self)
 
@@ -147,6 +150,10 @@ class PinnedMemoryPool:
                 self._pending.append((buffer, event))
 
     def _add_free(self, buffer: _Buffer) -> None:
+        if (address := ctypes.addressof(buffer)) in self._inherited:
+            self._inherited.remove(address)
+            self._total -= len(buffer)
+            return
         if len(buffer) not in self._free:
             bisect.insort(self._capacities, len(buffer))
         self._free.setdefault(len(buffer), []).append(buffer)
@@ -178,7 +185,7 @@ class PinnedMemoryPool:
             if id(entry) in ids:
                 self._add_free(entry[0])
 
-    # The rest run while growing, so nothing else changes the total.
+    # The rest run while growing, so nothing else raises the total.
 
     def _find(self, size: int) -> _Buffer:
         rounded = max(_LEAST_CAPACITY, 1 << (size - 1).bit_length())
@@ -251,7 +258,8 @@ class PinnedMemoryPool:
                 if (buffer := reference()) is None:
                     buffer = self._allocate(capacity)
                 else:  # a released tensor still keeps it alive
-                    self._total += capacity
+                    with self._lock:
+                        self._total += capacity
                 with self._lock:
                     self._add_free(buffer)
 
@@ -269,7 +277,8 @@ class PinnedMemoryPool:
             buffer = block.host_array()
         finally:
             del block  # or a traceback would hold its room
-        self._total += capacity
+        with self._lock:
+            self._total += capacity
         return buffer
 
     def _out_of_memory(self, size: int, capacity: int, refusal: str | None) -> MTierError:
@@ -283,9 +292,16 @@ class PinnedMemoryPool:
 _pools: weakref.WeakSet[PinnedMemoryPool] = weakref.WeakSet()
 
 
+def _before_fork() -> None:
+    """The child's tensors would show what the parent's next borrowers write."""
+    for pool in list(_pools):
+        pool._inherited.update(ctypes.addressof(loan[0]) for loan in pool._lent.copy().values())
+
+
 def _after_fork() -> None:
     for pool in _pools:
+        pool._inherited.clear()
         pool._start_afresh()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

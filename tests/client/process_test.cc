@@ -110,6 +110,29 @@ TEST_F(Process, AChildReadsAViewAndItsWritesStayItsOwn) {
   EXPECT_TRUE(Holds(block, 1));
 }
 
+TEST_F(Process, WhatAChildViewsIsUsedAgainOnlyOnceItsDescendantsHaveGone) {
+  Block block = Stored(client_, kMiB, 1);
+  const auto* view = static_cast<char*>(block.View());
+  Latch freed;
+  Latch whole;
+  const auto grandchild = [&] {
+    if (freed.Wait() && std::string_view(view, kMiB) == Pattern(kMiB, 1)) whole.Open();
+    return true;
+  };
+  EXPECT_EQ(StatusOf(Fork([&] { return Fork(grandchild) > 0; })), 0);
+  block = {};
+  // No child has seen this one, so it is free at once.
+  void* const other = Stored(client_, kMiB, 2).View();
+  EXPECT_NE(other, view);
+  EXPECT_EQ(Stored(client_, kMiB, 3).View(), other);
+  freed.Open();
+  EXPECT_TRUE(whole.Wait());
+  EXPECT_TRUE(Eventually([&] {
+    client_.Trim();
+    return client_.Usage().leased_bytes == 0;
+  }));
+}
+
 TEST_F(Process, AnIdleChildDoesNotKeepAKilledParentsLeases) {
   Latch forked;
   Latch finished;

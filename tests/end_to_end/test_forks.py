@@ -73,6 +73,36 @@ def test_child_reads_a_view_and_its_writes_stay_its_own(daemon, start_worker):
     """)
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+def test_childs_view_keeps_its_bytes_and_no_epoch_leaks(start_daemon, start_worker, pooled):
+    assert start_worker(start_daemon("kind=host,size=16MiB,reserve=0")).run(f"""
+        pool = mtier.PinnedMemoryPool(4 * MIB)
+
+        def make(seed):
+            if {pooled}:
+                return pool.acquire(4 * MIB).copy_(pattern(4 * MIB, seed))
+            return mtier.offload(pattern(4 * MIB, seed)).as_tensor()
+
+        def drop(views):
+            pool.release(views.pop()) if {pooled} else views.pop()
+
+        def child():
+            os.closerange(wait + 1, 1024)
+            os.read(wait, 1)
+            return torch.equal(views[0], pattern(4 * MIB, 1))
+
+        ended = []
+        for epoch in range(8):
+            views, (wait, go) = [make(1)], os.pipe()
+            worker = in_child(child)
+            drop(views)
+            drop([make(2)])
+            os.write(go, b"!")
+            ended.append(succeeds(worker))
+        all(ended)
+    """)
+
+
 def test_parents_leases_end_though_its_idle_child_lives_on(daemon, start_worker):
     parent = start_worker(daemon)
     child = parent.run("import signal; held = store(4, MIB); in_child(signal.pause)")
