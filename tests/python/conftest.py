@@ -51,6 +51,13 @@ def any_bank(request, connect, disk):
     return request.getfixturevalue("daemon") if request.param == "host" else connect(disk)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu, id=gpus.NAME)])
+def device(request, connect, disk):
+    """Of each kind, with a host bank and a disk bank."""
+    connect("name=ram,kind=host,size=64MiB,reserve=0", disk)
+    return torch.device(request.param)
+
+
 @pytest.fixture(autouse=True)
 def _no_race(request):
     if request.node.get_closest_marker("gpu") is None:

@@ -152,7 +152,10 @@ def assert_within_bound(back, values):
 def scaling_cases(dtype):
     values = hard_values(dtype)
     spread = torch.randn(1 << 16) * 2 ** (torch.rand(1 << 16) * 24 - 12)
-    return torch.cat([values, values[torch.randperm(len(values))], spread.to(dtype)])
+    masks = -(2 ** (torch.rand(1 << 12, 1) * 24 + 6)) / torch.randint(1, 5, (1 << 12, 16))
+    masked = torch.where(torch.rand(1 << 16) < 0.3, masks.flatten(), spread / 16)
+    shuffled = values[torch.randperm(len(values))]
+    return torch.cat([values, shuffled, spread.to(dtype), masked.to(dtype)])
 
 
 @pytest.mark.parametrize("dtype", WIDE)
@@ -169,6 +172,21 @@ def test_scaled_fp8_on_a_gpu_equals_the_cpus(gpu, dtype):
     values = scaling_cases(dtype)[1:]
     back = mtier.offload(gpu.put(values), dtype=mtier.scaled_fp8).prefetch()
     assert same_numbers(back, mtier.offload(values, dtype=mtier.scaled_fp8).prefetch())
+
+
+@pytest.mark.parametrize("dtype", WIDE[1:])
+def test_scaled_fp8_keeps_what_is_beside_a_mask(device, dtype):
+    least = torch.finfo(dtype).min
+    scores = torch.randn(64, 80) * 2 ** torch.linspace(-8, 4, 64)[:, None]
+    for mask in (-1e4, -65504, -1e9, -(2**32), least / 2, least):
+        # A causal mask and one for padding add up.
+        times = torch.randint(3, scores.shape).index_fill_(1, torch.tensor(0), 0)
+        masked = (scores + max(mask, least) * times).to(dtype)
+        for values in (masked, masked.log_softmax(1)):
+            remote = mtier.offload(values.to(device), dtype=mtier.scaled_fp8)
+            back = remote.prefetch().cpu()
+            assert_within_bound(back.flatten(), values.flatten())
+            assert torch.allclose(back.double(), values.double(), rtol=1 / 16, atol=2**-9), mask
 
 
 def test_scaled_fp8_is_stored_whole(daemon):

@@ -28,7 +28,7 @@ typedef enum mtier_dtype {
   /* The bits of MTIER_FLOAT8_E4M3FN, but what is too large becomes 448. */
   MTIER_FLOAT8_E4M3FN_SATURATED = 64,
   /* Records of 256 bytes: 16 of scales, then up to 240 elements of one byte. The last record may
-   * be short. Only libmtier reads it. */
+   * be short. Only libmtier reads it, and each 16 elements must be read together. */
   MTIER_SCALED_FP8 = 65
 } mtier_dtype;
 
