@@ -3,14 +3,16 @@
 import contextlib
 import resource
 import signal
+import threading
 import warnings
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mtier
 from mtier.training import _storage
-from tests.harness import KIB, MIB
+from tests.harness import KIB, MIB, PATIENCE
 from tests.python.samples import LAYOUTS, needs_torch, present, random, same
 from tests.training.support import (
     assert_same,
@@ -353,9 +355,10 @@ def test_narrowing_halves_floats_alone_whenever_the_copy_ends(late):
     assert_same(back, [floats.bfloat16().float(), counts])
 
 
-def test_scaled_fp8_keeps_gradients_near_with_a_quarter_of_the_bytes(ram):
+@pytest.mark.parametrize("fill", [-torch.inf, -1e4, -1e9, torch.finfo().min])
+def test_scaled_fp8_keeps_gradients_near_with_a_quarter_of_the_bytes(ram, fill):
     x = (torch.randn(64, 240) * 1e4).requires_grad_()
-    mask = torch.zeros(240).index_fill_(0, torch.arange(0, 240, 7), -torch.inf)
+    mask = torch.zeros(240).index_fill_(0, torch.arange(0, 240, 7), fill)
 
     def forward():
         return (x / 1e4 + mask).log_softmax(1)[:, 1].sum() + (x * 1).square().sum() / 1e9
@@ -394,6 +397,73 @@ def test_what_is_small_or_excluded_stays(ram):
     assert [moved(), moved(min_bytes="4KiB"), moved(exclude=lambda t: True)] == [3, 0, 0]
     assert [moved(exclude=model[1]), moved(exclude=[model]), moved(exclude="h")] == [2, 1, 2]
     assert not model._forward_hooks
+
+
+class Calls(torch.nn.Module):
+    def forward(self, function):
+        return function()
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, KeyboardInterrupt])
+def test_an_exception_that_leaves_an_excluded_module_ends_only_its_exclusion(ram, error):
+    def fail():
+        raise error
+
+    def recover():
+        with contextlib.suppress(error):
+            inner(fail)
+        return chain(2)
+
+    inner, outer = Calls(), Calls()
+    with mtier.offload_activations(resident_bytes=0, exclude=[inner, outer]) as offloader:
+        loss = outer(recover) + recover()
+    loss.backward()
+    assert offloader.stats.offloaded_bytes == 2 * MIB
+
+
+def test_another_threads_call_of_an_excluded_module_excludes_nothing(ram):
+    module, inside = Calls(), threading.Barrier(2, timeout=PATIENCE)
+    thread = threading.Thread(target=module, args=[lambda: (inside.wait(), inside.wait())])
+    with mtier.offload_activations(resident_bytes=0, exclude=module) as offloader:
+        thread.start()
+        inside.wait()
+        loss = chain(2)
+        inside.wait()
+        thread.join()
+        loss = loss + module(lambda: chain(3))
+    loss.backward()
+    assert offloader.stats.offloaded_bytes == 2 * MIB
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("size", [8, MIB])
+def test_backward_gets_the_objects_that_were_saved(ram, device, size):
+    weight = torch.nn.Parameter(torch.ones(size, device=device))
+    kept = [weight, None, weight.detach(), weight * 2, weight.detach().as_subclass(Marked)]
+    dropped = [weight * 3, (weight * 4).as_subclass(Marked)]
+    for number, tensor in enumerate(dropped):
+        tensor.mark = number
+    seen = []
+    with mtier.offload_activations(resident_bytes=0):
+        loss = save(*kept, *dropped, seen=lambda *tensors: seen.extend(tensors))
+        del dropped, tensor
+    loss.backward()
+    assert list(map(id, seen[:5])) == list(map(id, kept))
+    assert [(type(t), t.mark, t[0].item()) for t in seen[5:]] == [
+        (torch.Tensor, 0, 3),
+        (Marked, 1, 4),
+    ]
+
+
+def test_what_checkpointing_recomputes_is_not_taken_for_its_input(ram):
+    seen, weight = [], torch.nn.Parameter(torch.ones(8))
+    with mtier.offload_activations():
+        loss = checkpoint(lambda w: save(w * 2, seen=seen.append), weight, use_reentrant=False)
+    loss.backward()
+    assert seen[0].eq(2).all()
 
 
 @pytest.mark.parametrize(

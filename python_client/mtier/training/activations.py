@@ -7,7 +7,9 @@ import functools
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, Callable, Union
 
 import torch
@@ -16,14 +18,16 @@ from mtier import _client, _dtypes, _layout, bank_info
 from mtier._client import BankRef
 from mtier._dtypes import StoredDtype
 from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
-from mtier.training import _storage
+from mtier.training import _originals, _storage
+from mtier.training._originals import Original
 from mtier.training._outbox import Settings
 from mtier.training._saved import SavedView, refuse_changed
 from mtier.training._tape import History, Tape
 from mtier.training.stats import TransferStats
 
 Excluded = Union[torch.nn.Module, torch.Tensor, Callable[[torch.Tensor], object]]
-_Packed = Union[SavedView, tuple[torch.Tensor, int]]
+#: A tensor that has moved, or one that stays with its version; and the object that was saved.
+_Packed = tuple[Union[SavedView, tuple[torch.Tensor, int]], Union[Original, torch.Tensor]]
 
 
 @functools.lru_cache(maxsize=64)
@@ -32,9 +36,11 @@ def _history(*place: object) -> History:
 
 
 def _unpack(packed: _Packed) -> torch.Tensor:
-    if type(packed) is SavedView:
-        return packed.restore()
-    tensor, version = packed  # type: ignore[misc]
+    saved, original = packed
+    _originals.offer(original)
+    if type(saved) is SavedView:
+        return saved.restore()
+    tensor, version = saved  # type: ignore[misc]
     if tensor._version != version:
         shape = "no shape" if tensor.is_nested else tensor.shape
         raise refuse_changed(tensor.dtype, shape, tensor._version, version)
@@ -46,7 +52,7 @@ class _Exclusions:
         self._modules: list[torch.nn.Module] = []
         self._tensors: list[torch.Tensor] = []
         self._tests: list[Callable[[torch.Tensor], object]] = []
-        self._depth = 0
+        self._thread = threading.local()
         for item in given if isinstance(given, (list, tuple, set)) else [given]:
             if isinstance(item, torch.nn.Module):
                 self._modules += item if isinstance(item, torch.nn.ModuleList) else [item]
@@ -61,21 +67,31 @@ class _Exclusions:
                 )
 
     def watch(self, undo: contextlib.ExitStack) -> None:
-        self._depth = 0
+        undo.callback(self._is_inside)  # which lets go of the calls that have raised
         for module in self._modules:
             undo.enter_context(module.register_forward_pre_hook(self._enter))
             undo.enter_context(module.register_forward_hook(self._leave))
 
+    def _calls(self) -> set[FrameType]:
+        """This thread's calls of the modules. No hook tells of the end of one that raises."""
+        calls: set[FrameType] = vars(self._thread).setdefault("calls", set())
+        return calls
+
     def _enter(self, *_: object) -> None:
-        self._depth += 1
+        self._calls().add(sys._getframe(1))
 
     def _leave(self, *_: object) -> None:
-        self._depth -= 1
+        self._calls().discard(sys._getframe(1))
+
+    def _is_inside(self) -> bool:
+        if calls := self._calls():
+            calls.intersection_update(frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        return bool(calls)
 
     def cover(self, tensor: torch.Tensor, storage: _storage.Storage) -> bool:
         owns = map(_storage.of, self._tensors)
         return (
-            self._depth > 0
+            self._is_inside()
             or any(own is not None and own._cdata == storage._cdata for own in owns)
             or any(test(tensor) for test in self._tests)
         )
@@ -97,6 +113,7 @@ class ActivationOffloader:
         self._entered = threading.local()
 
     def __enter__(self) -> ActivationOffloader:  # noqa: PYI034 (Self needs Python 3.11)
+        _originals.wrap_pytorch()
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             self._exclusions.watch(undo)
@@ -112,9 +129,11 @@ class ActivationOffloader:
         if tensor.numel() * tensor.element_size() >= self._min_bytes:
             base = tensor if tensor._base is None else tensor._base
             if not isinstance(base, torch.nn.Parameter) and (saved := self._move(tensor, base)):
-                return saved
+                return saved, Original(tensor, exact=base.is_leaf or self._settings.dtype is None)
+        if tensor.is_leaf:
+            return (tensor, tensor._version), tensor
         # A result that held itself would keep its graph alive for ever.
-        return tensor if tensor.is_leaf else tensor.detach(), tensor._version
+        return (tensor.detach(), tensor._version), Original(tensor)
 
     def _move(self, tensor: torch.Tensor, base: torch.Tensor) -> SavedView | None:
         # What backward itself saves, as when it recomputes, is needed at once.

@@ -1,0 +1,65 @@
+"""Gives a custom function's backward the objects that its forward saved.
+
+Under any saved-tensor hooks, PyTorch makes a new plain tensor of what the hook returns. Without
+them it gives the object itself, and programs find buffers and marks on it. No hook can undo that,
+so `ctx.saved_tensors` is wrapped.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+
+class Original:
+    """A saved tensor's Python object, held without its memory."""
+
+    __slots__ = ("_attributes", "_kind", "_reference")
+
+    def __init__(self, tensor: torch.Tensor, *, exact: bool = True) -> None:
+        """Unless its values come back `exact`, only its type and attributes are given back."""
+        self._reference = weakref.ref(tensor) if exact else None
+        self._kind = type(tensor)
+        self._attributes = vars(tensor) or {}
+
+    def like(self, unpacked: torch.Tensor) -> torch.Tensor:
+        """Itself if it lives, else `unpacked` with its type and attributes."""
+        if self._reference is not None and (itself := self._reference()) is not None:
+            itself._fix_weakref()  # type: ignore[attr-defined]  # PyTorch may be its only owner
+            return itself
+        tensor = unpacked if type(unpacked) is self._kind else unpacked.as_subclass(self._kind)
+        vars(tensor).update({**self._attributes, **vars(tensor)})
+        return tensor
+
+
+def offer(original: Original | torch.Tensor) -> None:
+    """From an unpack hook, for the tensor that it returns."""
+    # Only the frame tells whose tensor it is: another hook, such as checkpointing's, may unpack too.
+    caller = sys._getframe(1).f_back
+    if caller is not None and caller.f_code is _saved_tensors.__code__:
+        caller.f_locals["offered"].append(original)
+
+
+def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
+    offered: list[Original | torch.Tensor] = []
+    unpacked: tuple[torch.Tensor | None, ...] = super(BackwardCFunction, ctx).saved_tensors  # type: ignore[misc]
+    if not offered:
+        return unpacked
+    return tuple(None if t is None else _choose(t, offered.pop(0), ctx) for t in unpacked)
+
+
+def _choose(unpacked: torch.Tensor, original: Original | torch.Tensor, ctx: Any) -> torch.Tensor:
+    if unpacked.grad_fn is ctx:  # PyTorch too gives a new object for the function's own result
+        return unpacked
+    return original.like(unpacked) if isinstance(original, Original) else original
+
+
+@functools.cache
+def wrap_pytorch() -> None:
+    kind: Any = BackwardCFunction
+    kind.saved_tensors = property(_saved_tensors)
