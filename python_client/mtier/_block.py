@@ -18,6 +18,7 @@ from mtier._client import Client, interruptibly
 from mtier.errors import MTierUnsupportedError
 
 if TYPE_CHECKING:
+    from mtier._source import Source
     from mtier._transfer import Transfer
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ _HOST_FROM_CACHE = allocate_options(_abi.HOST, _abi.NO_WAIT | _abi.ADDRESSABLE)
 
 
 class Block:
-    __slots__ = ("bank_id", "client", "id", "last", "mapped", "streams")
+    __slots__ = ("bank_id", "client", "history", "id", "last", "mapped", "source", "streams")
 
     def __init__(
         self, client: Client, bank: bytes | None, size: int, device: int, need: Addressed = "no"
@@ -44,6 +45,10 @@ class Block:
         self.id = 0
         #: The latest transfer, unless it is known to have ended.
         self.last: Transfer | None = None
+        #: That of the latest write of all of it, if that was non-blocking.
+        self.source: Source | None = None
+        #: See `_autograd`. None unless it holds a computed tensor.
+        self.history: torch.Tensor | None = None
         #: Once it has been viewed: the streams whose kernels may use it.
         self.streams: set[_cuda.Stream] | None = None
         #: False in a disk or dpu bank, where a copy may wait long, or fail.
@@ -193,7 +198,7 @@ def _adopt(client: Client, blocks: list[Block], ids: list[int], bank_ids: list[i
     mapped: dict[int, bool] = {}
     client.owned.update(ids)
     for block, own_id, bank_id in zip(blocks, ids, bank_ids):
-        block.last = block.streams = None
+        block.last = block.source = block.history = block.streams = None
         block.client, block.id, block.bank_id = client, own_id, bank_id
         if bank_id not in mapped:
             mapped[bank_id] = block.describe().address is not None
@@ -208,8 +213,7 @@ class ShareBlock(Block):
     def __init__(self, client: Client) -> None:
         self.client = client
         self.id = 0
-        self.last = None
-        self.streams = None
+        self.last = self.source = self.history = self.streams = None
 
     def allocate(self, bank: bytes | None, size: int, device: int) -> None:
         self._lease(bank, size, allocate_options(device, _abi.FOR_SHARE))

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +32,17 @@ SIMPLE_DTYPES = {
     )
 }
 _NOT_SIMPLE = (0, 0)
+
+
+class Place(NamedTuple):
+    """Where a tensor's elements lie among those of a dense one."""
+
+    shape: torch.Size
+    strides: Strides
+    first: int
+
+    def view(self, dense: torch.Tensor) -> torch.Tensor:
+        return dense.as_strided(self.shape, self.strides, dense.storage_offset() + self.first)
 
 
 def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:

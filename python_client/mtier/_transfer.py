@@ -46,7 +46,7 @@ def deadline_after(timeout: float | None) -> float:
 
 
 class Transfer:
-    __slots__ = ("handle", "lib", "on_host", "spare", "tensors")
+    __slots__ = ("copied_bytes", "handle", "lib", "on_host", "spare", "tensors", "watchers")
 
     def __init__(self, lib: ctypes.CDLL, device: int, tensors: object) -> None:
         self.lib = lib
@@ -54,6 +54,10 @@ class Transfer:
         self.on_host = device == _abi.HOST
         self.tensors = tensors
         self.spare: object = None
+        #: Each is told whether it succeeded, at least once, by whoever sees it end.
+        self.watchers: Sequence[Callable[[bool], None]] = ()
+        #: Of the temporaries that keep its sources' values.
+        self.copied_bytes = 0
         self.handle = c_void_p()
 
     def __del__(self, leak: Callable[[object], object] = _abi.LEAK) -> None:
@@ -67,10 +71,15 @@ class Transfer:
     def _status(self, seconds: float) -> int:
         status: int = self.lib.mtier_transfer_wait(self.handle, c_int64(int(seconds * 1e6)))
         if status != _abi.TIMEOUT:
-            self.tensors = None
-        if not status:
-            self.spare = None
+            self.note_end(succeeded=not status)
         return status
+
+    def note_end(self, *, succeeded: bool) -> None:
+        for watcher in self.watchers:
+            watcher(succeeded)
+        self.tensors, self.watchers = None, ()
+        if succeeded:
+            self.spare = None
 
     def keep_unless_it_succeeds(self, spare: object) -> None:
         """For the source of a write, which may be the only copy."""
@@ -94,9 +103,12 @@ class Transfer:
                 tensor.record_stream(stream)
             self.tensors, self.spare = (), None
 
+    def is_left_to_allocator(self) -> bool:
+        return self.tensors == ()
+
     def is_held(self) -> bool:
-        """Whether it is under way, and keeps something alive until it has ended."""
-        return bool(self.tensors) and not self.ended()
+        """Whether it is under way, and there is something to do once it has ended."""
+        return bool(self.tensors or self.watchers) and not self.ended()
 
     def ended(self) -> bool:
         """Whether it is over, well or badly."""
@@ -134,6 +146,7 @@ def start(
     tensors: object,
     inline: bool,
     cast: _dtypes.Cast = _dtypes.NO_CAST,
+    watchers: Sequence[Callable[[bool], None]] = (),
 ) -> Transfer:
     """Starts mtier_write or mtier_read."""
     after = _cuda.pack(streams)
@@ -148,13 +161,14 @@ def start(
     if cast[0] and device != _abi.HOST:
         _kernel_abi.load_pytorchs_nvrtc()
     transfer = Transfer(client.lib, device, tensors)
+    transfer.watchers = watchers
     count = c_size_t(len(spans) // _abi.SPAN.size)
     call = getattr(client.lib, function)
     _abi.check(call(client.handle, spans, count, options, byref(transfer.handle)))
     if transfer.handle:
         _keeper.add(transfer)
-    else:
-        transfer.tensors = None  # it is already done
+    else:  # it is already done
+        transfer.note_end(succeeded=True)
     return transfer
 
 
@@ -187,6 +201,9 @@ class _Keeper:
             self._added.set()
         if self._thread is None:
             self._start()
+
+    def copied_bytes(self) -> int:
+        return sum(each.copied_bytes for each in self._transfers.copy() if each.tensors is not None)
 
     def _start(self) -> None:
         # Without a thread, tensors are let go when their transfers are waited for.
@@ -223,6 +240,11 @@ class _Keeper:
 
 
 _keeper = _Keeper()
+
+
+def copied_bytes() -> int:
+    """Of all the transfers under way."""
+    return _keeper.copied_bytes()
 
 
 def _after_fork() -> None:

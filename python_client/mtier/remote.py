@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, overload
 
 import torch
 
-from mtier import _abi, _cuda, _dtypes, _layout
+from mtier import _abi, _autograd, _cuda, _dtypes, _in_use, _layout
 from mtier._batch import Pending, Reads, Stored, Writes
 from mtier._block import Block, Viewer
 from mtier._transfer import deadline_after
@@ -128,6 +128,8 @@ class RemoteTensor:
     ) -> torch.Tensor | RemoteTensor:
         """Moves the data back and frees the block. If it fails, the data stays.
 
+        In grad mode, a computed tensor comes back attached to its graph, unless into `dst_tensor`.
+
         Args:
             dst_tensor: Where to put it: the same shape and dtype, on any device.
             device: Where to make a new tensor; by default, where the data came from.
@@ -173,7 +175,7 @@ class RemoteTensor:
                 stream = _cuda.checked_stream(stream)
             where = self._device if device is None else _cuda.resolve(device)
             strides = _layout.dense(self._shape, self._strides)
-            return _cuda.empty(self._shape, strides, self._dtype, where, stream)
+            return self._attached(_cuda.empty(self._shape, strides, self._dtype, where, stream))
         if device is not None:
             own = _layout.writable(given, "dst_tensor").device
             if not _cuda.names(device, own):
@@ -182,10 +184,41 @@ class RemoteTensor:
                 )
         return given
 
+    def _attached(self, result: torch.Tensor) -> torch.Tensor:
+        block = self._block
+        if block is None or block.history is None:
+            return result
+        return _autograd.attached(result, block.history, self._stored().place())
+
+    def _note_write(self, given: torch.Tensor, pending: Pending | None = None) -> None:
+        """Once a write of `given` has started; with no `pending`, once it has ended."""
+        stored = self._stored()
+        block, count = stored.block, self._shape.numel()
+        if self._is_part:
+            count = block.describe().bytes // _layout.item_size(self._element_dtype())
+        elif pending is not None:
+            block.source = pending.source
+        if given.requires_grad or block.history is not None:
+            block.history = _autograd.after_write(block.history, given, stored.place(), count)
+        if pending is not None:
+            self._leave_to_whole(pending)
+            self._expect(pending)
+
+    def _repeat_failed_write(self) -> None:
+        """For a use that needs the block itself to be whole. Waits for the latest whole write."""
+        block = self._stored().block
+        if block.source is not None and (values := block.source.finish()) is not None:
+            writes = Writes(None, blocking=True)
+            writes.add(Stored(block, 0, values.shape, values.stride(), self._stored_dtype), values)
+            writes.start()
+            block.source = None
+
     def _read_simply(self, target: torch.Tensor) -> bool:
         """Does the whole prefetch, if it is one plain copy with nothing to wait for."""
         block = self._block
         if block is None or not block.mapped or not (block.last is None or block.last.ended()):
+            return False
+        if block.source is not None and not block.source.is_stored():
             return False
         address, size = _layout.simple_bytes(target)
         if not (
@@ -237,6 +270,7 @@ class RemoteTensor:
     ) -> None:
         if given:
             self._leave_to_whole(pending)
+            _in_use.add(pending, target)
         self._expect(pending, target, reuse=reuse)
 
     def _leave_to_whole(self, pending: Pending) -> None:
@@ -259,10 +293,12 @@ class RemoteTensor:
         writes = Writes(stream, blocking=not non_blocking)
         stored, source = self._stored(), _layout.plain(tensor, "the tensor")
         self._check_alike(source, "the tensor")
-        pending = writes.add(stored, source)
+        if self._is_part and stored.block.source is not None and stored.block.source.may_fail():
+            self._repeat_failed_write()
+        # A part's source is not watched: a change to it would make the whole block unreadable.
+        pending = writes.add(stored, source, None if self._is_part else tensor)
         writes.start()
-        self._leave_to_whole(pending)
-        self._expect(pending)
+        self._note_write(tensor, pending)
         return self
 
     def wait(self, timeout: float | None = None) -> torch.Tensor | None:
@@ -317,6 +353,8 @@ class RemoteTensor:
         last = None if block is None else block.last
         if last is not None and last.settle(deadline) == _abi.TIMEOUT:
             return False
+        if block is not None and block.source is not None:
+            block.source.is_over()
         for pending in left.copy() if left else ():
             try:
                 if not pending.wait(deadline):
@@ -343,12 +381,14 @@ class RemoteTensor:
         """
         block, offset, shape, strides, _ = self._stored()
         dtype = self._element_dtype()
+        if block.mapped:
+            self._repeat_failed_write()
         if block.mapped and block.last is not None and block.last.settle():
             # That may have been a read, of a batch. This fails only if the data is not whole.
             client, nothing = block.client, _abi.SPAN.pack(block.id, 0, 0, 0)
             _abi.check(client.lib.mtier_read(client.handle, nothing, _abi.ONE, None, None))
         flat = Viewer(block).flat(offset, _layout.extent(shape, strides), dtype)
-        return flat.as_strided(shape, strides)
+        return self._attached(flat.as_strided(shape, strides))
 
     def record_stream(self, stream: _cuda.StreamRef) -> None:
         """Says that kernels on `stream` use a view, so that freeing it waits for them."""

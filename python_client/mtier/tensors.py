@@ -27,6 +27,7 @@ _BLOCK, _OFFSET, _SHAPE, _STRIDES, _DTYPE, _STORED_DTYPE = map(
 _UNUSABLE, _PENDING, _PARTS, _CLIENT, _STREAMS = map(
     operator.attrgetter, ("_unusable", "_pending", "_left_by_parts", "client", "streams")
 )
+_SOURCE, _GRAD_FN = map(operator.attrgetter, ("source", "grad_fn"))
 
 
 def offload(
@@ -42,8 +43,8 @@ def offload(
     Args:
         tensor: Any strided tensor; of a DTensor, the local shard. It is not changed.
         bank_id: A bank's number or name. None lets the daemon choose the nearest host bank.
-        non_blocking: Return at once. The tensor may then be dropped, but not written until the
-            remote tensor's `wait()` returns.
+        non_blocking: Return at once. The tensor may then be dropped or resized. Writing it before
+            the remote tensor's `wait()` returns may lose its values, which is then an error.
         stream: Follow the work on this CUDA stream instead of the current one.
         dtype: Store a floating tensor in this type, unscaled, if it is narrower; or as
             `mtier.scaled_fp8`. It is cast as it is copied.
@@ -63,7 +64,10 @@ def offload(
     if status := client.lib.mtier_write(client.handle, span, _abi.ONE, None, None):
         _abi.fail(status)
     own = tensor.dtype
-    return RemoteTensor(block, tensor.shape, tensor.stride(), own, own, _cuda.CPU)
+    remote = RemoteTensor(block, tensor.shape, tensor.stride(), own, own, _cuda.CPU)
+    if tensor.grad_fn is not None:
+        remote._note_write(tensor)
+    return remote
 
 
 def offload_holding(
@@ -115,6 +119,8 @@ def _offload_simple(
             _, _, shapes, strides, dtypes = columns
             devices = itertools.repeat(_cuda.CPU)
             remotes += map(RemoteTensor, blocks, shapes, strides, dtypes, dtypes, devices)
+        for index in itertools.compress(itertools.count(), map(_GRAD_FN, tensors)):
+            remotes[index]._note_write(tensors[index])
     except BaseException:
         # The traceback would hold their room.
         blocks.clear()
@@ -124,7 +130,7 @@ def _offload_simple(
 
 
 def _offload_any(
-    tensors: Sequence[object],
+    tensors: Sequence[Any],
     bank: bytes | None,
     writes: Writes,
     dtype: StoredDtype | None,
@@ -137,9 +143,10 @@ def _offload_any(
             strides = _layout.dense(source.shape, source.stride())
             stored = _dtypes.narrowed(source.dtype, dtype)
             remotes.append(_new(bank, source.shape, strides, source.dtype, stored, source.device))
-        for remote, source in zip(remotes, sources):
-            remote._expect(writes.add(remote._stored(), source))
+        pendings = list(map(writes.add, map(RemoteTensor._stored, remotes), sources, tensors))
         writes.start()
+        for remote, tensor, pending in zip(remotes, tensors, pendings):
+            remote._note_write(tensor, pending)
     except BaseException:
         # The traceback would hold their room while the caller tries something smaller.
         del writes
@@ -344,6 +351,7 @@ def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bo
         or None in blocks
         or not _all_are(blocks[0].client, map(_CLIENT, blocks))
         or not _all_are(None, map(_STREAMS, blocks))
+        or not all(source.is_stored() for source in filter(None, map(_SOURCE, blocks)))
         or list(map(_SHAPE, remotes)) != columns.shapes
         or list(map(_STRIDES, remotes)) != columns.strides
         or not list(map(_DTYPE, remotes)) == list(map(_STORED_DTYPE, remotes)) == columns.dtypes

@@ -68,15 +68,20 @@ WAYS_BACK = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS_BACK)
+@pytest.mark.parametrize("way", [*WAYS_BACK, "view_after_a_write_to_a_part"])
 def test_no_way_back_gives_stale_bytes(gpu, bank, way, open_when_waited_for):
-    if (bank, way) == ("ssd", "view"):
-        way = "cpu"  # it has no views
-    mtier.offload(filled(gpu, 0), bank).free()
+    to_part = way not in WAYS_BACK
+    if way.startswith("view"):
+        way = "cpu" if bank == "ssd" else "view"  # it has no views
+    remote = mtier.offload(filled(gpu, 0), bank)
     tensor, producer = filled(gpu, 1), gpu.stream()
     gate = gpu.hold(producer)
     with torch.cuda.stream(producer):
-        remote = mtier.offload(tensor.fill_(2), bank, non_blocking=True)
+        if to_part:
+            remote[:].copy_from(tensor.fill_(2), non_blocking=True)
+        else:
+            remote.free()
+            remote = mtier.offload(tensor.fill_(2), bank, non_blocking=True)
     assert not remote.is_ready()
     assert not remote[0].is_ready()
     open_when_waited_for(gate)

@@ -178,14 +178,24 @@ def test_a_drive_that_refuses_writes_is_one_error_and_then_works():
     assert same(mtier.offload(tensor, "ssd").prefetch(), tensor)
 
 
-def test_nothing_of_a_batch_that_failed_to_be_written_is_given_back():
+def test_each_tensor_of_a_batch_that_failed_to_be_written_is_given_back():
     small, large = bytes_of(100), bytes_of(20 * MIB)
     mtier.reserve(large.numel(), "ssd")
     with failing_writes():
         in_ram, on_disk = mtier.offload_many([small, large], non_blocking=True)
-        with damaged("half written"):
-            in_ram.prefetch(torch.zeros_like(small), reuse=True, non_blocking=True)
-            in_ram.copy_from(small, non_blocking=True)
-            in_ram.wait()
+        in_ram.prefetch(before := torch.zeros_like(small), reuse=True, non_blocking=True)
+        assert same(in_ram.as_tensor(), small)
+        in_ram.copy_from(~small, non_blocking=True).wait()
+    assert same(before, small)
+    assert same(in_ram.prefetch(), ~small)
+    assert same(on_disk.prefetch(), large)
+
+
+def test_a_failed_write_to_a_part_is_an_error_until_the_whole_is_written():
+    tensor = random(4, 4096)
+    remote = mtier.offload(tensor, "ssd")
+    with failing_writes(), pytest.raises(mtier.MTierOutOfMemoryError):
+        remote[1].copy_from(tensor[0], non_blocking=True).wait()
     with damaged("half written"):
-        on_disk.prefetch()
+        remote.prefetch()
+    assert same(remote.copy_from(tensor).prefetch(), tensor)

@@ -1,0 +1,118 @@
+"""Makes PyTorch wait for the copies that use a tensor, where it would take their memory away.
+
+Holding a storage does not keep its memory: `resize_` frees it, and no hook tells of that. So the
+calls that do so are wrapped, once a program first leaves a tensor of its own to a copy.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from mtier import _layout
+
+
+class User(Protocol):
+    """A copy that reads or writes the program's tensor."""
+
+    def let_go(self, *, freeing: bool) -> None:
+        """Returns once the memory may be changed or, with `freeing`, given back to PyTorch."""
+
+    def is_over(self) -> bool: ...
+
+
+#: With the storage of each.
+_users: weakref.WeakKeyDictionary[User, int | None] = weakref.WeakKeyDictionary()
+
+
+def storage_id(value: Any) -> int | None:
+    """Of a storage, or of a tensor that a copy could use."""
+    if isinstance(value, torch.UntypedStorage):
+        return int(value._cdata)
+    tensor = value._local_tensor if _layout.is_distributed(value) else value
+    if type(tensor) not in _layout.PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return None
+    return storage_id(tensor.untyped_storage())
+
+
+def add(user: User, tensor: torch.Tensor) -> None:
+    _wrap_pytorch()
+    _users[user] = storage_id(tensor)
+
+
+def remove(user: User) -> None:
+    _users.pop(user, None)
+
+
+def _each() -> Iterator[User]:
+    """Other threads may add and remove meanwhile."""
+    return filter(None, (reference() for reference in _users.keyrefs()))
+
+
+def _let_go(values: Iterable[object], *, freeing: bool = False) -> None:
+    if _users:
+        storages = set(map(storage_id, values)) - {None}
+        for user in _each():
+            if _users.get(user) in storages:
+                user.let_go(freeing=freeing)
+
+
+def _waiting_first(method: Callable[..., Any], *, freeing: bool) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapped(owner: object, *args: Any, **kwargs: Any) -> Any:
+        _let_go([owner], freeing=freeing)
+        return method(owner, *args, **kwargs)
+
+    return wrapped
+
+
+def _noting_ends(synchronize: Callable[..., Any]) -> Callable[..., Any]:
+    """A write right after it comes after the GPU's copies, which no poll may have seen end."""
+
+    @functools.wraps(synchronize)
+    def wrapped(*args: Any) -> None:
+        synchronize(*args)
+        for user in _each():
+            user.is_over()
+
+    return wrapped
+
+
+def _stepped(optimizer: torch.optim.Optimizer) -> Iterator[object]:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            yield parameter
+            yield parameter.grad
+    for state in optimizer.state.values():
+        if type(state) is dict:  # any other may be in a bank
+            yield from state.values()
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Fused optimizers, and those that write through `.data`, bump no version counter."""
+    _let_go(_stepped(optimizer))
+
+
+@functools.cache
+def _wrap_pytorch() -> None:
+    storage = torch.UntypedStorage
+    for kind, name, freeing in (
+        (torch.Tensor, "resize_", False),
+        (torch.Tensor, "resize_as_", False),
+        (storage, "resize_", True),
+        (storage, "_share_fd_cpu_", True),
+        (storage, "_share_filename_cpu_", True),
+    ):
+        setattr(kind, name, _waiting_first(getattr(kind, name), freeing=freeing))
+    for name in {"_cuda_synchronize", "_accelerator_synchronizeDevice"} & vars(torch._C).keys():
+        setattr(torch._C, name, _noting_ends(getattr(torch._C, name)))
+    register_optimizer_step_pre_hook(_before_step)
+
+
+os.register_at_fork(after_in_child=_users.clear)
