@@ -1,4 +1,4 @@
-"""Runs functions on the main thread, between two of its instructions, as a signal handler is run."""
+"""Runs functions on the main thread, between two of its instructions, like a signal handler."""
 
 from __future__ import annotations
 

@@ -354,7 +354,7 @@ class RemoteTensor:
         if last is not None and last.settle(deadline) == _abi.TIMEOUT:
             return False
         if block is not None and block.source is not None:
-            block.source.is_over()
+            block.source.is_over()  # which stops watching it
         for pending in left.copy() if left else ():
             try:
                 if not pending.wait(deadline):

@@ -39,7 +39,7 @@ class Original:
 
 def offer(original: Original | torch.Tensor) -> None:
     """From an unpack hook, for the tensor that it returns."""
-    # Only the frame tells whose tensor it is: another hook, such as checkpointing's, may unpack too.
+    # Only the frame tells whose tensor it is: checkpointing's hook may unpack others.
     caller = sys._getframe(1).f_back
     if caller is not None and caller.f_code is _saved_tensors.__code__:
         caller.f_locals["offered"].append(original)
@@ -47,7 +47,7 @@ def offer(original: Original | torch.Tensor) -> None:
 
 def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
     offered: list[Original | torch.Tensor] = []
-    unpacked: tuple[torch.Tensor | None, ...] = super(BackwardCFunction, ctx).saved_tensors  # type: ignore[misc]
+    unpacked: tuple[torch.Tensor | None, ...] = super(BackwardCFunction, ctx).saved_tensors
     if not offered:
         return unpacked
     return tuple(None if t is None else _choose(t, offered.pop(0), ctx) for t in unpacked)
