@@ -17,8 +17,8 @@ from mtier._source import Source
 from mtier._transfer import Transfer
 from mtier.errors import MTierError
 
-# A source of up to so many bytes is quicker to copy than to watch.
-_SMALL_BYTES = 16 << 10
+#: A source of up to so many bytes is quicker to copy than to watch.
+SMALL_BYTES = 16 << 10
 # Of the temporaries that stand for larger sources. A write that would pass it blocks instead.
 _MOST_COPIED_BYTES = 1 << 30
 
@@ -309,7 +309,7 @@ class Writes(_Batch):
         if self._is_callers_care():
             return self._add(direct)
         size = source.numel() * source.element_size()
-        if size <= _SMALL_BYTES and self._can_copy_at_once(direct):
+        if size <= SMALL_BYTES and self._can_copy_at_once(direct):
             return self._add(self._through_temporary(direct))
         if _source.can_watch(given, source):
             return self._add(direct._replace(given=given))

@@ -79,7 +79,9 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 
 def is_distributed(value: object) -> bool:
-    return any(_is_a(value, f"torch.distributed.{m}", "DTensor") for m in ("tensor", "_tensor"))
+    return type(value) not in PLAIN_TYPES and any(
+        _is_a(value, f"torch.distributed.{m}", "DTensor") for m in ("tensor", "_tensor")
+    )
 
 
 def _local(tensor: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 
 from mtier import _abi, _client, _cuda, _dtypes, _layout, _quick
-from mtier._batch import Reads, Writes
+from mtier._batch import SMALL_BYTES, Reads, Writes
 from mtier._block import Addressed, Block, allocate_many, free_many
 from mtier._client import BankRef
 from mtier._dtypes import StoredDtype
@@ -53,7 +53,7 @@ def offload(
         MTierOutOfMemoryError: The bank, and each that it overflows to, is full.
     """
     address, size = _layout.simple_bytes(tensor)
-    if not size or non_blocking or stream is not None or dtype is not None:
+    if not size or (non_blocking and size > SMALL_BYTES) or stream is not None or dtype is not None:
         return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
     client = _client.current()
     block = Block(client, None if bank_id is None else _client.bank_text(bank_id), size, _abi.HOST)

@@ -48,6 +48,5 @@ def test_lasting_damage_is_data_loss_and_other_tensors_are_fine(relay, worker, h
         with pytest.raises(mtier.MTierDataLossError):
             worker.run(f"{transfer}.wait()")
     relay.tamper = sound
-    with pytest.raises(mtier.MTierDataLossError):
-        worker.run("going.prefetch()")
+    assert worker.run("whole([going], 5)")
     assert worker.run("whole(held) and whole(store(2, MIB, 9), 9)")

@@ -66,7 +66,7 @@ def test_an_activation_follows_the_stream_that_saved_it(gpu, bank):  # noqa: F81
         with torch.cuda.stream(producer):
             saved = offloader._pack(empty(gpu).fill_(5))
         offloader._pack(empty(gpu))  # which sends the first, from another stream
-    assert not saved._activation.remote.is_ready()
+    assert not saved[0]._activation.remote.is_ready()
     gate.open()
     offloader._tape._outbox.flush()
     assert values(_unpack(saved)) == {5}
