@@ -105,6 +105,9 @@ def _wrap_pytorch() -> None:
     for kind, name, freeing in (
         (torch.Tensor, "resize_", False),
         (torch.Tensor, "resize_as_", False),
+        # `attach` may have given it methods of its own, which call the unwrapped ones.
+        (torch.nn.Parameter, "resize_", False),
+        (torch.nn.Parameter, "resize_as_", False),
         (storage, "resize_", True),
         (storage, "_share_fd_cpu_", True),
         (storage, "_share_filename_cpu_", True),
