@@ -43,6 +43,13 @@ class _Block(nn.Module):
         return x + added
 
 
+class _OwnAdamW(torch.optim.AdamW):
+    """mtier cannot know what its step does."""
+
+    def step(self, closure: Any = None) -> Any:
+        return super().step(closure)  # type: ignore[no-untyped-call]
+
+
 class _Cost(NamedTuple):
     seconds: float
     peak_bytes: int
@@ -158,11 +165,11 @@ def _weights(effort: Effort, back_rate: float) -> Iterator[Result]:
 
 
 def _optimizer(effort: Effort, slower_rate: float) -> Iterator[Result]:
-    def measure(wrap: Callable[[torch.optim.Optimizer], Any]) -> tuple[_Cost, _Cost, int]:
+    def measure(make: Callable[[Iterator[nn.Parameter]], Any]) -> tuple[_Cost, _Cost, int]:
         """Of the whole step, and of the optimizer's part; and the bytes of its state."""
         idle = _idle()
         model, tokens = _job(effort)
-        optimizer = wrap(torch.optim.AdamW(model.parameters()))
+        optimizer = make(model.parameters())
 
         def step() -> None:
             optimizer.zero_grad()
@@ -172,11 +179,13 @@ def _optimizer(effort: Effort, slower_rate: float) -> Iterator[Result]:
         state = 2 * sum(parameter.nbytes for parameter in model.parameters())
         return _measure(step, idle, effort), _measure(optimizer.step, idle, effort), state
 
-    plain, plain_part, state = measure(lambda optimizer: optimizer)
-    ours, our_part, _ = measure(mtier.OffloadOptimizer)
+    plain, plain_part, state = measure(torch.optim.AdamW)
+    ours, our_part, _ = measure(lambda given: mtier.OffloadOptimizer(torch.optim.AdamW(given)))
     yield _compare("OffloadOptimizer, AdamW", ours, plain)
     bound = max(plain_part.seconds, state / slower_rate)
     yield _near_bound("OffloadOptimizer.step, its bound", our_part, bound)
+    whole, _, _ = measure(lambda given: mtier.OffloadOptimizer(_OwnAdamW(given)))
+    yield _compare("OffloadOptimizer, stepping whole", whole, plain)
 
 
 def helpers(effort: Effort) -> Iterator[Result]:

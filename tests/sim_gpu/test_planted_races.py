@@ -119,13 +119,13 @@ RACES = [
         SIDE_STREAMS + "it_holds_under_other_settings[old-driver]",
     ),
     (
-        "training/_state.py",
+        "training/_pager.py",
         "stream = fence.stream",
         "pass",
         SIDE_STREAMS + "an_optimizer_may_step_on_its_own_stream",
     ),
     (
-        "training/_state.py",
+        "training/_pager.py",
         "remote.wait()",
         "pass",
         "training/test_optimizer.py::test_state_that_a_bank_refuses_stays_with_one_warning",

@@ -37,7 +37,7 @@ def train(helpers, model, optimizer, steps):
             loss = model(batch(2 * step + distributed.get_rank(), DEVICE))
         loss.backward()
         if freed := helpers.pause(model, optimizer):
-            shards = [p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()]
+            shards = (p.to_local() if hasattr(p, "to_local") else p for p in model.parameters())
             assert freed >= sum(shard.nbytes for shard in shards if shard.requires_grad)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()

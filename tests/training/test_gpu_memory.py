@@ -120,7 +120,10 @@ def test_a_tensor_in_a_pool_stays_there(ram, move):
         table = nn.Embedding(512, 64, device="cuda")
     model = nn.Sequential(table, nn.Linear(64, 64, bias=False, device="cuda")).eval()
     address = table.weight.data_ptr()
-    moved = move(model)
+    with pytest.warns(
+        mtier.MTierWarning, match="'0.weight' in memory, since it is in a memory pool"
+    ):
+        moved = move(model)
     assert moved.size == 64 * 64 * 4
     moved.restore()
     assert table.weight.data_ptr() == address

@@ -11,9 +11,8 @@ from torch import optim
 
 import mtier
 from mtier.training import _storage
-from mtier.training._state import Away
+from mtier.training._paged import PagedTensor
 from tests.harness import MIB
-from tests.python.samples import needs_torch
 from tests.training.support import assert_same, batch, no_collection, train, transformer
 
 pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
@@ -68,15 +67,27 @@ KINDS = {
 }
 if not hasattr(optim, "Muon"):
     del KINDS["Muon"]
-if torch.__version__ < "2.4":  # it ran only on GPUs
-    del KINDS["fused"]
 
 
-def pair(kind="AdamW", device="cpu", steps=0):
+def stepping_whole(optimizer):
+    """The same, as a subclass that overrides `step`."""
+    kind = type(optimizer)
+
+    class Overriding(kind):
+        def step(self):
+            return super().step()
+
+    optimizer.__class__ = Overriding
+    return optimizer
+
+
+def pair(kind="AdamW", device="cpu", steps=0, whole=False):
     """A plain model and optimizer, and an offloaded one, after the same steps."""
     plain, model = transformer(device), transformer(device)
-    baseline = KINDS[kind](plain.parameters())
-    optimizer = mtier.OffloadOptimizer(KINDS[kind](model.parameters()), bucket_bytes="10KiB")
+    baseline, inner = KINDS[kind](plain.parameters()), KINDS[kind](model.parameters())
+    optimizer = mtier.OffloadOptimizer(
+        stepping_whole(inner) if whole else inner, bucket_bytes="10KiB", per_parameter=not whole
+    )
     assert train(model, optimizer, range(steps)) == train(plain, baseline, range(steps))
     return plain, baseline, model, optimizer
 
@@ -89,13 +100,14 @@ def resident(optimizer):
     values = [
         v for own in optimizer.state.values() if isinstance(own, dict) for v in dict.values(own)
     ]
-    values += [t for value in values if isinstance(value, Away) for t in value.here.values()]
-    return sum(_storage.bytes_of(v) for v in values if isinstance(v, torch.Tensor) and v.dim())
+    tensors = [v for v in values if isinstance(v, torch.Tensor) and v.dim()]
+    return sum(t.nbytes for t in tensors if not isinstance(t, PagedTensor) or t.paged.is_loaded())
 
 
+@pytest.mark.parametrize("whole", [False, True], ids=["buckets", "whole"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_steps_the_same_with_no_state_resident(ram, device, kind):
-    plain, baseline, model, optimizer = pair(kind, device, steps=3)
+def test_each_kind_steps_the_same_with_no_state_resident(ram, device, kind, whole):
+    plain, baseline, model, optimizer = pair(kind, device, steps=3, whole=whole)
     assert resident(optimizer) == 0
     assert (mtier.memory_allocated() > 0) == (kind != "stateless")
     assert_same(model, plain)
@@ -112,14 +124,13 @@ def test_any_bank_will_do_and_dropping_it_frees_the_state(bank, device):
         assert mtier.memory_allocated() == 0
 
 
-@needs_torch("2.1")
-def test_a_rate_that_is_a_tensor_stays_that_tensor_and_is_saved_as_a_copy(ram):
+def test_a_rate_that_is_a_tensor_stays_that_tensor(ram):
     model, rate = transformer(), torch.tensor(0.5)
     optimizer = mtier.OffloadOptimizer(optim.AdamW(model.parameters(), rate, foreach=False))
     train(model, optimizer)
-    saved = optimizer.state_dict()
-    rate.zero_()
-    assert (optimizer.param_groups[0]["lr"], saved["param_groups"][0]["lr"]) == (0, 0.5)
+    assert (
+        optimizer.param_groups[0]["lr"] is optimizer.state_dict()["param_groups"][0]["lr"] is rate
+    )
 
 
 def test_master_weights_that_are_found_by_place_are_refused(ram):
@@ -144,7 +155,7 @@ def test_three_buckets_are_resident_and_the_next_is_loading(late):
                 (sum(w.get() is not None for w in alive), optimizer.stats.prefetched_bytes // MIB)
             )
 
-    optimizer = mtier.OffloadOptimizer(Watching(weights, lr=0.001), bucket_bytes=MIB)
+    optimizer = mtier.OffloadOptimizer(Watching(weights), bucket_bytes=MIB, per_parameter=True)
     sum(weights).sum().backward()
     optimizer.step()
     optimizer.step()
@@ -152,7 +163,6 @@ def test_three_buckets_are_resident_and_the_next_is_loading(late):
     assert [read for _, read in seen[8:]] == [2, 3, 4, 5, 6, 7, 8, 8]
 
 
-@needs_torch("2.6")
 def test_groups_frozen_parameters_and_a_scheduler_on_either_object(ram):
     def run(wrap, schedule_inner=False):
         model = transformer()
@@ -174,7 +184,6 @@ def test_groups_frozen_parameters_and_a_scheduler_on_either_object(ram):
             assert_same(run(mtier.OffloadOptimizer, schedule_inner), run(lambda inner: inner))
 
 
-@needs_torch("2.1")
 def test_the_closure_and_each_hook_run_once(ram):
     _, _, model, optimizer = pair(steps=1)
     calls = []
@@ -218,7 +227,7 @@ def test_a_checkpoint_is_plain_data_that_loads_with_or_without_mtier(bank, devic
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     assert b"mtier" not in file.getvalue()
     saved = torch.load(io.BytesIO(file.getvalue()))
-    assert all(t.is_cpu for own in saved["state"].values() for t in own.values())
+    assert {own["exp_avg"].device.type for own in saved["state"].values()} == {device.type}
     expected = train(plain, baseline, [2, 3])
     for wrap in (mtier.OffloadOptimizer, lambda inner: inner):
         resumed = copy.deepcopy(model)
@@ -283,12 +292,10 @@ def test_state_that_a_bank_refuses_stays_with_one_warning(connect, disk, trouble
     assert_same([model, optimizer], [plain, baseline])
 
 
-def test_what_cannot_step_by_buckets_is_refused(ram):
+def test_what_is_no_plain_optimizer_is_refused(ram):
     parameters = list(transformer().parameters())
     wrapped = mtier.OffloadOptimizer(optim.AdamW(parameters))
-    patched = optim.AdamW(parameters)
-    patched.step = lambda: None
-    for bad in (patched, optim.LBFGS(parameters), parameters, wrapped, wrapped.optimizer):
+    for bad in (parameters, wrapped, wrapped.optimizer):
         with pytest.raises(mtier.MTierInvalidArgumentError):
             mtier.OffloadOptimizer(bad)
     with pytest.raises(mtier.MTierNotFoundError):

@@ -12,6 +12,8 @@ import mtier
 from mtier.training import _pages, _storage
 from tests.training.support import assert_same, batch, train, transformer
 
+pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
+
 
 def trained(device="cpu", wrap=lambda optimizer: optimizer):
     """With state, and with gradients that are yet to be applied."""
@@ -48,7 +50,8 @@ def test_nothing_computes_with_or_saves_empty_tensors(ram):
     model, optimizer = trained()
     loss, weight = model(batch(0)), model.embedding.weight
     saved = copy.deepcopy(model.state_dict())
-    parked = mtier.park(model, optimizer)
+    with pytest.warns(mtier.MTierWarning, match="another tensor views"):  # what `loss` has saved
+        parked = mtier.park(model, optimizer)
     for use in (
         *(model.state_dict, model.blocks[0].state_dict, optimizer.step, optimizer.state_dict),
         *(lambda: model(batch(0)), lambda: model.load_state_dict(saved), model.half),
@@ -111,10 +114,55 @@ def test_ties_views_and_mapped_files_come_back(ram, tmp_path):
 def test_memory_that_others_view_is_not_counted_and_stays_shared(ram):
     model = torch.nn.Linear(100, 100)
     alias = model.weight.detach()
-    with mtier.park(model) as parked:
-        assert parked.size == model.out_features * 4
+    with pytest.warns(mtier.MTierWarning, match="'weight' in memory"):
+        parked = mtier.park(model)
+    with parked:
+        assert parked.size == mtier.memory_allocated() == model.out_features * 4
         assert alias.isfinite().all()
     assert alias.data_ptr() == model.weight.data_ptr()
+
+
+def test_a_write_through_a_view_counts_though_the_view_is_dropped(ram, device):
+    model = torch.nn.Linear(4, 4, device=device)
+    state = model.state_dict()
+    with pytest.warns(mtier.MTierWarning), mtier.park(model):
+        state.pop("weight").fill_(7)
+    assert model.weight.unique().tolist() == [7]
+
+
+@pytest.mark.parametrize("move", [mtier.park, mtier.offload_weights])
+def test_shared_memory_stays_shared(ram, move):
+    model = torch.nn.Linear(4, 4).share_memory().eval()
+    address = model.weight.data_ptr()
+    with pytest.warns(mtier.MTierWarning, match="other processes share"):
+        moved = move(model)
+    moved.restore()
+    assert (model.weight.is_shared(), model.weight.data_ptr()) == (True, address)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("move", [mtier.park, mtier.offload_weights])
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_torchscript_model_moves(ram, move, traced):
+    plain, x = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)).eval(), torch.randn(2, 8)
+    model = copy.deepcopy(plain)
+    model = torch.jit.trace(model, x) if traced else torch.jit.script(model)
+    moved = move(model)
+    assert moved.size == mtier.memory_allocated() == 8 * 8 * 4
+    for _ in range(3 * (move is mtier.offload_weights)):  # it is optimized after some runs
+        assert_same(model(x), plain(x))
+    moved.restore()
+    assert_same([model(x), model], [plain(x), plain])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("move", [mtier.park, mtier.offload_weights])
+def test_weights_that_are_not_plain_memory_are_named(ram, move):
+    sparse = torch.nn.ParameterDict({"table": torch.eye(3).to_sparse()}).eval()
+    packed = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+    for model, name in ((sparse, "'table'"), (packed, "'LinearPackedParams'")):
+        with pytest.warns(mtier.MTierWarning, match=f"leaves {name} in memory"):
+            move(model).restore()
 
 
 def test_the_model_keeps_the_handle_alive(ram):

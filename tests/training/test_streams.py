@@ -90,11 +90,19 @@ class Delaying(torch.optim.Optimizer):
             empty(self.gpu).fill_(-1)
 
 
-def test_optimizer_state_follows_the_kernels_of_its_step(gpu, bank, open_when_waited_for):  # noqa: F811
+@pytest.mark.parametrize("per_parameter", [True, False])
+def test_optimizer_state_follows_the_kernels_of_its_step(
+    gpu,
+    bank,  # noqa: F811
+    open_when_waited_for,  # noqa: F811
+    per_parameter,
+):
     weights = [filled(gpu, 0) for _ in range(6)]
     for weight in weights:
         weight.grad = filled(gpu, 0)
-    optimizer = mtier.OffloadOptimizer(Delaying(weights, gpu), bank, bucket_bytes=MIB)
+    optimizer = mtier.OffloadOptimizer(
+        Delaying(weights, gpu), bank, bucket_bytes=MIB, per_parameter=per_parameter
+    )
     for step in range(3):
         open_when_waited_for(gpu.hold())
         for number, weight in enumerate(weights):
@@ -105,12 +113,13 @@ def test_optimizer_state_follows_the_kernels_of_its_step(gpu, bank, open_when_wa
 
 
 def test_a_weight_is_not_loaded_over_one_that_kernels_still_read(gpu, bank):  # noqa: F811
-    streamer = Streamer(bank, writable=True)
-    streamer.expect([streamer.add(mtier.offload(filled(gpu, n), bank)) for n in range(8)])
-    streamer.ahead_bytes = 2 * MIB
+    streamer = Streamer(bank)
+    weights = [streamer.add(mtier.offload(filled(gpu, n), bank), gpu.device) for n in range(8)]
+    streamer.expect(weights)
+    streamer.window = 2 * MIB
     results = [filled(gpu, -1) for _ in range(16)]
     for number, result in enumerate(results):
-        result.copy_(_storage.flat(*streamer.use([number % 8]), torch.float32))
+        result.copy_(_storage.flat(*streamer.use([weights[number % 8]]), torch.float32))
     assert list(map(values, results)) == [{number % 8} for number in range(16)]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import mtier
 from mtier.training import _stash, _storage
-from tests.python.samples import needs_torch, same
+from tests.python.samples import same
 from tests.training.support import (
     Transformer,
     assert_same,
@@ -20,6 +20,8 @@ from tests.training.support import (
     transformer,
     tune_little,
 )
+
+pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
 
 
 def matrices(module):
@@ -66,8 +68,7 @@ def test_training_is_the_same_with_three_layers_resident(bank, device, loads, re
     assert train(model, optimizer) == train(plain, torch.optim.AdamW(plain.parameters()))
     assert_same(model, plain)
     assert 0 < loads.peak <= 3 * matrices(plain.blocks[0])
-    if torch.__version__ >= "2.3":
-        assert all(a is b for a, b in zip(model.parameters(), optimizer.param_groups[0]["params"]))
+    assert all(a is b for a, b in zip(model.parameters(), optimizer.param_groups[0]["params"]))
 
 
 def test_once_the_order_is_known_each_weight_is_loading_before_its_use(ram, monkeypatch):
@@ -78,9 +79,9 @@ def test_once_the_order_is_known_each_weight_is_loading_before_its_use(ram, monk
     model(batch(0)).backward(), model(batch(0))
     missed, use = [], weights._streamer.use
 
-    def watch(numbers):
-        missed.extend(set(numbers) - weights._streamer._loaded)
-        return use(numbers)
+    def watch(used):
+        missed.extend(paged for paged in used if not paged.is_loaded())
+        return use(used)
 
     model(batch(0)).backward(), model(batch(0)).backward()
     monkeypatch.setattr(weights._streamer, "use", watch)
@@ -95,14 +96,11 @@ def test_a_model_on_meta_streams_from_a_share(bank, device, loads):
         model = tune_little(Transformer(layers=6))
     mtier.offload_weights(model, share="base", device=device)
     assert mtier.memory_allocated() == 0
-    with pytest.raises(mtier.MTierInvalidArgumentError, match="cannot be written"):
-        model.embedding.weight.zero_()
     losses = [train(each, torch.optim.AdamW(each.parameters())) for each in (model, plain)]
     assert losses[0] == losses[1]
     assert loads.peak <= 3 * matrices(plain.blocks[0])
 
 
-@needs_torch("2.3")
 def test_a_tie_is_stored_once_and_survives_the_restore(ram):
     model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)).eval()
     weight = model[1].weight = model[0].weight
@@ -110,7 +108,8 @@ def test_a_tie_is_stored_once_and_survives_the_restore(ram):
     weights = mtier.offload_weights(model)
     assert mtier.memory_allocated() == _storage.bytes_of(before)
     state = model.state_dict()
-    assert state["0.weight"] is state["1.weight"]
+    assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr()
+    del state
     weights.restore(), weights.restore()
     assert model[0].weight is model[1].weight is weight
     assert (type(weight), weight.note, mtier.memory_allocated()) == (nn.Parameter, "kept", 0)
@@ -132,8 +131,6 @@ def test_saving_copying_and_writing_see_real_weights(ram):
     )
     assert_same(copy.deepcopy(model), plain)
     assert model.embedding.weight[3].tolist() == [5] * 32
-    with pytest.raises(mtier.MTierInvalidArgumentError, match="exclude="):
-        model.embedding.weight.data_ptr()
 
 
 def test_modules_that_reach_into_their_children_work(ram):
@@ -149,7 +146,8 @@ def test_modules_that_reach_into_their_children_work(ram):
 
     plain, x = Mixed().eval().requires_grad_(False), torch.randn(2, 4, 6, 6)
     model = copy.deepcopy(plain)
-    weights = mtier.offload_weights(model, exclude=model.encoder.linear1)
+    with pytest.warns(mtier.MTierWarning, match="'lstm.weight_ih_l0' in memory.*1 more"):
+        weights = mtier.offload_weights(model, exclude=model.encoder.linear1)
     assert weights.size == matrices(plain) - matrices(plain.lstm) - matrices(plain.encoder.linear1)
     assert same(model(x), plain(x))
 
@@ -188,7 +186,6 @@ def test_converting_a_model_or_assigning_data_streams_the_new_weights(ram):
     assert same(views.pop().clone(), views.pop())
     assert weights.size == mtier.memory_allocated() == matrices(plain)
     assert same(model(batch(0)), plain(batch(0)))
-    assert {type(value) for value in model.blocks.state_dict().values()} == {torch.Tensor}
     weights.restore()
     assert_same(model, plain)
 
@@ -212,7 +209,6 @@ def test_parameters_that_are_parts_of_one_weight_are_saved_as_such(ram):
     assert_same([model.state_dict()[name] for name in "qkv"], expected)
 
 
-@needs_torch("2.3")
 def test_an_optimizer_made_before_streaming_from_a_share_still_trains(ram):
     plain, model = tune_little(transformer()), tune_little(transformer())
     mtier.publish("base", plain)
@@ -224,7 +220,7 @@ def test_an_optimizer_made_before_streaming_from_a_share_still_trains(ram):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_autocast_reaches_into_compound_operations(ram, mode):
     plain = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).requires_grad_(False)
-    plain.train(torch.__version__ < "2.1")  # whose own fused layer fails under autocast
+    plain.eval()
     model, x = copy.deepcopy(plain), torch.randn(2, 4, 16)
     mtier.offload_weights(model)
 
@@ -254,9 +250,6 @@ def test_attention_splits_its_weight_in_inference_mode(ram):
     mtier.offload_weights(model)
     with torch.inference_mode():
         assert_same(model(*inputs), plain(*inputs))
-    for use in (model.share_memory, lambda: torch.from_dlpack(model.in_proj_weight)):
-        with pytest.raises(mtier.MTierInvalidArgumentError, match="no address"):
-            use()
 
 
 def test_the_casts_that_autocast_saves_hold_no_memory(ram):

@@ -82,11 +82,7 @@ def guard_calls(
     """The hook goes before all others, such as FSDP's, which would use the tensors."""
     for owner in owners:
         for name in _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS:
-            if (hooks := getattr(owner, name, None)) is not None:
-                handle = undo.enter_context(RemovableHandle(hooks))
-                hooks[handle.id] = hook
-                hooks.move_to_end(handle.id, last=False)
-            elif isinstance(owner, Optimizer):  # PyTorch 2.0 has hooks for `step` alone
-                method = name.removeprefix("_optimizer_").removesuffix("_pre_hooks")
-                vars(owner)[method] = hook
-                undo.callback(vars(owner).pop, method, None)
+            hooks = getattr(owner, name)
+            handle = undo.enter_context(RemovableHandle(hooks))
+            hooks[handle.id] = hook
+            hooks.move_to_end(handle.id, last=False)

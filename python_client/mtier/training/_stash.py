@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from mtier import _cuda
@@ -51,12 +53,7 @@ class Stash:
         return self._load is not None
 
     def start_loading(self) -> None:
-        if self._load is None and (remote := self.remote) is not None:
-            reads = Reads(None, blocking=False)
-            load = Load(remote, reads)
-            reads.start()
-            self._load = load
-            self._stats.prefetched_bytes += remote.size
+        start_loading([self])
 
     def get(self) -> Storage:
         self.start_loading()
@@ -76,3 +73,14 @@ class Stash:
         if self._load is not None:
             self._load.settle()
         self.drop()
+
+
+def start_loading(stashes: Iterable[Stash]) -> None:
+    """As one transfer."""
+    if due := [(each, each.remote) for each in stashes if each.remote and not each.is_loaded()]:
+        reads = Reads(None, blocking=False)
+        loads = [Load(remote, reads) for _, remote in due]
+        reads.start()
+        for (stash, remote), load in zip(due, loads):
+            stash._load = load
+            stash._stats.prefetched_bytes += remote.size

@@ -1,227 +1,244 @@
-"""An optimizer's state, whose tensors are in a bank until something asks for them."""
+"""An optimizer's state, whose tensors are in a bank until something asks for them.
+
+Between uses its dicts hold paged tensors. Asking for one gives an ordinary tensor, with which any
+code works, and which is paged out again once the asker has let go of it. But an optimizer that
+first gathers the state of all parameters would so load all of it. Once that shows, those that it
+holds become paged in place, and it is given paged ones for the rest of the step.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import copy
+import functools
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
+from torch.utils import _pytree
 
-from mtier import _cuda, _layout
-from mtier._batch import Reads
-from mtier._client import BankRef
 from mtier._lazy import LazyDict
-from mtier.remote import RemoteTensor
-from mtier.tensors import offload_holding, prefetch_many
-from mtier.training import _allocator, _storage
-from mtier.training._fence import DeviceFence
-from mtier.training._stash import Load
-from mtier.training.stats import NO_ROOM, Complaint, TransferStats, stalling
+from mtier._replace import replace_data
+from mtier.training import _addresses, _storage
+from mtier.training._paged import PagedTensor
+from mtier.training._pager import PagedStorage, Pager
 
-# In seconds, for other streams.
-_PATIENCE = 2
+# A loop over the parameters still has the last one's state while it asks for the next one's.
+_MOST_HELD = 1
 
 
-def _is_movable(tensor: torch.Tensor) -> bool:
-    """Whether it would come back the same. Scalars, such as counts of steps, are not worth it."""
-    return (
-        type(tensor) in _layout.PLAIN_TYPES
-        and tensor.dim() > 0
-        and _storage.of(tensor) is not None
-        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-        and _layout.dense(tensor.shape, tensor.stride()) == tensor.stride()
-    )
+def _parts_of(states: Iterable[dict[Any, Any]]) -> Iterator[torch.Tensor]:
+    return (part for own in states for v in dict.values(own) for part in _storage.parts(v))
 
 
-class Away:
-    """Stands for a tensor of the state. A subclass, such as DTensor, is stored as its parts."""
+def storages_of(states: Iterable[dict[Any, Any]]) -> list[PagedStorage]:
+    return list(dict.fromkeys(p.paged for p in _parts_of(states) if isinstance(p, PagedTensor)))
 
-    def __init__(self, value: Any) -> None:
-        inner = _storage.wrapped(value)
-        self._wrapper = None
-        if inner is None:
-            inner = {"": value}
-        else:
-            self._wrapper = type(value), value.__tensor_flatten__()[1], value.shape, value.stride()
-        #: Its parts that are in memory, and those in the bank. While it is sent, some are both.
-        self.here = {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in inner.items()}
-        self.remotes: dict[str, RemoteTensor] = {}
-        self.loads: dict[str, Load] = {}
-        self.movable = [
-            k for k, v in inner.items() if isinstance(v, torch.Tensor) and _is_movable(v)
-        ]
 
-    def is_held(self) -> bool:
-        return any(_storage.holders(self.here[k].untyped_storage()) > 1 for k in self.movable)
+def _reduce_to(kind: type, args: tuple[Any, ...], items: dict[Any, Any]) -> tuple[Any, ...]:
+    return kind, args, None, None, iter(dict.items(items))
 
-    def assemble(self, parts: dict[str, Any]) -> Any:
-        parts = {**self.here, **parts}
-        if self._wrapper is None:
-            return parts[""]
-        kind, context, shape, strides = self._wrapper
-        return kind.__tensor_unflatten__(parts, context, shape, strides)
 
-    def copy_to_cpu(self) -> Any:
-        return self.assemble(prefetch_many(self.remotes, device=_cuda.CPU, reuse=True))
+class Lender:
+    """Turns the tensors of parameters' states from paged to ordinary, and back."""
 
-    def __repr__(self) -> str:
-        return "<in a bank>"
+    def __init__(self, pager: Pager) -> None:
+        self._pager = pager
+        #: By id, the states that may have ordinary tensors.
+        self._lent: dict[int, dict[Any, Any]] = {}
+        #: Asked for or stored since they were last looked at.
+        self._new_bytes = 0
+        self._gathering = False
+        self._paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within this, the dicts give what they hold."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def note(self, own: dict[Any, Any], value: object) -> None:
+        """`value` has been stored in `own`, or asked for."""
+        if self._paused or not (size := sum(part.nbytes for part in _storage.parts(value))):
+            return
+        self._new_bytes += size
+        if self._new_bytes > self._pager.window:
+            others = [each for each in self._lent.values() if each is not own]
+            held = self._take_back(others)
+            self._gathering |= len(held) > _MOST_HELD and sum(held) > self._pager.window
+            if self._gathering:
+                for part in filter(self._can_page, _parts_of(others)):
+                    replace_data(part, PagedTensor.adopt(self._pager, part), [])
+            self._new_bytes = 0
+            self._pager.trim(self._pager.window, storages_of([own]))
+        self._lent[id(own)] = own
+
+    def ask(self, own: dict[Any, Any], key: Any) -> Any:
+        self.note(own, dict.__getitem__(own, key))
+        if not self._paused:
+            (self._page_out if self._gathering else self._page_in)(own, key)
+        return dict.__getitem__(own, key)
+
+    def page_in(self, states: list[dict[Any, Any]]) -> None:
+        self._pager.own(storages_of(states))
+        for own in states:
+            for key in list(own):
+                self._page_in(own, key)
+
+    def page_out(self, states: Iterable[dict[Any, Any]]) -> None:
+        """A tensor that the program holds stays as it is, since it may be given other data."""
+        self._lent.clear()
+        self._take_back(states)
+        self._new_bytes, self._gathering = 0, False
+
+    def borrow(self, saved: Any, device: torch.device) -> Any:
+        """A parameter's saved state, to be loaded. No step will write the tensors of `saved`."""
+
+        def borrow(key: object, part: torch.Tensor) -> torch.Tensor:
+            if isinstance(part, PagedTensor):
+                if part.paged.pager is self._pager:
+                    return PagedTensor.over(part.paged, part)
+                part = part.mtier_source()
+            if key != "step" and _storage.is_pageable(part):
+                return PagedTensor.over(self._pager.borrow(part.untyped_storage(), device), part)
+            is_live = isinstance(saved, SavedState) and saved.own.lender() is self
+            return part if is_live else part.clone()
+
+        if not isinstance(saved, dict):
+            return saved
+        return {
+            key: _storage.map_parts(functools.partial(borrow, key), value)
+            if isinstance(value, torch.Tensor)
+            else copy.deepcopy(value)
+            for key, value in saved.items()
+        }
+
+    def _take_back(self, states: Iterable[dict[Any, Any]]) -> list[int]:
+        """Returns the bytes of each that the program still holds."""
+        held = []
+        for own in states:
+            if size := sum(self._page_out(own, key) for key in list(own)):
+                held.append(size)
+            else:
+                self._lent.pop(id(own), None)
+        return held
+
+    def _can_page(self, part: torch.Tensor) -> bool:
+        pageable = _storage.is_pageable(part)
+        if pageable and _addresses.was_taken(part.untyped_storage()):
+            self._pager.complaint.make(_addresses.TAKEN)
+            return False
+        return pageable
+
+    def _page_in(self, own: dict[Any, Any], key: Any) -> None:
+        def load(part: torch.Tensor) -> torch.Tensor:
+            if not isinstance(part, PagedTensor):
+                return part
+            return part.on(*part.paged.pager.own([part.paged]))
+
+        with torch.inference_mode(False):  # it may outlast the mode
+            dict.__setitem__(own, key, _storage.map_parts(load, dict.__getitem__(own, key)))
+
+    def _page_out(self, own: dict[Any, Any], key: Any) -> int:
+        """Returns the bytes that stay because the program holds them."""
+
+        def page(part: torch.Tensor) -> torch.Tensor:
+            return PagedTensor.adopt(self._pager, part) if self._can_page(part) else part
+
+        value = dict.__getitem__(own, key)
+        if not (size := sum(part.nbytes for part in filter(self._can_page, _storage.parts(value)))):
+            return 0
+        original = weakref.ref(value)
+        with torch.inference_mode(False):
+            dict.__setitem__(own, key, _storage.map_parts(page, value))
+        del value
+        if (value := original()) is None:
+            return 0
+        dict.__setitem__(own, key, value)
+        return size
 
 
 class ParameterState(LazyDict):
-    """One parameter's. A tensor that is asked for stays for as long as the asker has it."""
-
-    def __init__(self, mover: Mover, items: Any = ()) -> None:
+    def __init__(self, lender: Lender, items: Any = ()) -> None:
         super().__init__(items)
-        self._mover = mover
+        # The lender holds this for a while, and a cycle would keep the bank's room.
+        self.lender = weakref.ref(lender)
 
     def __getitem__(self, key: Any) -> Any:
-        if type(dict.__getitem__(self, key)) is Away:
-            self._mover.lend(self, key)
-        return dict.__getitem__(self, key)
+        lender = self.lender()
+        return dict.__getitem__(self, key) if lender is None else lender.ask(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        dict.__setitem__(self, key, value)
+        if (lender := self.lender()) is not None:
+            lender.note(self, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
 
     def copy(self) -> Any:
         return dict(self.items())
 
-    def away(self) -> list[tuple[Any, Away]]:
-        return [(key, value) for key, value in dict.items(self) if type(value) is Away]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce_to(collections.OrderedDict, (), self)
 
 
-class _Flight(NamedTuple):
-    aways: list[Away]
-    fence: DeviceFence | None
+class State(collections.defaultdict[Any, Any]):
+    """An optimizer's `state`."""
+
+    def __init__(self, lender: Lender, items: dict[Any, Any]) -> None:
+        super().__init__(functools.partial(ParameterState, lender), items)
+        self._lender = lender
+
+    def __setitem__(self, key: Any, own: Any) -> None:
+        super().__setitem__(key, own)
+        if isinstance(own, dict):
+            for value in list(dict.values(own)):
+                self._lender.note(own, value)
+
+    def of(self, keys: Iterable[Any]) -> list[dict[Any, Any]]:
+        """The dicts of those that have one. Plain ones, which a step may have put in, now lend."""
+        found = []
+        for key in list(keys):
+            if type(own := self.get(key)) in (dict, collections.OrderedDict):
+                dict.__setitem__(self, key, own := ParameterState(self._lender, own))
+            if isinstance(own, dict):
+                found.append(own)
+        return found
+
+    def copy(self) -> Any:
+        return collections.defaultdict(dict, self)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce_to(collections.defaultdict, (dict,), self)
 
 
-class Mover:
-    """Between its calls every `Away` is safe: it lets go of a tensor only once that is stored."""
+class SavedState(dict[Any, Any]):
+    """A parameter's part of `state_dict()`. Storing in it changes the state, as in PyTorch."""
 
-    def __init__(self, bank: BankRef, stats: TransferStats) -> None:
-        self._bank = bank
-        self._stats = stats
-        self.complaint = Complaint("some of the optimizer's state stays resident")
-        #: What the program may take before that which it has let go of is sent back.
-        self.lending_bytes = 0
-        self._flying: collections.deque[_Flight] = collections.deque()
-        self._lent: weakref.WeakValueDictionary[int, ParameterState] = weakref.WeakValueDictionary()
-        self._lent_bytes = 0
+    def __init__(self, own: ParameterState) -> None:
+        def alias(part: torch.Tensor) -> torch.Tensor:
+            return part.for_state_dict() if isinstance(part, PagedTensor) else part
 
-    def start_sending(self, states: Iterable[ParameterState], *, copy: bool = False) -> None:
-        """A tensor that the program holds stays, since it may be written; unless `copy` is set.
+        super().__init__({key: _storage.map_parts(alias, v) for key, v in dict.items(own)})
+        self.own = own
 
-        It then waits for the sends before this one, so that the link is not idle in between.
-        """
-        earlier = len(self._flying)
-        taken = [self._take(state, key, copy) for state in states for key in list(state)]
-        parts = {(away, name): away.here[name] for away in taken if away for name in away.movable}
-        for device in {tensor.device for tensor in parts.values()}:
-            self._send({key: t for key, t in parts.items() if t.device == device}, device)
-        for _ in range(earlier):
-            self._land_oldest()
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.own[key] = value
 
-    def _send(self, parts: dict[tuple[Away, str], torch.Tensor], device: torch.device) -> None:
-        fence = stream = None
-        if device.type == "cuda":  # the optimizer may have stepped on streams of its own
-            if (fence := DeviceFence.make(device, _PATIENCE)) is None:
-                return
-            stream = fence.stream
-        try:
-            remotes = offload_holding(list(parts.values()), self._bank, stream)
-        except NO_ROOM as error:
-            self._stats.refused_bytes += _storage.bytes_of(parts)
-            self.complaint.make(error)
-            return
-        self._flying.append(_Flight([away for away, _ in parts], fence))
-        for (away, name), remote in zip(parts, remotes):
-            away.remotes[name] = remote
-            self._stats.offloaded_bytes += remote.size
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What a weights_only load accepts, which a call of `dict` is not.
+        return _reduce_to(collections.OrderedDict, (), self)
 
-    def finish_sending(self) -> None:
-        while self._flying:
-            self._land_oldest()
 
-    def _land_oldest(self) -> None:
-        aways, fence = self._flying[0]
-        with stalling(self._stats):
-            held_up = fence is not None and not fence.wait()
-        while held_up and aways:  # they stay until the next step
-            aways.pop().remotes.clear()
-        while aways:
-            away, failure = aways[-1], None
-            for name, remote in list(away.remotes.items()):
-                try:
-                    with stalling(self._stats):
-                        remote.wait()
-                    away.here.pop(name, None)
-                except NO_ROOM as error:
-                    failure = type(error)(str(error))  # without the frames that it holds
-                    self._stats.refused_bytes += away.remotes.pop(name).size
-            aways.pop()
-            if failure is not None:
-                self.complaint.make(failure)
-        self._flying.popleft()
-
-    def load_ahead(self, aways: list[Away]) -> None:
-        """Unless that would leave too little room for the step before theirs."""
-        sizes: collections.Counter[torch.device] = collections.Counter()
-        for away in aways:
-            for remote in away.remotes.values():
-                sizes[remote.device] += remote.size
-        if all(size <= _allocator.allowance(_allocator.room(on)) for on, size in sizes.items()):
-            self.start_loading(aways)
-
-    def start_loading(self, aways: Iterable[Away]) -> None:
-        reads = Reads(None, blocking=False)
-        loads = [
-            (away, name, Load(remote, reads))
-            for away in aways
-            for name, remote in away.remotes.items()
-            if name not in away.loads and name not in away.here
-        ]
-        reads.start()
-        for away, name, load in loads:
-            away.loads[name] = load
-            self._stats.prefetched_bytes += away.remotes[name].size
-
-    def bring(self, state: ParameterState, key: Any) -> None:
-        """Puts the tensor back in its place, which frees its room in the bank."""
-        away = dict.__getitem__(state, key)
-        if away.remotes.keys() & away.here.keys():
-            self.finish_sending()
-        self.start_loading([away])
-        loads, away.loads = away.loads, {}
-        state[key] = away.assemble({name: load.tensor(self._stats) for name, load in loads.items()})
-        away.here = {}
-
-    def lend(self, state: ParameterState, key: Any) -> None:
-        """So reading all of the state, a tensor at a time, takes little memory."""
-        if self._lent_bytes > self.lending_bytes:
-            lent, self._lent_bytes = list(self._lent.values()), 0
-            self.start_sending(lent)
-            self.finish_sending()
-            for each in lent:
-                if not any(isinstance(v, torch.Tensor) and v.dim() for v in dict.values(each)):
-                    del self._lent[id(each)]
-        self._lent_bytes += sum(r.size for r in dict.__getitem__(state, key).remotes.values())
-        self._lent[id(state)] = state
-        self.bring(state, key)
-
-    def _take(self, state: ParameterState, key: Any, copy: bool) -> Away | None:
-        value = dict.__getitem__(state, key)
-        if type(value) is Away:  # which the bank may have refused last time
-            return None if value.remotes else value
-        if not isinstance(value, torch.Tensor):
-            return None
-        if not (away := Away(value)).movable:
-            state[key] = value.clone() if copy else value
-            return None
-        state[key] = away
-        if copy:
-            return away
-        original = weakref.ref(value)
-        del value
-        if (value := original()) is None and not away.is_held():
-            return away
-        state[key] = away.assemble({}) if value is None else value
-        return None
+# PyTorch walks containers by their exact types.
+_pytree.SUPPORTED_NODES[SavedState] = _pytree.SUPPORTED_NODES[dict]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mtier import _layout
+from mtier.errors import MTierUnsupportedError
 
 Storage = torch.UntypedStorage
+T = TypeVar("T", bound=torch.Tensor)
 
 # Before PyTorch 2.1 there is none.
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
@@ -19,6 +21,13 @@ CAN_COUNT = _use_count is not None
 CAN_FINALIZE = not torch.__version__.startswith(("2.0.", "2.1."))
 
 _IMPOSSIBLE_BYTES = 1 << 62
+
+
+def require_recent_pytorch(helper: str) -> None:
+    if torch.__version__ < (2, 8):  # type: ignore[operator]
+        raise MTierUnsupportedError(
+            f"{helper} needs PyTorch 2.8 or later, and this is {torch.__version__}. Upgrade it"
+        )
 
 
 def of(tensor: torch.Tensor) -> Storage | None:
@@ -39,9 +48,7 @@ def of(tensor: torch.Tensor) -> Storage | None:
 
 
 def bytes_of(value: Any) -> int:
-    """Of a tensor's own elements, or of those of a dict's tensors that are in memory."""
-    if isinstance(value, Mapping):
-        return sum(map(bytes_of, dict.values(value) if isinstance(value, dict) else value.values()))
+    """Of a tensor's own elements."""
     if not isinstance(value, torch.Tensor):
         return 0
     local: Any = value
@@ -60,6 +67,42 @@ def is_foreign(storage: Storage) -> bool:
         except RuntimeError as refusal:
             return "not resizable" in str(refusal)
     return False
+
+
+def is_shared(storage: Storage) -> bool:
+    """Whether other processes may map it."""
+    return storage.device.type == "cpu" and bool(storage.is_shared())
+
+
+def fills(tensor: torch.Tensor, size: int) -> bool:
+    """Whether its elements are all that a storage of that size holds."""
+    strides = tensor.stride()
+    return tensor.nbytes == size and _layout.dense(tensor.shape, strides) == strides
+
+
+def is_pageable(tensor: torch.Tensor) -> bool:
+    """Whether it would come back the same. Scalars, such as counts of steps, are not worth it."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dim() > 0
+        and not (tensor.requires_grad or vars(tensor))
+        and (storage := of(tensor)) is not None
+        and fills(tensor, storage.nbytes())
+        and not is_shared(storage)
+    )
+
+
+def is_set_to(tensor: torch.Tensor, storage: Storage, like: torch.Tensor) -> bool:
+    """Whether it views that storage, in the way of `like`."""
+    places = [(each.storage_offset(), each.shape, each.stride()) for each in (tensor, like)]
+    return tensor.untyped_storage()._cdata == storage._cdata and places[0] == places[1]
+
+
+def with_bits_of(like: torch.Tensor, tensor: T) -> T:
+    """Those by which PyTorch puts off conjugating and negating."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
 
 
 def holders(storage: Storage) -> int:
@@ -83,6 +126,26 @@ def wrapped(tensor: Any) -> dict[str, Any] | None:
     if not hasattr(type(tensor), "__tensor_flatten__"):
         return None
     return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def parts(value: object) -> Iterator[torch.Tensor]:
+    """The tensors that have its elements: itself, or those that it wraps."""
+    if (inner := wrapped(value)) is not None:
+        for part in inner.values():
+            yield from parts(part)
+    elif isinstance(value, torch.Tensor):
+        yield value
+
+
+def map_parts(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with each of its parts changed. If none does change, it is `value` itself."""
+    if (inner := wrapped(value)) is None:
+        return change(value) if isinstance(value, torch.Tensor) else value
+    changed = {name: map_parts(change, part) for name, part in inner.items()}
+    if all(changed[name] is inner[name] for name in inner):
+        return value
+    context = value.__tensor_flatten__()[1]
+    return type(value).__tensor_unflatten__(changed, context, value.shape, value.stride())
 
 
 class Weak:

@@ -4,53 +4,29 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
-import functools
-import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
 import torch
 from torch.optim import Optimizer
 
-from mtier import _cuda, _graphs, bank_info
+from mtier import _graphs, bank_info
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError
-from mtier.training import _guards, _pages
+from mtier.training import _addresses, _guards, _kinds, _pages, _storage
 from mtier.training._buckets import Bucket, Counters, Groups, in_buckets
-from mtier.training._state import Away, Mover, ParameterState
+from mtier.training._pager import Pager
+from mtier.training._state import Lender, ParameterState, SavedState, State, storages_of
 from mtier.training._storage import bytes_of
-from mtier.training.stats import TransferStats
 
 # Three buckets are resident at once.
 _BUCKETS = 32
 _LEAST_BUCKET = 64 << 10
 _LARGEST_BUCKET = 128 << 20
 
-# What PyTorch wraps `step` in. Its mark, `hooked`, will not do: an older Dynamo puts that on the
-# bare `step`, whose own wrapper switches gradients off.
-_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
-
-_HOOKS = tuple(
-    f"_optimizer_{call}_{when}_hooks"
-    for call in ("step", "state_dict", "load_state_dict")
-    for when in ("pre", "post")
-)
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # GradScaler sets these for the step of a fused optimizer.
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
-
-
-def _on_cpu(value: Any) -> Any:
-    """A copy, as plain data."""
-    if isinstance(value, Away):
-        value = value.copy_to_cpu() if value.remotes else _on_cpu(value.assemble({}))
-    elif isinstance(value, torch.Tensor):
-        value = value.detach().to(_cuda.CPU, copy=True)
-    elif isinstance(value, dict):
-        value = {key: _on_cpu(item) for key, item in dict.items(value)}
-    elif type(value) in (list, tuple):
-        value = type(value)(map(_on_cpu, value))
-    return value
 
 
 def _check(optimizer: object) -> None:
@@ -58,32 +34,15 @@ def _check(optimizer: object) -> None:
         raise MTierInvalidArgumentError(
             f"the optimizer is a {type(optimizer).__name__}. Give a plain torch.optim.Optimizer"
         )
-    if isinstance(getattr(optimizer.state, "default_factory", None), functools.partial):
+    if any(isinstance(each.state, State) for each in _kinds.nested(optimizer)):
         raise MTierInvalidArgumentError("this optimizer is offloaded already. Use that wrapper")
-    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        raise MTierInvalidArgumentError(
-            f"{type(optimizer).__name__} wraps another optimizer. Offload the inner one, and wrap "
-            "that"
-        )
     _guards.check_unparked(p for group in optimizer.param_groups for p in group["params"])
     masters = getattr(optimizer, "param_groups_master", ())
     if any(master is not None for group in masters for master in group["params"]):
         raise MTierInvalidArgumentError(
-            f"{type(optimizer).__name__} finds its master weights by their place in a group, so it "
-            "cannot step a bucket at a time. Use master_weights=False, or an optimizer that keeps "
-            "them in its state"
-        )
-    patched = vars(optimizer).get("step")
-    if patched and not {"_wrapped_by_lr_sched", "_with_counter"} & set(dir(patched)):
-        raise MTierInvalidArgumentError(
-            "this optimizer's step has been replaced, and would be skipped. Wrap it first, and "
-            "replace the wrapper's step, or use a step hook"
-        )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if isinstance(optimizer, torch.optim.LBFGS) or (closure and closure.default is closure.empty):
-        raise MTierInvalidArgumentError(
-            f"{type(optimizer).__name__} needs all parameters at once, so it cannot step a bucket "
-            "at a time. Use an optimizer that treats each parameter alone, such as AdamW"
+            f"{type(optimizer).__name__} gives native code all of its state at once, with master "
+            "weights that it finds by their place in a group. Use master_weights=False, or an "
+            "optimizer that keeps them in its state"
         )
 
 
@@ -99,14 +58,17 @@ class OffloadOptimizer(Optimizer):
 
         optimizer = mtier.OffloadOptimizer(torch.optim.AdamW(model.parameters()))
 
-    Parameters step whole, a bucket at a time, while the next bucket's state loads. So the wrapped
-    optimizer must treat each parameter alone. What a bank will not take stays, with a warning.
+    PyTorch's own optimizers step a bucket of parameters at a time, while the next bucket's state
+    loads. Any other steps once, and its state is loaded as it is touched. What a bank will not take
+    stays, with a warning.
 
     Args:
         optimizer: Its groups, defaults, state and hooks are shared with this.
         bank_id: As for `offload`.
         bucket_bytes: Of the parameters that step together. By default a 32nd of them all, up to
             128 MiB.
+        per_parameter: It treats each parameter alone, so it too may step in buckets, which is
+            faster.
         unrelated_graphs: As for `park`, if the optimizer has state already.
     """
 
@@ -116,27 +78,22 @@ class OffloadOptimizer(Optimizer):
         bank_id: BankRef = None,
         *,
         bucket_bytes: int | str | None = None,
+        per_parameter: bool = False,
         unrelated_graphs: bool = False,
     ) -> None:
+        _storage.require_recent_pytorch("OffloadOptimizer")
         _check(optimizer)
         if not unrelated_graphs:
             _graphs.check_none_on(_where_capturable(optimizer))
         self._bucket_bytes = None if bucket_bytes is None else bank_info.parse_size(bucket_bytes)
         bank_info.usage(bank_id)  # so that a wrong bank, or no daemon, is an error now
-        self._bank = bank_id
-        self.stats = TransferStats()
-        self._mover = Mover(bank_id, self.stats)
+        self._per_parameter = per_parameter
+        self._pager = Pager(bank_id, "some of the optimizer's state stays resident")
+        self._lender = Lender(self._pager)
+        self.stats = self._pager.stats
         #: The one that it wraps.
         self.optimizer = optimizer
-        self._mover.lending_bytes = self._bucket_size()
-        for name in _HOOKS:
-            setattr(self, name, vars(optimizer).setdefault(name, collections.OrderedDict()))
-        self._patch_step_function()
-        self._adopt(optimizer.state)
-        sized = ((parameter, bytes_of(own)) for parameter, own in optimizer.state.items())
-        for parameters in in_buckets(sized, self._bucket_size()):
-            self._mover.start_sending(self._states(parameters))
-        self._mover.finish_sending()
+        self._page_out()
         _pages.trim_heap()
 
     def __getattr__(self, name: str) -> Any:
@@ -148,7 +105,7 @@ class OffloadOptimizer(Optimizer):
         # A scheduler replaces `step`, and means this one's.
         inner = vars(self).get("optimizer")
         shared = name in _SCALER_ATTRIBUTES or (
-            inner is not None and name in vars(inner) and name not in ("step", *_HOOKS)
+            inner is not None and name != "step" and name in vars(inner)
         )
         object.__setattr__(self.optimizer if shared else self, name, value)
 
@@ -157,13 +114,7 @@ class OffloadOptimizer(Optimizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the wrapped one has plain dicts, in which its tensors are."""
-        return _rewrap, (type(self.optimizer), self._plain(), self._bank, self._bucket_bytes)
-
-    def _plain(self) -> dict[str, Any]:
-        state = {
-            key: dict(own) if isinstance(own, dict) else own for key, own in self.state.items()
-        }
-        return {**self.optimizer.__getstate__(), "state": collections.defaultdict(dict, state)}
+        return _rewrap, (self.optimizer, self._pager.bank, self._bucket_bytes, self._per_parameter)
 
     def __repr__(self) -> str:
         return f"OffloadOptimizer({self.optimizer!r})"
@@ -176,93 +127,99 @@ class OffloadOptimizer(Optimizer):
         """As the wrapped optimizer's."""
         self.optimizer.add_param_group(param_group)
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """The closure and the hooks run once. If it raises, some parameters may have stepped."""
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """As the wrapped optimizer's. If it raises, some parameters may have stepped."""
+        inner = self.optimizer
+        inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
+        self._pager.start_round()
+        self._pager.window = self._bucket_size()
+        known = len(self.state)
+        try:
+            if not self._steps_in_buckets():
+                with _addresses.watch():
+                    return inner.step(*args, **kwargs)
+            return Optimizer.profile_hook_step(self._step_buckets)(inner, *args, **kwargs)
+        finally:
+            self._page_out()
+            if len(self.state) > known:
+                _pages.trim_heap()
+
+    def _steps_in_buckets(self) -> bool:
+        inner = self.optimizer
+        alone = self._per_parameter or _kinds.is_known(type(inner))
+        return alone and not _kinds.is_patched(inner) and len(_kinds.nested(inner)) == 1
+
+    def _step_buckets(
+        self, inner: Optimizer, closure: Callable[[], Any] | None = None, **options: Any
+    ) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        inner, groups = self.optimizer, self.param_groups
-        inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
-        self._mover.complaint.start_round()
-        known = len(self.state)
-        try:
-            with self._unhooked():
-                self._step_buckets(groups, options)
-        finally:
-            inner.param_groups = groups
-            self._mover.finish_sending()
-        if len(self.state) > known:
-            _pages.trim_heap()
-        return loss
-
-    def _step_buckets(self, groups: list[dict[str, Any]], options: dict[str, Any]) -> None:
-        inner, mover = self.optimizer, self._mover
-        step: Any = type(inner).step
-        step = step.__wrapped__ if getattr(step, "__code__", None) is _HOOK_RUNNER else step
+        groups = inner.param_groups
         places = (
             ((number, place, parameter), 0 if parameter.grad is None else bytes_of(parameter))
             for number, group in enumerate(groups)
             for place, parameter in enumerate(group["params"])
         )
-        buckets: list[Bucket] = in_buckets(places, self._bucket_size())
+        buckets: list[Bucket] = in_buckets(places, self._pager.window)
         counters, parted = Counters(inner), Groups(groups)
-        for index, bucket in enumerate(buckets):
-            try:
-                mover.start_loading(self._stored(bucket))
-                for following in buckets[index + 1 : index + 2]:
-                    mover.load_ahead(self._stored(following))
-                for own in self._due(bucket):
-                    for key, _ in own.away():
-                        mover.bring(own, key)
-            except MTierError as error:
-                done = sum(map(len, buckets[:index]))
-                raise type(error)(f"{error}. The first {done} parameters have stepped") from None
-            inner.param_groups = parted.parts(bucket)
-            if index:
-                counters.rewind()
-            step(inner, **options)
-            parted.note(inner.param_groups)
-            mover.start_sending(self._states(parameter for _, _, parameter in bucket))
+        with self._lender.paused(), _in_parts(inner):
+            for index, bucket in enumerate(buckets):
+                try:
+                    self._load(bucket, *buckets[index + 1 : index + 2])
+                except MTierError as error:
+                    done = sum(map(len, buckets[:index]))
+                    message = f"{error}. The first {done} parameters have stepped"
+                    raise type(error)(message) from None
+                inner.param_groups = parted.parts(bucket)
+                if index:
+                    counters.rewind()
+                _kinds.bare_step(type(inner))(inner, **options)
+                parted.note(inner.param_groups)
+                self._lender.page_out(self._state().of(parameter for _, _, parameter in bucket))
+                self._pager.trim()
         parted.keep_changes()
+        return loss
+
+    def _load(self, bucket: Bucket, following: Bucket | None = None) -> None:
+        now, later = (
+            self._state().of(parameter for _, _, parameter in each if parameter.grad is not None)
+            for each in (bucket, following or [])
+        )
+        self._pager.start_loading(storages_of(now), storages_of(later))
+        self._lender.page_in(now)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy on the CPU, which the wrapped kind of optimizer loads without mtier."""
-        self._mover.finish_sending()
-        for hook in self._optimizer_state_dict_pre_hooks.values():
-            hook(self)
-        with self._unhooked():
+        """As in PyTorch, it refers to the live state. That stays in the bank while it is saved."""
+        self._page_out()
+        with self._lender.paused():
             packed = self.optimizer.state_dict()
-        packed["state"] = _on_cpu(packed["state"])
-        packed["param_groups"] = copy.deepcopy(packed["param_groups"])
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            changed = post_hook(self, packed)
-            packed = packed if changed is None else changed
+        _link_states(packed)
         return packed
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a bucket at a time. Groups that do not match raise, and change nothing."""
-        inner, packed = self.optimizer, dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            changed = hook(self, packed)
-            packed = packed if changed is None else changed
-        saved = packed["state"]
-        sized = ((key, bytes_of(saved[key]) or _LEAST_BUCKET) for key in saved)
-        loaded: dict[Any, Any] = {}
-        with self._unhooked():
-            inner.load_state_dict({**packed, "state": {}})
-            try:
-                for keys in in_buckets(sized, self._bucket_size()):
-                    inner.load_state_dict({**packed, "state": {key: saved[key] for key in keys}})
-                    self._adopt(inner.state)
-                    states = self._states(inner.state)
-                    loaded.update(inner.state)
-                    self._mover.start_sending(states, copy=True)
-            finally:
-                self._adopt(loaded)
-                self._mover.finish_sending()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """As the wrapped optimizer's. The tensors are copied straight to the bank."""
+        packed = {**state_dict, **self._paged_state(state_dict)}
+        try:
+            with self._lender.paused(), self._pager.paging_results():
+                return self.optimizer.load_state_dict(packed, *args, **kwargs)
+        finally:
+            del packed  # or what was converted would be stored twice
+            self._page_out()
+
+    def _paged_state(self, packed: dict[str, Any]) -> dict[str, Any]:
+        """Its "state", if it has PyTorch's form, on the devices that PyTorch would choose."""
+        if not isinstance(saved := packed.get("state"), Mapping):
+            return {}
+        numbers = (key for group in packed.get("param_groups", ()) for key in group["params"])
+        devices = dict(zip(numbers, (p.device for g in self.param_groups for p in g["params"])))
+        return {
+            "state": {
+                key: self._lender.borrow(own, devices[key]) if key in devices else own
+                for key, own in saved.items()
+            }
+        }
 
     def _bucket_size(self) -> int:
         if self._bucket_bytes is not None:
@@ -270,39 +227,48 @@ class OffloadOptimizer(Optimizer):
         total = sum(bytes_of(p) for g in self.param_groups for p in g["params"] if p.requires_grad)
         return min(max(total // _BUCKETS, _LEAST_BUCKET), _LARGEST_BUCKET)
 
-    def _adopt(self, state: Mapping[Any, Any]) -> None:
-        self.state = collections.defaultdict(functools.partial(ParameterState, self._mover), state)
+    def _states(self) -> list[State]:
+        """Of the optimizer, and of those that it wraps. A load or a reset puts in plain dicts."""
+        owners = [each for each in _kinds.nested(self.optimizer) if "state" in vars(each)]
+        states: dict[int, State] = {}
+        for owner, own in [(owner, owner.state) for owner in owners]:
+            if id(own) not in states:
+                states[id(own)] = own if isinstance(own, State) else State(self._lender, own)
+            owner.state = states[id(own)]
+        return list(states.values())
 
-    def _states(self, parameters: Iterable[Any]) -> list[ParameterState]:
-        state, found = self.state, []
-        for parameter in list(parameters):
-            own = state.get(parameter)
-            if isinstance(own, dict) and not isinstance(own, ParameterState):
-                own = state[parameter] = ParameterState(self._mover, own)
-            if isinstance(own, ParameterState):
-                found.append(own)
-        return found
+    def _state(self) -> State:
+        own = self.optimizer.state
+        return own if isinstance(own, State) else self._states()[0]
 
-    def _due(self, bucket: Bucket) -> list[ParameterState]:
-        return self._states(parameter for _, _, parameter in bucket if parameter.grad is not None)
+    def _page_out(self) -> None:
+        self._pager.window = self._bucket_size()
+        self._lender.page_out([own for state in self._states() for own in state.of(state)])
+        self._pager.flush()
 
-    def _stored(self, bucket: Bucket) -> list[Away]:
-        return [away for own in self._due(bucket) for _, away in own.away()]
 
-    @contextlib.contextmanager
-    def _unhooked(self) -> Iterator[None]:
-        """The wrapped optimizer is called many times, and this runs the hooks once."""
-        own = vars(self.optimizer)
-        try:
-            own.update({name: collections.OrderedDict() for name in _HOOKS})
-            yield
-        finally:
-            own.update({name: getattr(self, name) for name in _HOOKS})
+@contextlib.contextmanager
+def _in_parts(optimizer: Optimizer) -> Iterator[None]:
+    """Its groups may be replaced. A subclass's call of `super().step` runs no hook."""
+    own = vars(optimizer)
+    before = {name: own[name] for name in ("param_groups", *_STEP_HOOKS)}
+    try:
+        own.update({name: collections.OrderedDict() for name in _STEP_HOOKS})
+        yield
+    finally:
+        own.update(before)
+
+
+def _link_states(packed: dict[Any, Any]) -> None:
+    """Wherever in a state_dict the optimizer has put them."""
+    for key, value in packed.items():
+        if isinstance(value, ParameterState):
+            packed[key] = SavedState(value)
+        elif type(value) is dict:
+            _link_states(value)
 
 
 def _rewrap(
-    kind: type[Optimizer], state: dict[str, Any], bank: BankRef, bucket_bytes: int | None
+    optimizer: Optimizer, bank: BankRef, bucket_bytes: int | None, per_parameter: bool
 ) -> OffloadOptimizer:
-    optimizer = object.__new__(kind)
-    optimizer.__setstate__(state)
-    return OffloadOptimizer(optimizer, bank, bucket_bytes=bucket_bytes)
+    return OffloadOptimizer(optimizer, bank, bucket_bytes=bucket_bytes, per_parameter=per_parameter)

@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mtier import _graphs, _layout
+from mtier import _aliases, _graphs, _layout
 from mtier._client import BankRef
 from mtier.errors import MTierInvalidArgumentError
 from mtier.remote import RemoteTensor
 from mtier.tensors import offload_many, prefetch_many
-from mtier.training import _allocator, _guards, _pages, _storage
+from mtier.training import _guards, _pages, _staying, _storage
 from mtier.training._fence import await_gpus
-from mtier.training._streamed import StreamedTensor
+from mtier.training._paged import PagedTensor
 
 
 class _View(NamedTuple):
@@ -28,8 +28,8 @@ class _View(NamedTuple):
 class _Lot(NamedTuple):
     """One storage, and the tensors that were over it."""
 
-    remote: RemoteTensor
-    original: _storage.Weak
+    #: The storage itself if another tensor views it, through which it may still be written.
+    source: RemoteTensor | _storage.Storage
     views: list[_View]
 
 
@@ -72,23 +72,46 @@ def _flat_shards(module: nn.Module) -> list[torch.Tensor]:
     return [each._sharded_param_data for group in groups if group for each in group.fsdp_params]
 
 
-def _by_storage(modules: list[nn.Module], optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:
+def _modules(models: list[nn.Module]) -> list[nn.Module]:
+    return list({id(module): module for each in models for module in each.modules()}.values())
+
+
+def _by_storage(models: list[nn.Module], optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:
+    modules = _modules(models)
     own: list[Any] = [_flat_shards(module) for module in modules]
-    own += [(module._parameters, module._buffers) for module in modules]
+    own += [[*module.parameters(False), *module.buffers(False)] for module in modules]
     own += [(each.state, [group["params"] for group in each.param_groups]) for each in optimizers]
-    others = [v for m in modules for v in vars(m).values() if isinstance(v, torch.Tensor)]
+    found: dict[int, _aliases.Held] = {}
+    for model in models:
+        _aliases.find(model, found)
+    others = [held.tensor for held in found.values()]
     groups: dict[int, dict[int, torch.Tensor]] = {}
+    pagers = set()
     for tensors, leads in ((own, True), (others, False)):
         for tensor in _tensors_in(tensors):
-            if isinstance(tensor, StreamedTensor):
-                tensor.streamer.drop_all()
+            if isinstance(tensor, PagedTensor):
+                pagers.add(tensor.paged.pager)
             storage = _storage.of(tensor)
             if storage is None or tensor.is_conj() or tensor.is_neg():
                 continue
             if leads or storage._cdata in groups:
                 groups.setdefault(storage._cdata, {})[id(tensor)] = tensor
-    found = (list(group.values()) for group in groups.values())
-    return [group for group in found if not _allocator.is_placed(group[0].untyped_storage())]
+    for pager in pagers:
+        pager.flush()
+    listed = (list(group.values()) for group in groups.values())
+    return [group for group in listed if not _staying.obstacle(group[0])]
+
+
+def _weights_that_stay(models: list[nn.Module], viewed: set[int]) -> dict[str, str]:
+    """`viewed` has the ids of parked tensors whose memory others view."""
+    reasons = {}
+    for name, weight in (pair for model in models for pair in model.named_parameters()):
+        for part in _storage.parts(weight):
+            if id(part) in viewed:
+                reasons[name] = _staying.VIEWED
+            elif not isinstance(part, (_guards.Guard, PagedTensor)):
+                reasons[name] = _staying.obstacle(part) or ""
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 class Parked:
@@ -97,22 +120,39 @@ class Parked:
     def __init__(self, lots: list[_Lot], owners: list[Any]) -> None:
         self._lots = lots
         self._undo = undo = contextlib.ExitStack()
-        self._size = 0
         tensors = [view.tensor for lot in lots for view in lot.views]
+        originals = [_storage.Weak(lot.views[0].tensor.untyped_storage()) for lot in lots]
         try:
             _guards.guard_calls(owners, self._refuse, undo)
             # So a backward pass that saved them raises now, and works after the restore.
             counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
-            if preserving := getattr(torch.autograd, "_unsafe_preserve_version_counter", None):
-                for tensor in counted:
-                    undo.enter_context(preserving(tensor))
+            for tensor in counted:
+                undo.enter_context(
+                    torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+                )
             _layout.mark_written(counted)
             for tensor in tensors:
                 tensor.data = _storage.nothing_like(tensor)
                 _guards.guard_tensor(tensor, undo)
         except BaseException:
+            self._keep_viewed(originals)
             self.restore()
             raise
+        self._keep_viewed(originals)
+
+    def _keep_viewed(self, originals: list[_storage.Weak]) -> None:
+        for number, original in enumerate(originals):
+            if (storage := original.get()) is not None:
+                self._lots[number] = self._lots[number]._replace(source=storage)
+        self._size = sum(remote.size for remote in self._stored().values())
+
+    def _stored(self) -> dict[int, RemoteTensor]:
+        sources = enumerate(lot.source for lot in self._lots)
+        return {number: source for number, source in sources if isinstance(source, RemoteTensor)}
+
+    def _viewed(self) -> set[int]:
+        kept = (lot for lot in self._lots if not isinstance(lot.source, RemoteTensor))
+        return {id(view.tensor) for lot in kept for view in lot.views}
 
     @staticmethod
     def of(owner: nn.Module | Optimizer) -> Parked | None:
@@ -124,23 +164,19 @@ class Parked:
     @property
     def size(self) -> int:
         """The bytes freed. Memory that other tensors still view is not."""
-        if self._lots:
-            self._size = sum(lot.remote.size for lot in self._lots if lot.original.get() is None)
         return self._size
 
     def restore(self) -> None:
         """Brings it all back. If that fails, all is still parked. A second call does nothing."""
-        self._size = self.size
-        # Memory that was never freed is used again, so that its other views are still views of it.
-        storages = [lot.original.get() for lot in self._lots]
-        gone = {n: lot.remote for n, lot in enumerate(self._lots) if storages[n] is None}
+        gone = self._stored()
         with torch.inference_mode(False):
             targets = {number: _pages.lasting_target(remote) for number, remote in gone.items()}
         fetched = prefetch_many(gone, targets, reuse=True)
         with torch._C.DisableTorchFunctionSubclass():
-            for number, (lot, kept) in enumerate(zip(self._lots, storages)):
-                storage = fetched[number].untyped_storage() if kept is None else kept
-                for tensor, place in lot.views:
+            for number, (source, views) in enumerate(self._lots):
+                stored = isinstance(source, RemoteTensor)
+                storage: Any = fetched[number].untyped_storage() if stored else source
+                for tensor, place in views:
                     with torch.inference_mode(tensor.is_inference()):
                         tensor.data = _storage.view(storage, *place)
         self._undo.close()
@@ -165,10 +201,9 @@ def _store(groups: list[list[torch.Tensor]], bank: BankRef) -> list[_Lot]:
     return [
         _Lot(
             remote,
-            _storage.Weak(storage),
             [_View(t, (t.dtype, int(t.storage_offset()), t.shape, t.stride())) for t in tensors],
         )
-        for remote, storage, tensors in zip(remotes, storages, groups)
+        for remote, tensors in zip(remotes, groups)
     ]
 
 
@@ -191,18 +226,19 @@ def park(
         unrelated_graphs: No CUDA graph that will be replayed uses these tensors. They come back at
             other addresses, so without this it raises if their GPU has any graph.
     """
+    _storage.require_recent_pytorch("park")
     models = _listed(model, nn.Module, "model")
-    modules = list({id(module): module for each in models for module in each.modules()}.values())
     optimizers = list(map(_innermost, _listed(optimizer, Optimizer, "optimizer")))
-    groups = _by_storage(modules, optimizers)
+    groups = _by_storage(models, optimizers)
     devices = {tensors[0].device for tensors in groups}
     if not unrelated_graphs:
         _graphs.check_none_on(devices)
     await_gpus(devices)  # any stream may be using them
-    parked = Parked(_store(groups, bank_id), [*modules, *optimizers])
+    parked = Parked(_store(groups, bank_id), [*_modules(models), *optimizers])
     try:
+        _staying.warn("park", _modules(models), _weights_that_stay(models, parked._viewed()))
         _pages.give_back()
-    except BaseException:  # it takes long enough for a Ctrl-C
+    except BaseException:  # a Ctrl-C, or a warning that is made an error
         parked.restore()
         raise
     return parked

@@ -49,7 +49,7 @@ class Complaint:
         self._made = False
         self._due = False
 
-    def make(self, error: Exception) -> None:
+    def make(self, error: Exception | str) -> None:
         self._due = True
         if not self._made:
             self._made = True

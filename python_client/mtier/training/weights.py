@@ -2,52 +2,68 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from mtier import _cuda, _graphs, _layout, _tree, bank_info, sharing
-from mtier._assign import Assignment, set_parameter
+from mtier import _aliases, _cuda, _graphs, _layout, _tree, bank_info, sharing
+from mtier._aliases import Held
+from mtier._assign import Assignment
 from mtier._client import BankRef
+from mtier._replace import replace_data
 from mtier.errors import MTierInvalidArgumentError
 from mtier.tensors import offload
-from mtier.training import _allocator, _guards, _pages, _storage
+from mtier.training import _guards, _pages, _staying, _storage
 from mtier.training._fence import await_gpus
-from mtier.training._streamed import OWN_ATTRIBUTES, StreamedTensor
+from mtier.training._paged import PagedTensor, paged_kind
+from mtier.training._pager import PagedStorage
 from mtier.training._streamer import Streamer
 from mtier.training.stats import TransferStats
 
-#: By id, each parameter and the places that hold it.
-_Places = dict[int, tuple[torch.Tensor, list[tuple[nn.Module, str]]]]
+# Below this, a vector is a bias or a norm's weight, and not worth a load of its own.
+_LEAST_VECTOR = 1 << 20
 
 
-def _places(model: nn.Module) -> _Places:
-    places: _Places = {}
-    for owner in model.modules():
-        for name, parameter in owner._parameters.items():
-            if parameter is not None:
-                places.setdefault(id(parameter), (parameter, []))[1].append((owner, name))
-    return places
+def _tensors(model: nn.Module) -> list[Held]:
+    """All that it holds, with each wrapper, such as a quantized weight, as its parts."""
+    found: dict[int, Held] = {}
+    _aliases.find(model, found)
+    parts = {
+        id(part): held if part is held.tensor else Held(part, held.name)
+        for held in found.values()
+        for part in _storage.parts(held.tensor)
+    }
+    return list(parts.values())
 
 
-def _key(place: tuple[nn.Module, str]) -> tuple[int, str]:
-    return id(place[0]), place[1]
+def _paged_in(tensors: Iterable[torch.Tensor]) -> list[PagedStorage]:
+    parts = (part for tensor in tensors for part in _storage.parts(tensor))
+    return list(dict.fromkeys(part.paged for part in parts if isinstance(part, PagedTensor)))
 
 
-def _replace(old: torch.Tensor, owners: list[tuple[nn.Module, str]], data: torch.Tensor) -> None:
-    """In the same object if PyTorch allows, or an optimizer that lists it would keep its memory."""
-    new = nn.Parameter(data, old.requires_grad and (data.is_floating_point() or data.is_complex()))
-    vars(new).update(
-        {k: v for k, v in vars(old).items() if k not in (*OWN_ATTRIBUTES, "_is_param")}
-    )
-    with contextlib.suppress(AttributeError, RuntimeError):
-        torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
-        new = old  # type: ignore[assignment]
-    for owner, name in owners:
-        set_parameter(owner, name, new)
+def _keep_kind(tensor: torch.Tensor, kind: type) -> None:
+    if issubclass(kind, nn.Parameter) and kind is not nn.Parameter and type(tensor) is PagedTensor:
+        tensor.__class__ = paged_kind(kind)
+        del vars(tensor)["_is_param"]
+
+
+def _make_paged(held: Held, paged: PagedStorage) -> None:
+    kind = type(held.tensor)
+    replace_data(held.tensor, PagedTensor.over(paged, held.tensor), held.places)
+    _keep_kind(held.tensor, kind)
+
+
+def _make_ordinary(streamer: Streamer, tensors: list[Held]) -> None:
+    """Other views of them, such as those of an earlier `state_dict()`, stay views of them."""
+    streamer.flush()
+    for held in tensors:
+        if isinstance(tensor := held.tensor, PagedTensor) and tensor.paged.pager is streamer:
+            data = tensor.on(streamer.take(tensor.paged))
+            if isinstance(tensor, nn.Parameter):
+                data = torch.Tensor._make_subclass(tensor.kind, data)
+            replace_data(tensor, data, held.places)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -63,44 +79,28 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 def _layer_bytes(model: nn.Module) -> int:
     """Of the middle one, since an embedding may be far larger than the rest."""
-    sizes = [
-        sum(_storage.bytes_of(p) for p in layer.parameters() if isinstance(p, StreamedTensor))
-        for layer in _layers(model)
-    ]
+    sizes = [sum(p.size for p in _paged_in(layer.parameters())) for layer in _layers(model)]
     sizes = sorted(filter(None, sizes))
     return sizes[len(sizes) // 2] if sizes else 1
 
 
-def _read_into_state_dict(_: object, state: dict[str, Any], prefix: str, __: object) -> None:
-    copies: dict[object, torch.Tensor] = {}
-    for key, value in state.items():
-        if key.startswith(prefix) and isinstance(value, StreamedTensor):
-            place = value.dtype, value.storage_offset(), value.shape, value.stride()
-            if (weight := (value.hold, place)) not in copies:
-                copies[weight] = value.fetch(_cuda.CPU)
-            state[key] = copies[weight]
-
-
-def _read_if_outermost(
-    module: object, state: dict[str, Any], prefix: str, metadata: object
-) -> None:
-    """An inner module leaves it to the outer one, which sees the ties."""
-    if not prefix:
-        _read_into_state_dict(module, state, prefix, metadata)
+def _mark_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    for name in (*module._parameters.keys(), *module._buffers.keys()):
+        value = state.get(prefix + name)
+        if isinstance(value, PagedTensor) and value is not getattr(module, name):
+            state[prefix + name] = value.for_state_dict()
 
 
 class OffloadedWeights:
     """What `offload_weights` returns. The weights stay offloaded without it."""
 
-    def __init__(self, model: nn.Module, streamer: Streamer) -> None:
+    def __init__(self, model: nn.Module, streamer: Streamer, frozen: list[nn.Parameter]) -> None:
         self._model = model
         self._streamer = streamer
-        self._hooks = [
-            module._register_state_dict_hook(  # type: ignore[no-untyped-call]
-                _read_into_state_dict if module is model else _read_if_outermost
-            )
-            for module in model.modules()
-        ]
+        self._frozen = frozen
+        # TorchScript's modules refuse the call, though they run the hooks.
+        register: Any = nn.Module.register_state_dict_post_hook
+        self._hooks = [register(module, _mark_state_dict) for module in model.modules()]
 
     @property
     def stats(self) -> TransferStats:
@@ -110,24 +110,17 @@ class OffloadedWeights:
     @property
     def size(self) -> int:
         """The bytes of the weights that are streamed."""
-        return sum(_storage.bytes_of(weight) for weight, _ in self._streamed())
+        storages = _paged_in(held.tensor for held in _tensors(self._model))
+        return sum(paged.size for paged in storages if paged.pager is self._streamer)
 
     def restore(self) -> None:
-        """Makes them ordinary frozen parameters again. If it fails, the rest are still streamed."""
-        self._streamer.drop_all()
-        for weight, owners in self._streamed():
-            _replace(weight, owners, weight.fetch())
-        for hook in self._hooks:
-            hook.remove()
-        stats, self._streamer = self.stats, Streamer(None, writable=False)
-        self._streamer.stats = stats
-
-    def _streamed(self) -> list[tuple[StreamedTensor, list[tuple[nn.Module, str]]]]:
-        return [
-            (weight, owners)
-            for weight, owners in _places(self._model).values()
-            if isinstance(weight, StreamedTensor) and weight.streamer is self._streamer
-        ]
+        """Makes them ordinary parameters again. If it fails, the rest are still streamed."""
+        with torch.inference_mode(False):
+            _make_ordinary(self._streamer, _tensors(self._model))
+        while self._hooks:
+            self._hooks.pop().remove()
+        while self._frozen:
+            self._frozen.pop().requires_grad_()
 
 
 class _Choice:
@@ -141,7 +134,7 @@ class _Choice:
             )
         parameters = list(model.parameters())
         _guards.check_unparked(parameters)
-        if any(isinstance(parameter, StreamedTensor) for parameter in parameters):
+        if _paged_in(parameters):
             raise MTierInvalidArgumentError("this model's weights are offloaded already")
         if any(map(_layout.is_distributed, parameters)):
             raise MTierInvalidArgumentError(
@@ -155,71 +148,112 @@ class _Choice:
                 "no parameter is frozen, and only frozen ones are offloaded. For inference call "
                 "model.eval(); for training, requires_grad_(False) on those that do not learn"
             )
+        self._model = model
         self._min_bytes = max(min_bytes, 1)
-        # cuDNN keeps a recurrent module's weights in one buffer, by address.
-        recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-        self._staying = {id(m) for each in (*excluded, *recurrent) for m in each.modules()}
+        self._excluded = {id(p) for module in excluded for p in module.parameters()}
+        recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+        self._recurrent = {id(p) for module in recurrent for p in module.parameters()}
 
-    def takes(self, weight: torch.Tensor, owners: list[tuple[nn.Module, str]]) -> bool:
-        return (
-            (self.freezes or not weight.requires_grad)
-            and weight.dim() > 1
+    def is_frozen(self, weight: torch.Tensor) -> bool:
+        return self.freezes or not weight.requires_grad
+
+    def asked_for(self) -> dict[str, torch.Tensor]:
+        return {
+            name: weight
+            for name, weight in self._model.named_parameters()
+            if self.is_frozen(weight)
+            and id(weight) not in self._excluded
             and _storage.bytes_of(weight) >= self._min_bytes
-            and not any(id(owner) in self._staying for owner, _ in owners)
-        )
+            and (weight.dim() > 1 or _storage.bytes_of(weight) >= _LEAST_VECTOR)
+        }
+
+    def obstacle(self, weight: torch.Tensor) -> str | None:
+        if id(weight) in self._recurrent:
+            return "cuDNN needs a recurrent module's weights in one buffer"
+        for part in _storage.parts(weight):
+            if not isinstance(part, PagedTensor):
+                if reason := _staying.obstacle(part):
+                    return reason
+                if type(part) is not torch.Tensor and not issubclass(type(part), nn.Parameter):
+                    return f"its class, {type(part).__name__}, is no Parameter"
+        return None
+
+    def parts(self) -> list[torch.Tensor]:
+        """Of the weights that are streamed."""
+        weights = (weight for weight in self.asked_for().values() if not self.obstacle(weight))
+        return [part for weight in weights for part in _storage.parts(weight)]
+
+    def warn_of_the_rest(self) -> None:
+        reasons = {}
+        for name, weight in self.asked_for().items():
+            held = any(paged.is_held() for paged in _paged_in([weight]))
+            if reason := self.obstacle(weight) or (_staying.VIEWED if held else None):
+                reasons[name] = reason
+        _staying.warn("offload_weights", self._model.modules(), reasons)
 
 
-def _from_bank(
-    model: nn.Module, choice: _Choice, bank: BankRef, device: torch.device | None
-) -> Streamer:
-    """Stores all before it changes the model."""
-    if names := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise MTierInvalidArgumentError(
-            f"{names[0]!r} is on meta. Load the weights, or name a share that has them in share="
-        )
-    streamer = Streamer(bank, writable=True)
-    chosen = [
-        (weight, owners)
-        for weight, owners in _places(model).values()
-        if type(weight) in _layout.PLAIN_TYPES
-        and _storage.of(weight) is not None
-        and choice.takes(weight, owners)
-        and not _allocator.is_placed(weight.untyped_storage())
-    ]
+def _store(
+    model: nn.Module, choice: _Choice, streamer: Streamer, device: torch.device | None
+) -> None:
+    """Stores all before it changes the model. Tensors that share a storage still do."""
+    groups: dict[int, list[Held]] = {
+        storage._cdata: [] for part in choice.parts() if (storage := _storage.of(part)) is not None
+    }
+    for held in _tensors(model):
+        storage = _storage.of(held.tensor)
+        if storage is not None and storage._cdata in groups and choice.is_frozen(held.tensor):
+            groups[storage._cdata].append(held)
+    storage = None
+    remotes = []
     try:
-        for weight, _ in chosen:
-            remote = streamer.remote(streamer.add(offload(weight, bank)))
-            remote._device = device or remote.device
-            streamer.stats.offloaded_bytes += remote.size
+        for group in groups.values():
+            remotes.append(offload(_storage.flat(group[0].tensor.untyped_storage()), streamer.bank))
     except BaseException:
-        streamer = remote = None  # type: ignore[assignment]  # or the traceback would hold them
+        remotes.clear()  # or the traceback would hold their room
         raise
-    for number, (weight, owners) in enumerate(chosen):
-        _replace(weight, owners, StreamedTensor.over(streamer, number))
-    return streamer
+    for group, remote in zip(groups.values(), remotes):
+        streamer.stats.offloaded_bytes += remote.size
+        # A subclass has its own way to another device, which may quantize it.
+        plain = all(held.places and type(held.tensor) in _layout.PLAIN_TYPES for held in group)
+        moves = plain and device not in (None, remote.device)
+        original = _storage.Weak(group[0].tensor.untyped_storage())
+        paged = streamer.add(remote, device if moves and device else remote.device)
+        for held in group:
+            _make_paged(held, paged)
+        if not moves and (viewed := original.get()) is not None:
+            streamer.keep(paged, viewed)
 
 
-def _from_share(model: nn.Module, choice: _Choice, name: str, device: torch.device) -> Streamer:
-    streamer = Streamer(None, writable=False)
+def _load_share(
+    model: nn.Module,
+    choice: _Choice,
+    streamer: Streamer,
+    name: str,
+    *,
+    device: torch.device,
+    strict: bool,
+) -> None:
     remotes, tree = sharing.hold_remotely(name, device)
-    made = {id(r): StreamedTensor.over(streamer, streamer.add(r)) for r in remotes.values()}
-    state = _tree.unflatten({key: made[id(remote)] for key, remote in remotes.items()}, tree)
-    originals = {slot: old for old, owners in _places(model).values() for slot in map(_key, owners)}
-    Assignment(model).apply(state)
-    del state, made
-    for weight, owners in _places(model).values():
-        if isinstance(weight, StreamedTensor):
-            data = weight.detach() if choice.takes(weight, owners) else weight.fetch()
-            # An optimizer may list the original.
-            _replace(originals[_key(owners[0])], owners, data)
-    buffers: dict[int, torch.Tensor] = {}
-    for owner in model.modules():
-        for key, value in (*owner._buffers.items(), *vars(owner).items()):
-            if isinstance(value, StreamedTensor):
-                if value.number not in buffers:
-                    buffers[value.number] = value.fetch()
-                setattr(owner, key, buffers[value.number])
-    return streamer
+    storages: dict[tuple[int, int], PagedStorage] = {}
+    tensors: dict[int, PagedTensor] = {}
+    for remote in remotes.values():
+        paged = storages.setdefault((remote._offset, remote.size), streamer.add(remote, device))
+        like = torch.empty_strided(remote.shape, remote._strides, dtype=remote.dtype, device="meta")
+        tensors.setdefault(id(remote), PagedTensor.over(paged, like))
+    state = _tree.unflatten({key: tensors[id(remote)] for key, remote in remotes.items()}, tree)
+    kinds = [(parameter, type(parameter)) for parameter in model.parameters()]
+    Assignment(model).apply(state, lambda tensor: strict and choice.is_frozen(tensor))
+    for parameter, kind in kinds:
+        _keep_kind(parameter, kind)
+    streamed = set(_paged_in(choice.parts()))
+    _make_ordinary(
+        streamer,
+        [
+            held
+            for held in _tensors(model)
+            if not (choice.is_frozen(held.tensor) and streamed & {*_paged_in([held.tensor])})
+        ],
+    )
 
 
 def offload_weights(
@@ -227,6 +261,7 @@ def offload_weights(
     bank_id: BankRef = None,
     *,
     share: str | None = None,
+    strict: bool = True,
     device: _cuda.DeviceRef | None = None,
     min_bytes: int | str = 0,
     ahead_bytes: int | str | None = None,
@@ -236,18 +271,20 @@ def offload_weights(
     """Keeps a model's frozen weights in a bank, and loads each just ahead of forward and backward.
 
     The results are the same, bit for bit. Vectors, such as biases, and all that learns stay. If
-    nothing is frozen and the model is in eval mode, this freezes all of it.
+    nothing is frozen and the model is in eval mode, this freezes all of it until `restore()`.
 
     Args:
         model: It is changed in place. If the bank has no room, it is not changed.
         bank_id: As for `offload`.
         share: Stream from this published model instead. `model` may then be on meta.
+        strict: Raise, and change nothing, if the share lacks a frozen weight or a buffer.
         device: Where the model is to run, if not where it is. What stays is moved there.
         min_bytes: Smaller weights stay.
         ahead_bytes: How far ahead to load. By default, one layer.
         exclude: Modules whose weights stay, such as those that give them to custom kernels.
         unrelated_graphs: As for `park`.
     """
+    _storage.require_recent_pytorch("offload_weights")
     if share is not None and bank_id is not None:
         raise MTierInvalidArgumentError("a share is in a bank already. Give share or bank_id")
     choice = _Choice(model, bank_info.parse_size(min_bytes), exclude)
@@ -256,18 +293,25 @@ def offload_weights(
     if not unrelated_graphs:
         _graphs.check_none_on(p.device for p in model.parameters())
     await_gpus(p.device for p in model.parameters())  # any stream may be using them
+    streamer = Streamer(bank_id)
     with torch.inference_mode(False):
-        if share is None:
-            streamer = _from_bank(model, choice, bank_id, where)
-        else:
+        if share is not None:
             where = where or Assignment(model).sole_gpu() or _cuda.CPU
-            streamer = _from_share(model, choice, share, where)
-        if choice.freezes:
-            model.requires_grad_(False)
+            _load_share(model, choice, streamer, share, device=where, strict=strict)
+        elif names := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+            raise MTierInvalidArgumentError(
+                f"{names[0]!r} is on meta. Load the weights, or name their share in share="
+            )
+        _store(model, choice, streamer, where)
+        frozen = [p for p in model.parameters() if choice.freezes and p.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(False)
         if where is not None:
-            model.to(where)
-    streamer.expect([p.number for p in model.parameters() if isinstance(p, StreamedTensor)])
-    streamer.drop_all()
-    streamer.ahead_bytes = _layer_bytes(model) if ahead is None else ahead
+            with streamer.paging_results():
+                model.to(where)
+    streamer.expect(_paged_in(model.parameters()))
+    streamer.flush()
+    streamer.window = _layer_bytes(model) if ahead is None else ahead
     _pages.give_back()
-    return OffloadedWeights(model, streamer)
+    choice.warn_of_the_rest()
+    return OffloadedWeights(model, streamer, frozen)

@@ -1,0 +1,131 @@
+"""What PyTorch's operators do to their operands, by their schemas."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from mtier.training._buckets import in_buckets
+from mtier.training._storage import bytes_of
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Restores the caller's autocast, which is off within __torch_dispatch__.
+_as_called: Any = torch.overrides.enable_reentrant_dispatch
+
+
+def in_autocast() -> bool:
+    """It switches itself off while it works, and only its depth shows that."""
+    depth: int = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return depth > 0
+
+
+def _has_kernel(operator: Any, key: str | torch._C.DispatchKey) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
+@functools.cache
+def may_view(operator: Any) -> bool:
+    """Whether it is made of others, and may or may not copy, as `reshape` is."""
+    is_view_to_autograd = _has_kernel(operator, "ADInplaceOrView")
+    return operator.is_view and _has_kernel(operator, _COMPOSITE) and not is_view_to_autograd
+
+
+@functools.cache
+def always_views(operator: Any) -> bool:
+    """Whether its results view its only tensor, whose elements it does not need."""
+    tensors = [each for each in operator._schema.arguments if "Tensor" in str(each.type)]
+    native = operator.namespace == "aten"
+    return native and operator.is_view and len(tensors) == 1 and not may_view(operator)
+
+
+def decompose(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _as_called():
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def callers_autocast(operator: Any, on_gpu: bool) -> contextlib.AbstractContextManager[Any]:
+    """For one that autocast has passed over, since it is to apply to those that this one calls."""
+    whole = operator._schema.name == "aten::_transformer_encoder_layer_fwd"
+    passed_over = (
+        (whole or torch.is_inference_mode_enabled())
+        and in_autocast()
+        and not _has_kernel(operator, "AutocastCUDA" if on_gpu else "AutocastCPU")
+    )
+    return _as_called() if passed_over else contextlib.nullcontext()
+
+
+@functools.cache
+def before_setting_data(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Runs `hook(tensor, data)` before `tensor.data = data`, if either is of a wrapper subclass.
+
+    The assignment is no operator, but the check that it begins with is one.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def hooked(tensor: torch.Tensor, data: torch.Tensor) -> object:
+        hook(tensor, data)
+        return check._op_dk(_COMPOSITE, tensor, data)
+
+    library: Any = torch.library.Library
+    registration = library("aten", "IMPL")
+    registration.impl(check, hooked, "PythonTLSSnapshot")
+    return registration
+
+
+# PyTorch's own tree functions make cycles, which would keep each operand until a collection.
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def map_tensors(change: Callable[[Any], object], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map_tensors(change, v) for v in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    given = [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(operator._schema.arguments)
+        if _writes(operator, argument)
+    ]
+    return list(tensors_in(given))
+
+
+def _writes(operator: Any, argument: Any) -> bool:
+    # The schemas of batch norms leave out that they update their statistics.
+    statistic = argument.name.startswith("running_") and "backward" not in operator._schema.name
+    return statistic or (argument.alias_info is not None and argument.alias_info.is_write)
+
+
+@functools.cache
+def is_foreach(operator: Any) -> bool:
+    """Whether it does the same to each member of its lists, whatever the others are."""
+    fused = ("adam_", "adamw_", "adagrad_", "sgd_")
+    name: str = operator._schema.name
+    each = name.startswith("aten::_foreach_") or name.removeprefix("aten::_fused_") in fused
+    return each and not any(argument.is_out for argument in operator._schema.arguments)
+
+
+def split_foreach(operator: Any, args: Any, most_bytes: int) -> Iterator[list[Any]]:
+    """The arguments of calls that together do what this one does."""
+    lists = [value for value in args if isinstance(value, (list, tuple)) and value]
+    if len(set(map(len, lists))) != 1:  # PyTorch will say what is wrong
+        yield list(args)
+        return
+    sizes = (sum(map(bytes_of, members)) for members in zip(*lists))
+    for bucket in in_buckets(enumerate(sizes), most_bytes):
+        part = slice(bucket[0], bucket[-1] + 1)
+        yield [
+            value[part] if isinstance(value, (list, tuple)) or argument.name == "scalars" else value
+            for value, argument in zip(args, operator._schema.arguments)
+        ]
