@@ -47,7 +47,7 @@ class _OwnAdamW(torch.optim.AdamW):
     """mtier cannot know what its step does."""
 
     def step(self, closure: Any = None) -> Any:
-        return super().step(closure)  # type: ignore[no-untyped-call]
+        return super().step(closure)
 
 
 class _Cost(NamedTuple):

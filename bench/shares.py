@@ -76,7 +76,7 @@ def _republish(directory: Path, effort: Effort) -> Iterator[Result]:
         for name, tensor in state.items():
             warm[name].copy_(tensor)
 
-    contenders: dict[str, Callable[[], None]] = {
+    contenders: dict[str, Callable[[], object]] = {
         "publish": lambda: mtier.publish("state", state, replace=True),
         "copy": copy,
         "torch.save": lambda: torch.save(state, directory / "state.pt"),

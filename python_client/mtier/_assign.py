@@ -13,11 +13,8 @@ from torch import nn
 from mtier import _aliases, _layout
 from mtier._aliases import Aliases, Held, Slot, is_strided
 from mtier._loading import Loading, has_loading_logic
-from mtier._replace import replace_data
 from mtier._writer import Writer
 from mtier.errors import MTierError, MTierInvalidArgumentError
-
-__all__ = ["Assignment", "replace_data", "set_parameter"]
 
 T = TypeVar("T")
 
@@ -182,14 +179,6 @@ def _covered(groups: dict[Held, Aliases], loaded: list[Held]) -> set[Held]:
     """Those, and the tensors that get their values through a tie with them."""
     grouped = _by_group(groups, dict.fromkeys(loaded))
     return {held for aliases, some in grouped.items() for held in aliases.covered_by(list(some))}
-
-
-def set_parameter(owner: nn.Module, attribute: str, parameter: nn.Parameter) -> None:
-    # The slow way is needed only by modules that watch their attributes, as RNNs do.
-    if type(owner).__setattr__ is nn.Module.__setattr__:
-        owner._parameters[attribute] = parameter
-    else:
-        setattr(owner, attribute, parameter)
 
 
 class Assignment:

@@ -256,7 +256,7 @@ def test_a_stream_that_waits_for_the_program_holds_up_neither_pass_nor_the_step(
     gate.open()
     torch.cuda.synchronize()
     assert losses + train(model, optimizer, [2], everything) == pytest.approx(expected)
-    assert all(dict.get(own, "exp_avg").remotes for own in optimizer.state.values())
+    assert all(dict.get(own, "exp_avg").paged.remote for own in optimizer.state.values())
 
 
 class Overlapping(torch.optim.SGD):
@@ -295,7 +295,7 @@ def test_weights_leave_after_every_stream_that_uses_them(ram, move):
 def test_a_streamed_weight_that_was_loaded_for_one_stream_may_be_used_on_another(ram):
     layers = nn.ModuleList(nn.Linear(64, 64, device="cuda") for _ in range(6)).eval()
     x, side = torch.randn(8, 64, device="cuda"), torch.cuda.Stream()
-    expected = [layer(x) for layer in layers]
+    expected = [layer(x).detach() for layer in layers]
     mtier.offload_weights(layers)
     with torch.no_grad():
         outputs = [layers[0](x)]  # which loads the next on this stream
