@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from mtier import _graphs, bank_info
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError
-from mtier.training import _addresses, _guards, _kinds, _pages, _storage
+from mtier.training import _addresses, _guards, _known, _pages, _storage
 from mtier.training._buckets import Bucket, Counters, Groups, in_buckets
 from mtier.training._pager import Pager
 from mtier.training._state import Lender, ParameterState, SavedState, State, storages_of
@@ -34,7 +34,7 @@ def _check(optimizer: object) -> None:
         raise MTierInvalidArgumentError(
             f"the optimizer is a {type(optimizer).__name__}. Give a plain torch.optim.Optimizer"
         )
-    if any(isinstance(each.state, State) for each in _kinds.nested(optimizer)):
+    if any(isinstance(each.state, State) for each in _known.nested(optimizer)):
         raise MTierInvalidArgumentError("this optimizer is offloaded already. Use that wrapper")
     _guards.check_unparked(p for group in optimizer.param_groups for p in group["params"])
     masters = getattr(optimizer, "param_groups_master", ())
@@ -146,8 +146,8 @@ class OffloadOptimizer(Optimizer):
 
     def _steps_in_buckets(self) -> bool:
         inner = self.optimizer
-        alone = self._per_parameter or _kinds.is_known(type(inner))
-        return alone and not _kinds.is_patched(inner) and len(_kinds.nested(inner)) == 1
+        alone = self._per_parameter or _known.is_known(type(inner))
+        return alone and not _known.is_patched(inner) and len(_known.nested(inner)) == 1
 
     def _step_buckets(
         self, inner: Optimizer, closure: Callable[[], Any] | None = None, **options: Any
@@ -175,7 +175,7 @@ class OffloadOptimizer(Optimizer):
                 inner.param_groups = parted.parts(bucket)
                 if index:
                     counters.rewind()
-                _kinds.bare_step(type(inner))(inner, **options)
+                _known.bare_step(type(inner))(inner, **options)
                 parted.note(inner.param_groups)
                 self._lender.page_out(self._state().of(parameter for _, _, parameter in bucket))
                 self._pager.trim()
@@ -229,7 +229,7 @@ class OffloadOptimizer(Optimizer):
 
     def _states(self) -> list[State]:
         """Of the optimizer, and of those that it wraps. A load or a reset puts in plain dicts."""
-        owners = [each for each in _kinds.nested(self.optimizer) if "state" in vars(each)]
+        owners = [each for each in _known.nested(self.optimizer) if "state" in vars(each)]
         states: dict[int, State] = {}
         for owner, own in [(owner, owner.state) for owner in owners]:
             if id(own) not in states:
