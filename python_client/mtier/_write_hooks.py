@@ -21,6 +21,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from mtier._copy_on_write import ShareView, copy_view, copy_views, guard, is_in_place, note_view
 from mtier._dynamo import is_tracing
 
+_VIEW_METHODS = (
+    "__getitem__",
+    "detach",
+    "diagonal",
+    "flatten",
+    "narrow",
+    "reshape",
+    "select",
+    "view",
+)
+
 _is_suspended = contextvars.ContextVar("is_suspended", default=False)
 
 
@@ -98,8 +109,17 @@ def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:
     setattr(owner, name, both)
 
 
+def _guarding(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        view = method(*args, **kwargs)
+        return view if is_tracing() else guard(view)
+
+    return guarded
+
+
 def _guard_aliases() -> None:
-    """Those that `data`, `detach` and `state_dict` give."""
+    """Those that a parameter's `data` and view methods give, and those of `state_dict`."""
     kind: Any = nn.Parameter
     data, detach, new, save = kind.data, kind.detach, kind.__new__, nn.Module._save_to_state_dict
 
@@ -117,10 +137,9 @@ def _guard_aliases() -> None:
     def get_data(parameter: nn.Parameter) -> Any:
         return detach(parameter) if is_tracing() else guard(data.__get__(parameter))
 
-    def detach_guarded(parameter: nn.Parameter) -> Any:
-        return detach(parameter) if is_tracing() else guard(detach(parameter))
-
-    kind.data, kind.detach = property(get_data, data.__set__), detach_guarded
+    kind.data = property(get_data, data.__set__)
+    for name in _VIEW_METHODS:
+        setattr(kind, name, _guarding(getattr(kind, name)))
     kind.__new__ = staticmethod(new_plain)
     nn.Module._save_to_state_dict = functools.wraps(save)(save_guarded)  # type: ignore[assignment]
 

@@ -146,6 +146,7 @@ def _offload_any(
         pendings = list(map(writes.add, map(RemoteTensor._stored, remotes), sources, tensors))
         writes.start()
         for remote, tensor, pending in zip(remotes, tensors, pendings):
+            remote._device = tensor.device  # a paged tensor's values may come from the host
             remote._note_write(tensor, pending)
     except BaseException:
         # The traceback would hold their room while the caller tries something smaller.

@@ -398,7 +398,7 @@ def test_ddp_goes_on_reducing_gradients(tmp_path):
 
 
 def test_bitsandbytes_layers_get_the_shares_scales_or_refuse():
-    bnb = pytest.importorskip("bitsandbytes")
+    import bitsandbytes as bnb
 
     def int8():
         return bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False).to("cpu")
@@ -422,7 +422,8 @@ def test_bitsandbytes_layers_get_the_shares_scales_or_refuse():
 
 
 def test_a_torchao_weight_that_cannot_take_plain_values_refuses():
-    quantization = pytest.importorskip("torchao.quantization")
+    from torchao import quantization
+
     model, batch = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)), torch.randn(2, 32)
     mtier.publish("s", {name: value + 1 for name, value in values(model).items()})
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())

@@ -96,6 +96,12 @@ def average_through_the_state_dict(model, _):
         value.copy_(value + 1)
 
 
+@torch.no_grad()
+def clear_a_row(model, _):
+    model[0].weight[1].zero_()
+    model[0].bias.view(2, -1)[0] += 1
+
+
 def average_all_at_once(model, _):
     torch._foreach_mul_([parameter.detach() for parameter in model.parameters()], 0.5)
     torch.neg(model[0].weight.detach(), out=model[0].weight.data)
@@ -113,6 +119,7 @@ def average_all_at_once(model, _):
         initialize,
         average_through_the_state_dict,
         average_all_at_once,
+        clear_a_row,
     ],
 )
 def test_a_model_infers_on_views_and_trains_on_copies(gpu, bank, write):
