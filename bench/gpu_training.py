@@ -25,6 +25,7 @@ _BLOCKS = 8
 # The helpers learn from the first, and the banks are leased and pinned in the first two.
 _WARM_UP = 2
 _NEAR_BOUND = 1.1
+_ADAMW_STEP: Callable[..., Any] = torch.optim.AdamW.step
 
 
 class _Block(nn.Module):
@@ -44,10 +45,10 @@ class _Block(nn.Module):
 
 
 class _OwnAdamW(torch.optim.AdamW):
-    """mtier cannot know what its step does."""
+    """mtier cannot know what its step does, as with an optimizer of another library."""
 
     def step(self, closure: Any = None) -> Any:
-        return super().step(closure)
+        return _ADAMW_STEP(self, closure)
 
 
 class _Cost(NamedTuple):

@@ -71,6 +71,18 @@ RACES = [
         ORDERING + "no_way_back_gives_stale_bytes",
     ),
     (
+        "_source.py",
+        "self.transfer.settle()",
+        "pass",
+        "python/test_sources.py::test_a_source_may_be_resized",
+    ),
+    (
+        "_in_use.py",
+        "_let_go(_stepped(optimizer))",
+        "pass",
+        "python/test_sources.py::test_an_optimizer_that_bumps_no_version_waits_for_the_copy",
+    ),
+    (
         "_copy_on_write.py",
         "torch.cuda.current_stream(tensor.device).synchronize()",
         "pass",

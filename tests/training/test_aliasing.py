@@ -1,12 +1,14 @@
 """A streamed weight is still that weight, whatever views it."""
 
+import concurrent.futures
 import copy
 import itertools
+import sys
 import warnings
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import mtier
 from tests.training.support import assert_same
@@ -213,3 +215,38 @@ def test_native_code_that_takes_its_address_is_told_what_to_do(ram):
     mtier.offload_weights(model := holding(torch.ones(4, 4)))
     with pytest.raises(RuntimeError, match="exclude="):
         torch._C.TensorBase.data_ptr(model[0])
+
+
+def test_a_collective_writes_it(ram, tmp_path):
+    mtier.offload_weights(model := holding(torch.zeros(4, 4)))
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        distributed.all_gather(list(model.state_dict().values()), torch.ones(4, 4))
+    finally:
+        distributed.destroy_process_group()
+    assert model[0].sum() == 16
+
+
+def test_no_write_is_lost_while_another_thread_reads(ram):
+    model = nn.ParameterList(nn.Parameter(torch.zeros(4, 4), False) for _ in "ab")
+    mtier.offload_weights(model)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            writing = thread.submit(lambda: [model[0].add_(1) for _ in range(300)])
+            while not writing.done():
+                model[1].sum()
+    finally:
+        sys.setswitchinterval(interval)
+    assert model[0].unique().tolist() == [len(writing.result())]
+
+
+def test_data_has_a_version_of_its_own_and_a_copy_is_a_parameter(ram):
+    mtier.offload_weights(model := holding(torch.ones(4, 4)))
+    x = torch.ones(4, requires_grad=True)
+    loss = (model[0] @ x).sum()
+    model[0].data.mul_(2)
+    loss.backward()
+    assert x.grad.tolist() == [8] * 4
+    assert isinstance(copy.copy(model[0]), nn.Parameter)

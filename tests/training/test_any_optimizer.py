@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import types
 
 import pytest
 import torch
@@ -93,13 +94,41 @@ def patched(parameters):
     return optimizer
 
 
+def patched_then_scheduled(parameters):
+    def step(self):
+        nn.utils.clip_grad_norm_(parameters_of(self), 0.1)
+        optim.AdamW.step(self)
+
+    optimizer = optim.AdamW(parameters)
+    optimizer.step = types.MethodType(step, optimizer)
+    optim.lr_scheduler.ConstantLR(optimizer)
+    return optimizer
+
+
+class Caching(Own):
+    """It keeps the dicts of its state for itself too."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.cache = {p: self.state.setdefault(p, {"count": 0}) for p in parameters_of(self)}
+
+    @torch.no_grad()
+    def step(self):
+        for p, own in self.cache.items():
+            own["count"] += 1
+            p.sub_(own.setdefault("trace", torch.zeros_like(p)).add_(p.grad) / 100)
+
+
 def both(kind, device="cpu"):
     plain, model = transformer(device), transformer(device)
     optimizer = mtier.OffloadOptimizer(kind(model.parameters()), bucket_bytes="10KiB")
     return plain, kind(plain.parameters()), model, optimizer
 
 
-@pytest.mark.parametrize("kind", [Clipping, OneRate, Gathering, Swapping, Sharpness, patched])
+@pytest.mark.parametrize(
+    "kind",
+    [Clipping, OneRate, Gathering, Swapping, Sharpness, Caching, patched, patched_then_scheduled],
+)
 def test_it_steps_and_resumes_as_it_does_alone(ram, device, kind):
     plain, baseline, model, optimizer = both(kind, device)
     assert train(model, optimizer) == train(plain, baseline)
@@ -109,6 +138,16 @@ def test_it_steps_and_resumes_as_it_does_alone(ram, device, kind):
         each.load_state_dict(copy.deepcopy(each.state_dict()))
     assert train(model, optimizer, [4]) == train(plain, baseline, [4])
     assert_same([model, optimizer], [plain, baseline])
+
+
+def test_a_subclass_runs_its_hooks_as_often_as_it_does_alone(ram):
+    optim.AdamW([torch.ones(1)])  # from now on that class's step runs them too
+    plain, baseline, model, optimizer = both(Clipping)
+    calls, step = [], optim.AdamW.step
+    for each, own in ((plain, baseline), (model, optimizer)):
+        own.register_step_post_hook(lambda *_, own=own: calls.append(own))
+        train(each, own, [0])
+    assert (calls.count(baseline), calls.count(optimizer), optim.AdamW.step) == (2, 2, step)
 
 
 def test_only_a_step_that_is_pytorchs_own_is_known():
@@ -220,19 +259,37 @@ def test_a_load_sees_the_whole_state_once_in_the_bank(bank, device):
     assert train(model, optimizer) == train(plain, baseline)
 
 
+class Descending(optim.SGD):
+    def step(self):
+        super().step()
+
+
+class FillingLater(Own):
+    def step(self):
+        for p in parameters_of(self):
+            own = self.state.setdefault(p, {})
+            p.sub_(own.setdefault("trace", torch.zeros_like(p)).add_(p.grad))
+
+
+LARGE = {
+    "gathering": lambda given: stepping_whole(optim.AdamW(given, foreach=False)),
+    "foreach": lambda given: stepping_whole(optim.Adam(given, foreach=True, weight_decay=0.1)),
+    "subclass": lambda given: Descending(given, momentum=0.9, weight_decay=0.1),
+    "plain dicts": FillingLater,
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("foreach", [False, True])
-def test_a_whole_step_fits_where_buckets_do(ram, foreach):
-    def peak(prepare):
-        weights = [torch.ones(1 << 15, device="cuda") for _ in range(32)]
+@pytest.mark.parametrize("kind", LARGE)
+def test_a_whole_step_fits_where_buckets_do(ram, kind):
+    def peak(make, **options):
+        weights = [torch.ones(1 << 14, device="cuda") for _ in range(32)]
         for weight in weights:
             weight.grad = torch.ones_like(weight)
-        inner = prepare(optim.AdamW(weights, foreach=foreach))
-        optimizer = mtier.OffloadOptimizer(inner, bucket_bytes=weights[0].nbytes)
+        optimizer = mtier.OffloadOptimizer(make(weights), bucket_bytes=weights[0].nbytes, **options)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         optimizer.step(), optimizer.step()
         return (torch.cuda.max_memory_allocated() - before) / _storage.bytes_of(weights[0])
 
-    buckets, whole = peak(lambda inner: inner), peak(stepping_whole)
-    assert whole <= buckets <= 8
+    assert peak(LARGE[kind]) <= peak(LARGE["gathering"], per_parameter=True) <= 8

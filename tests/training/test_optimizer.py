@@ -71,11 +71,11 @@ if not hasattr(optim, "Muon"):
 
 def stepping_whole(optimizer):
     """The same, as a subclass that overrides `step`."""
-    kind = type(optimizer)
+    step = type(optimizer).step
 
-    class Overriding(kind):
+    class Overriding(type(optimizer)):
         def step(self):
-            return super().step()
+            return step(self)  # not through `super`, which could go by buckets
 
     optimizer.__class__ = Overriding
     return optimizer

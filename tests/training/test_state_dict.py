@@ -194,3 +194,40 @@ def test_a_saved_tie_is_still_one(ram, device):
     torch.save(model.state_dict(), file := io.BytesIO())
     first, second = torch.load(io.BytesIO(file.getvalue())).values()
     assert (first.data_ptr(), first.device.type) == (second.data_ptr(), device.type)
+
+
+def test_a_whole_model_is_saved_without_mtier(ram, device):
+    plain, model, _ = streamed(device)
+    torch.save(model, file := io.BytesIO())
+    assert b"mtier" not in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_same([loaded, loaded(batch(0, device))], [plain, plain(batch(0, device))])
+
+
+def test_a_restore_after_a_save_frees_the_bank(ram):
+    plain, model, weights = streamed("cpu")
+    state = model.state_dict()
+    assert all(tensor.data_ptr() for tensor in state.values())
+    weights.restore()
+    del state
+    assert mtier.memory_allocated() == 0
+    assert_same(model, plain)
+
+
+def test_state_that_was_loaded_into_a_full_bank_stays_live(ram):
+    plain, baseline, model, optimizer = pair(steps=1)
+    mtier.memory.set_memory_limit(0)
+    with pytest.warns(mtier.MTierWarning, match="stays resident"):
+        optimizer.load_state_dict(copy.deepcopy(baseline.state_dict()))
+    held, live = optimizer.state[model.embedding.weight]["exp_avg"], optimizer.state_dict()
+    mtier.memory.set_memory_limit(mtier.memory.NO_LIMIT)
+    assert train(model, optimizer) == train(plain, baseline)
+    assert_same([live, held], [baseline.state_dict(), live["state"][0]["exp_avg"]])
+
+
+@pytest.mark.gpu
+def test_a_gpu_library_is_given_the_gpus_memory(ram):
+    _, model, _ = streamed("cuda")
+    with pytest.warns(mtier.MTierWarning, match="address"):
+        address, _ = model.state_dict()["embedding.weight"].__cuda_array_interface__["data"]
+    assert address == torch.from_dlpack(model.embedding.weight).data_ptr()

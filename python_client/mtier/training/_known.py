@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -19,28 +20,47 @@ _KNOWN = {
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
-def bare_step(kind: type[Optimizer]) -> Any:
-    step: Any = kind.step
+def bare(step: Any) -> Any:
+    """A class's `step`, without what runs the hooks, and without what `like` has put around it."""
     while getattr(step, "__code__", None) is _HOOK_RUNNER:
         step = step.__wrapped__
-    return step
+    return getattr(step, "mtier_bare", step)
+
+
+def like(step: Any) -> Callable[[Any], Callable[..., Any]]:
+    """A decorator for a function that stands for a class's `step`, and runs hooks if that does."""
+
+    def decorate(function: Any) -> Any:
+        function.mtier_bare = bare(step)
+        if step.__code__ is not _HOOK_RUNNER:
+            return function
+        hooked: Any = Optimizer.profile_hook_step(function)
+        hooked.hooked = True  # or PyTorch would wrap it again
+        return hooked
+
+    return decorate
+
+
+def bases(kind: type[Optimizer]) -> list[type[Optimizer]]:
+    """The known classes that it is of, and whose steps it has not changed from within."""
+    return [
+        base
+        for base in kind.__mro__
+        if (base.__module__.partition(".")[0], base.__name__) in _KNOWN
+        and getattr(kind, "_init_group", None) is getattr(base, "_init_group", None)
+    ]
 
 
 def is_known(kind: type[Optimizer]) -> bool:
-    """A subclass is known if it steps as a known class does."""
-    return any(
-        bare_step(kind) is bare_step(base)
-        and getattr(kind, "_init_group", None) is getattr(base, "_init_group", None)
-        for base in kind.__mro__
-        if (base.__module__.partition(".")[0], base.__name__) in _KNOWN
-    )
+    return any(bare(kind.step) is bare(base.step) for base in bases(kind))
 
 
 def is_patched(optimizer: Optimizer) -> bool:
     """Whether the object has a `step` of its own. A scheduler's only notes the call."""
-    step = vars(optimizer).get("step")
-    source = getattr(getattr(step, "__code__", None), "co_filename", None)
-    return step is not None and source != lr_scheduler.__file__
+    step = vars(optimizer).get("step", type(optimizer).step)
+    if getattr(getattr(step, "__code__", None), "co_filename", None) == lr_scheduler.__file__:
+        step = step.__wrapped__
+    return bare(step) is not bare(type(optimizer).step)
 
 
 def nested(optimizer: Optimizer) -> list[Optimizer]:

@@ -14,7 +14,7 @@ from mtier.training._storage import bytes_of
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Restores the caller's autocast, which is off within __torch_dispatch__.
-_as_called: Any = torch.overrides.enable_reentrant_dispatch
+_as_called: Any = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 
 
 def in_autocast() -> bool:
@@ -102,9 +102,11 @@ def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tens
 
 
 def _writes(operator: Any, argument: Any) -> bool:
-    # The schemas of batch norms leave out that they update their statistics.
-    statistic = argument.name.startswith("running_") and "backward" not in operator._schema.name
-    return statistic or (argument.alias_info is not None and argument.alias_info.is_write)
+    # The schemas of batch norms and of collectives leave their writes out.
+    name = operator._schema.name
+    statistic = argument.name.startswith("running_") and "backward" not in name
+    collective = operator.namespace == "c10d" and name != "c10d::send"
+    return statistic or collective or bool(argument.alias_info and argument.alias_info.is_write)
 
 
 @functools.cache
@@ -116,16 +118,17 @@ def is_foreach(operator: Any) -> bool:
     return each and not any(argument.is_out for argument in operator._schema.arguments)
 
 
-def split_foreach(operator: Any, args: Any, most_bytes: int) -> Iterator[list[Any]]:
-    """The arguments of calls that together do what this one does."""
+def split_foreach(args: Any, most_bytes: int) -> Iterator[list[Any]]:
+    """The arguments of calls that together do what one `foreach` call does with these."""
     lists = [value for value in args if isinstance(value, (list, tuple)) and value]
     if len(set(map(len, lists))) != 1:  # PyTorch will say what is wrong
         yield list(args)
         return
+
+    def has_each(value: Any) -> bool:
+        is_scalars = isinstance(value, torch.Tensor) and value.shape == (len(lists[0]),)
+        return is_scalars or isinstance(value, (list, tuple))
+
     sizes = (sum(map(bytes_of, members)) for members in zip(*lists))
     for bucket in in_buckets(enumerate(sizes), most_bytes):
-        part = slice(bucket[0], bucket[-1] + 1)
-        yield [
-            value[part] if isinstance(value, (list, tuple)) or argument.name == "scalars" else value
-            for value, argument in zip(args, operator._schema.arguments)
-        ]
+        yield [value[bucket[0] : bucket[-1] + 1] if has_each(value) else value for value in args]

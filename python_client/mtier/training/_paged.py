@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from mtier import _cuda
-from mtier.training import _addresses, _mapping, _operators, _storage
+from mtier.training import _mapping, _operators, _storage
 from mtier.training._pager import Cast, PagedStorage, Pager
 from mtier.training._storage import Storage
 
@@ -75,7 +75,7 @@ class PagedTensor(torch.Tensor):
     def on(self, memory: Storage) -> torch.Tensor:
         """The ordinary tensor that this is, if `memory` has its storage's bytes."""
         offset = int(self.storage_offset())
-        with torch.inference_mode(self.is_inference()):
+        with _storage.inference_mode(self.is_inference()):
             view = _storage.view(memory, self.dtype, offset, self.shape, self.stride())
         return _storage.with_bits_of(self, view)
 
@@ -84,8 +84,7 @@ class PagedTensor(torch.Tensor):
 
     def mtier_source(self) -> torch.Tensor:
         """For `offload` and `publish`, which may hold a whole model at once."""
-        memory = self.paged.pager.expose(self.paged, to_save=True)
-        return self.on(memory)
+        return self._exposed_as(to_save=True)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -108,10 +107,10 @@ class PagedTensor(torch.Tensor):
         return self.on(Storage(self.paged.size, device="meta"))  # type: ignore[no-untyped-call]
 
     def _view(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        link, outline = self._link, self._outline()
+        outline = self._outline()
         # A view shares its base's version counter, which an inference tensor lacks.
-        with torch.inference_mode(self.is_inference()):
-            over = functools.partial(PagedTensor.over, link.paged, to_save=link.to_save)
+        with _storage.inference_mode(self.is_inference()):
+            over = functools.partial(PagedTensor.over, self.paged, to_save=self._is_to_save())
             return _operators.map_tensors(over, operator(outline, *args, **kwargs))
 
     def _copy(self, options: dict[str, Any]) -> torch.Tensor:
@@ -130,11 +129,11 @@ class PagedTensor(torch.Tensor):
             cast.cast = Cast(source, self.dtype, like.dtype)
             source.casts.add(cast)
             return PagedTensor.over(cast, like)
-        if self._link.to_save and self.is_cuda and options.get("device") == _cuda.CPU:
+        if self._is_to_save() and self.is_cuda and options.get("device") == _cuda.CPU:
             like = torch.ops.aten._to_copy(self._outline(), **{**options, "device": "meta"})
             if like.nbytes:
                 layout = like.dtype, 0, like.shape, like.stride()
-                values = self.on(source.get()) if source.mapped else self._read()
+                values = self.on(source.get()) if source.is_mapped() else self._read()
                 memory = _mapping.in_file(
                     like.nbytes, lambda file: _storage.view(file, *layout).copy_(values)
                 )
@@ -144,7 +143,8 @@ class PagedTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        with _storage.inference_mode(self.is_inference()):
+            return PagedTensor.over(self.paged, self, to_save=self._is_to_save())
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -157,22 +157,36 @@ class PagedTensor(torch.Tensor):
         pager.after_write()
 
     def _become(self, other: PagedTensor) -> None:
-        with torch.inference_mode(self.is_inference()):
+        with _storage.inference_mode(self.is_inference()):
             alias = PagedTensor.over(other.paged, other, to_save=self._link.to_save)
             torch._C.TensorBase.data.__set__(self, alias)  # type: ignore[attr-defined]
 
     def _exposed(self) -> torch.Tensor:
-        link = self._link
-        return self.on(link.paged.pager.expose(link.paged, to_save=link.to_save))
+        return self._exposed_as(to_save=self._is_to_save())
+
+    def _exposed_as(self, *, to_save: bool) -> torch.Tensor:
+        with self.paged.pager.lock:
+            return self.on(self.paged.pager.expose(self.paged, to_save=to_save))
+
+    def _is_to_save(self) -> bool:
+        return self._link.to_save and not isinstance(self, nn.Parameter)
+
+    def _fixed(self) -> torch.Tensor:
+        tensor = self._exposed_as(to_save=False)
+        _storage.fix_address(tensor.untyped_storage())
+        self.paged.pager.note_fixed()
+        return tensor
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        if not self.is_cuda:
+            raise AttributeError("a CPU tensor has no __cuda_array_interface__")
+        return self._fixed().__cuda_array_interface__
 
     def untyped_storage(self) -> Storage:
-        link = self._link
-        link.paged.pager.expose(link.paged, to_save=link.to_save)
-        if not link.to_save:
-            _addresses.note_taken(link.paged.get())
-            link.paged.pager.complaint.make(_addresses.TAKEN)
-        link.pin = link.paged.pin()
-        return link.pin
+        _holder = self._exposed() if self._is_to_save() else self._fixed()
+        self._link.pin = pin = self.paged.pin()
+        return pin
 
     def data_ptr(self) -> int:
         return self.on(self.untyped_storage()).data_ptr()
@@ -189,8 +203,7 @@ class PagedTensor(torch.Tensor):
         return (self._read() if self.is_cuda else self._exposed()).numpy(force=force)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        memory = self.paged.pager.expose(self.paged, to_save=False)
-        return self.on(memory).__dlpack__(*args, **kwargs)
+        return self._exposed_as(to_save=False).__dlpack__(*args, **kwargs)
 
     def _read(self) -> torch.Tensor:
         return self.on(*self.paged.pager.use([self.paged]))
@@ -209,7 +222,10 @@ class PagedTensor(torch.Tensor):
         return self._ordinary(self.mtier_source()).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __copy__(self) -> torch.Tensor:
-        return self.detach()
+        alias = self.data.requires_grad_(self.requires_grad)
+        alias.__class__ = type(self)
+        vars(alias).update(vars(self))
+        return alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if isinstance(self, nn.Parameter):
@@ -227,9 +243,8 @@ class PagedTensor(torch.Tensor):
 def _lend_memory(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """An ordinary tensor takes the very storage of its new data, so that must be a real one."""
     if isinstance(data, PagedTensor) and not isinstance(tensor, PagedTensor):
-        paged = data.paged
-        memory = paged.pager.expose(paged, to_save=False)[:]
-        vars(memory)["link"] = _Link(paged, to_save=False)
+        memory = data._exposed_as(to_save=False).untyped_storage()[:]
+        vars(memory)["link"] = _Link(data.paged, to_save=False)
         with torch._C._DisableTorchDispatch():
             torch._C.TensorBase.data.__set__(data, data.on(memory))  # type: ignore[attr-defined]
 
@@ -261,12 +276,12 @@ def _run_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A part at a time. Its results are as many as its operands, so they are paged too."""
     pager = _operands(args, kwargs)[0].paged.pager
     results: list[torch.Tensor] = []
-    for part in _operators.split_foreach(operator, args, pager.window):
-        results += _page(pager, _run(operator, part, kwargs)) or ()
+    for part in _operators.split_foreach(args, pager.window):
+        results += page_results(pager, _run(operator, part, kwargs)) or ()
     return results if operator._schema.returns else None
 
 
-def _page(pager: Pager, result: Any) -> Any:
+def page_results(pager: Pager, result: Any) -> Any:
     def page(tensor: torch.Tensor) -> torch.Tensor:
         return PagedTensor.adopt(pager, tensor) if _storage.is_pageable(tensor) else tensor
 
@@ -280,19 +295,25 @@ def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for pager in {tensor.paged.pager for tensor in written}:
         pager.after_write()
     if operands and (pager := operands[0].paged.pager).pages_results and not written:
-        return _page(pager, result)
+        return page_results(pager, result)
     return result
 
 
-def _load(operands: list[PagedTensor], written: list[PagedTensor]) -> dict[PagedStorage, Storage]:
+def _load(
+    operands: list[PagedTensor], written: list[PagedTensor]
+) -> tuple[dict[PagedStorage, Storage], dict[int, torch.Tensor]]:
+    """The memory of each storage, and by id an ordinary tensor for each operand."""
     loaded: dict[PagedStorage, Storage] = {}
-    storages = dict.fromkeys(tensor.paged for tensor in operands)
-    for pager in dict.fromkeys(paged.pager for paged in storages):
-        own = [paged for paged in storages if paged.pager is pager]
-        loaded.update(zip(own, pager.use(own)))
-    for paged in {tensor.paged for tensor in written}:
-        [loaded[paged]] = paged.pager.own([paged])
-    return loaded
+    real: dict[int, torch.Tensor] = {}
+    for pager in dict.fromkeys(tensor.paged.pager for tensor in operands):
+        own = [tensor for tensor in operands if tensor.paged.pager is pager]
+        used = list(dict.fromkeys(tensor.paged for tensor in own))
+        with pager.lock:  # until tensors hold the memory, another thread may send it away
+            loaded.update(zip(used, pager.use(used)))
+            if owned := list({tensor.paged for tensor in written}.intersection(used)):
+                loaded.update(zip(owned, pager.own(owned)))
+            real.update({id(tensor): tensor.on(loaded[tensor.paged]) for tensor in own})
+    return loaded, real
 
 
 def _run_loaded(
@@ -302,8 +323,7 @@ def _run_loaded(
     operands: list[PagedTensor],
     written: list[PagedTensor],
 ) -> Any:
-    loaded = _load(operands, written)
-    real = {id(tensor): tensor.on(loaded[tensor.paged]) for tensor in operands}
+    loaded, real = _load(operands, written)
     holders = {paged: _storage.holders(memory) for paged, memory in loaded.items()}
     substitute = functools.partial(_operators.map_tensors, lambda t: real.get(id(t), t))
     with _operators.callers_autocast(operator, any(tensor.is_cuda for tensor in operands)):

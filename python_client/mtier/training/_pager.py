@@ -15,7 +15,7 @@ from mtier import _cuda
 from mtier._client import BankRef
 from mtier.remote import RemoteTensor
 from mtier.tensors import offload_holding
-from mtier.training import _addresses, _allocator, _mapping, _stash, _storage
+from mtier.training import _allocator, _mapping, _stash, _storage
 from mtier.training._buckets import in_buckets
 from mtier.training._fence import DeviceFence
 from mtier.training._storage import Storage
@@ -45,7 +45,7 @@ class PagedStorage(_stash.Stash):
         self.borrowed = False
         #: Whether it has been offered to the bank since its last use, which is not done twice.
         self.offered = False
-        #: Whether `memory` is a mapping of the bank or of a file.
+        #: Whether `memory` began as a mapping of the bank or of a file.
         self.mapped = False
         self.cast: Cast | None = None
         self.casts: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
@@ -73,8 +73,17 @@ class PagedStorage(_stash.Stash):
         """Whether an ordinary tensor, native code or another process may read or write it."""
         if (memory := self.memory) is None or self.borrowed:
             return False
-        others = _addresses.was_taken(memory) or _storage.is_shared(memory)
+        others = _storage.is_fixed(memory) or _storage.is_shared(memory)
         return others or _storage.holders(memory) > 0
+
+    def is_mapped(self) -> bool:
+        """Whether it is a mapping that no operation has written, and so costs no memory."""
+        return self.mapped and self.memory is not None and self.remote is not None
+
+    def is_viewed(self) -> bool:
+        """Whether an ordinary tensor views `memory`."""
+        pins = self._pin is not None and self._pin() is not None
+        return self.memory is not None and _storage.holders(self.memory) > pins
 
     def can_leave(self) -> bool:
         return self.memory is not None and self.size > 0 and not (self.offered or self.is_held())
@@ -141,10 +150,12 @@ class Pager:
                 paged.cast.source.casts.discard(paged)
             if memory is not paged.memory:
                 paged.borrowed = paged.mapped = False
-            self._forget(paged)
-            paged.drop()
-            paged.memory, paged.size = memory, memory.nbytes()
+            # In this order, so that a Ctrl-C leaves it with its bytes.
+            before, paged.memory, paged.size = paged.memory, memory, memory.nbytes()
             paged.cast, paged.offered = None, False
+            paged.drop()
+            if before is not None:
+                self._resident.pop(before._cdata, None)
             self._resident[memory._cdata] = paged
 
     def use(self, used: Sequence[PagedStorage]) -> list[Storage]:
@@ -160,7 +171,7 @@ class Pager:
             _stash.start_loading(owned)
             for paged in owned:
                 self.keep(paged, paged.get())
-                paged.remote, paged.mapped = None, False
+                paged.remote, paged.borrowed = None, False
             return [paged.get() for paged in owned]
 
     def expose(self, paged: PagedStorage, *, to_save: bool) -> Storage:
@@ -170,7 +181,7 @@ class Pager:
         """
         with self.lock:
             self._land_if_flying([paged])
-            if to_save and not paged.mapped and paged.can_leave():
+            if to_save and not paged.is_mapped() and paged.can_leave():
                 self._send([paged])
                 self._land()
             if to_save and paged.memory is None and paged.remote and paged.size:
@@ -180,6 +191,9 @@ class Pager:
                 self._settle([paged])
                 self.keep(paged, paged.get())
             return paged.get()
+
+    def note_fixed(self) -> None:
+        self.complaint.make("the program has taken a tensor's address, and may use it at any time")
 
     def after_write(self) -> None:
         """Called after an operation that wrote one of its storages."""
@@ -237,8 +251,8 @@ class Pager:
 
     def _forget(self, paged: PagedStorage) -> None:
         if paged.memory is not None:
-            del self._resident[paged.memory._cdata]
-            paged.memory = None
+            memory, paged.memory = paged.memory, None
+            self._resident.pop(memory._cdata, None)
 
     def _settle(self, used: Iterable[PagedStorage]) -> None:
         """Afterwards none is being sent, and any memory that they have is on their devices."""

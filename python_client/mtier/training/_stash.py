@@ -9,7 +9,7 @@ import torch
 from mtier import _cuda
 from mtier._batch import Pending, Reads
 from mtier.remote import RemoteTensor
-from mtier.training import _pages
+from mtier.training import _pages, _storage
 from mtier.training._storage import Storage
 from mtier.training.stats import TransferStats, stalling
 
@@ -21,7 +21,7 @@ class Load:
 
     def __init__(self, remote: RemoteTensor, reads: Reads) -> None:
         """It begins with `reads.start()`."""
-        with torch.inference_mode(False):  # it may outlast the mode, as an optimizer's state does
+        with _storage.inference_mode(False):  # it may outlast the mode
             self._tensor = _pages.passing_target(remote)
         self._stream = _cuda.current_stream_of(self._tensor.device)
         self._pending: Pending = reads.add(remote._stored(), self._tensor)

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import copy
 import functools
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,12 +22,13 @@ from torch.utils import _pytree
 
 from mtier._lazy import LazyDict
 from mtier._replace import replace_data
-from mtier.training import _addresses, _storage
+from mtier.training import _storage
 from mtier.training._paged import PagedTensor
 from mtier.training._pager import PagedStorage, Pager
 
 # A loop over the parameters still has the last one's state while it asks for the next one's.
 _MOST_HELD = 1
+_PLAIN_DICTS = (dict, collections.OrderedDict)
 
 
 def _parts_of(states: Iterable[dict[Any, Any]]) -> Iterator[torch.Tensor]:
@@ -130,8 +132,8 @@ class Lender:
 
     def _can_page(self, part: torch.Tensor) -> bool:
         pageable = _storage.is_pageable(part)
-        if pageable and _addresses.was_taken(part.untyped_storage()):
-            self._pager.complaint.make(_addresses.TAKEN)
+        if pageable and _storage.is_fixed(part.untyped_storage()):
+            self._pager.note_fixed()
             return False
         return pageable
 
@@ -141,7 +143,7 @@ class Lender:
                 return part
             return part.on(*part.paged.pager.own([part.paged]))
 
-        with torch.inference_mode(False):  # it may outlast the mode
+        with _storage.inference_mode(False):  # it may outlast the mode
             dict.__setitem__(own, key, _storage.map_parts(load, dict.__getitem__(own, key)))
 
     def _page_out(self, own: dict[Any, Any], key: Any) -> int:
@@ -154,7 +156,7 @@ class Lender:
         if not (size := sum(part.nbytes for part in filter(self._can_page, _storage.parts(value)))):
             return 0
         original = weakref.ref(value)
-        with torch.inference_mode(False):
+        with _storage.inference_mode(False):
             dict.__setitem__(own, key, _storage.map_parts(page, value))
         del value
         if (value := original()) is None:
@@ -195,22 +197,32 @@ class State(collections.defaultdict[Any, Any]):
     def __init__(self, lender: Lender, items: dict[Any, Any]) -> None:
         super().__init__(functools.partial(ParameterState, lender), items)
         self._lender = lender
+        self._last_key: object = None
 
     def __setitem__(self, key: Any, own: Any) -> None:
         super().__setitem__(key, own)
-        if isinstance(own, dict):
-            for value in list(dict.values(own)):
-                self._lender.note(own, value)
+        # A plain dict tells of nothing that is put in it, but the last one has been filled by now.
+        for each in (self.get(self._last_key, ()), own):
+            for value in list(each.values()) if type(each) in _PLAIN_DICTS else ():
+                self._lender.note(each, value)
+        self._last_key = key
 
-    def of(self, keys: Iterable[Any]) -> list[dict[Any, Any]]:
-        """The dicts of those that have one. Plain ones, which a step may have put in, now lend."""
-        found = []
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def of(self, keys: Iterable[Any]) -> Iterator[dict[Any, Any]]:
+        """The dicts of those that have one. A plain one that nothing else holds now lends."""
         for key in list(keys):
-            if type(own := self.get(key)) in (dict, collections.OrderedDict):
-                dict.__setitem__(self, key, own := ParameterState(self._lender, own))
-            if isinstance(own, dict):
-                found.append(own)
-        return found
+            if type(self.get(key)) in _PLAIN_DICTS and self._holds_alone(key):
+                dict.__setitem__(self, key, ParameterState(self._lender, self[key]))
+            if isinstance(own := self.get(key), dict):
+                yield own
+
+    def _holds_alone(self, key: Any) -> bool:
+        alone: dict[Any, object] = {key: {}}
+        return sys.getrefcount(self[key]) == sys.getrefcount(alone[key])
 
     def copy(self) -> Any:
         return collections.defaultdict(dict, self)

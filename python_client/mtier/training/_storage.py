@@ -22,6 +22,9 @@ CAN_FINALIZE = not torch.__version__.startswith(("2.0.", "2.1."))
 
 _IMPOSSIBLE_BYTES = 1 << 62
 
+#: A Ctrl-C within the Python of `torch.inference_mode` can leave the dispatcher's state wrong.
+inference_mode: Any = torch._C._InferenceMode if CAN_COUNT else torch.inference_mode
+
 
 def require_recent_pytorch(helper: str) -> None:
     if torch.__version__ < (2, 8):  # type: ignore[operator]
@@ -72,6 +75,15 @@ def is_foreign(storage: Storage) -> bool:
 def is_shared(storage: Storage) -> bool:
     """Whether other processes may map it."""
     return storage.device.type == "cpu" and bool(storage.is_shared())
+
+
+def fix_address(storage: Storage) -> None:
+    """The program has taken its address, and may use that at any time."""
+    vars(storage)["mtier_fixed"] = True
+
+
+def is_fixed(storage: Storage) -> bool:
+    return "mtier_fixed" in vars(storage)
 
 
 def fills(tensor: torch.Tensor, size: int) -> bool:

@@ -80,6 +80,8 @@ class Streamer(Pager):
             if paged.memory is None and (remote := paged.remote) is not None:
                 target = remote.prefetch(_pages.lasting_target(remote), reuse=True)
                 self.keep(paged, target.untyped_storage())
+            elif paged.mapped and not paged.is_viewed():
+                self.keep(paged, paged.get().clone())  # type: ignore[no-untyped-call]
             return self.own([paged])[0]
 
     def after_write(self) -> None:

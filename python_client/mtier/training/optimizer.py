@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
@@ -13,7 +15,7 @@ from torch.optim import Optimizer
 from mtier import _graphs, bank_info
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError
-from mtier.training import _addresses, _guards, _known, _pages, _storage
+from mtier.training import _guards, _known, _pages, _storage, _whole
 from mtier.training._buckets import Bucket, Counters, Groups, in_buckets
 from mtier.training._pager import Pager
 from mtier.training._state import Lender, ParameterState, SavedState, State, storages_of
@@ -135,10 +137,13 @@ class OffloadOptimizer(Optimizer):
         self._pager.window = self._bucket_size()
         known = len(self.state)
         try:
-            if not self._steps_in_buckets():
-                with _addresses.watch():
-                    return inner.step(*args, **kwargs)
-            return Optimizer.profile_hook_step(self._step_buckets)(inner, *args, **kwargs)
+            if self._steps_in_buckets():
+                step = functools.partial(self._step_buckets, _known.bare(type(inner).step))
+                return Optimizer.profile_hook_step(step)(inner, *args, **kwargs)
+            with _whole.stepping(
+                _whole.Step(self._pager, _known.nested(inner), self._step_buckets)
+            ):
+                return inner.step(*args, **kwargs)
         finally:
             self._page_out()
             if len(self.state) > known:
@@ -150,7 +155,11 @@ class OffloadOptimizer(Optimizer):
         return alone and not _known.is_patched(inner) and len(_known.nested(inner)) == 1
 
     def _step_buckets(
-        self, inner: Optimizer, closure: Callable[[], Any] | None = None, **options: Any
+        self,
+        step: Callable[..., Any],
+        inner: Optimizer,
+        closure: Callable[[], Any] | None = None,
+        **options: Any,
     ) -> Any:
         loss = None
         if closure is not None:
@@ -167,7 +176,7 @@ class OffloadOptimizer(Optimizer):
         with self._lender.paused(), _in_parts(inner):
             for index, bucket in enumerate(buckets):
                 try:
-                    self._load(bucket, *buckets[index + 1 : index + 2])
+                    self._load(inner, bucket, *buckets[index + 1 : index + 2])
                 except MTierError as error:
                     done = sum(map(len, buckets[:index]))
                     message = f"{error}. The first {done} parameters have stepped"
@@ -175,16 +184,16 @@ class OffloadOptimizer(Optimizer):
                 inner.param_groups = parted.parts(bucket)
                 if index:
                     counters.rewind()
-                _known.bare_step(type(inner))(inner, **options)
+                step(inner, **options)
                 parted.note(inner.param_groups)
-                self._lender.page_out(self._state().of(parameter for _, _, parameter in bucket))
+                self._lender.page_out(self._state(inner).of(p for _, _, p in bucket))
                 self._pager.trim()
         parted.keep_changes()
         return loss
 
-    def _load(self, bucket: Bucket, following: Bucket | None = None) -> None:
+    def _load(self, inner: Optimizer, bucket: Bucket, following: Bucket | None = None) -> None:
         now, later = (
-            self._state().of(parameter for _, _, parameter in each if parameter.grad is not None)
+            list(self._state(inner).of(p for _, _, p in each if p.grad is not None))
             for each in (bucket, following or [])
         )
         self._pager.start_loading(storages_of(now), storages_of(later))
@@ -237,13 +246,14 @@ class OffloadOptimizer(Optimizer):
             owner.state = states[id(own)]
         return list(states.values())
 
-    def _state(self) -> State:
-        own = self.optimizer.state
-        return own if isinstance(own, State) else self._states()[0]
+    def _state(self, owner: Optimizer) -> State:
+        if not isinstance(owner.state, State):
+            self._states()
+        return typing.cast(State, owner.state)
 
     def _page_out(self) -> None:
         self._pager.window = self._bucket_size()
-        self._lender.page_out([own for state in self._states() for own in state.of(state)])
+        self._lender.page_out(own for state in self._states() for own in state.of(state))
         self._pager.flush()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -84,11 +85,16 @@ def _layer_bytes(model: nn.Module) -> int:
     return sizes[len(sizes) // 2] if sizes else 1
 
 
-def _mark_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    for name in (*module._parameters.keys(), *module._buffers.keys()):
-        value = state.get(prefix + name)
-        if isinstance(value, PagedTensor) and value is not getattr(module, name):
-            state[prefix + name] = value.for_state_dict()
+class _StateDictHook:
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+        for name in (*module._parameters.keys(), *module._buffers.keys()):
+            value = state.get(prefix + name)
+            if isinstance(value, PagedTensor) and value is not getattr(module, name):
+                state[prefix + name] = value.for_state_dict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model loads without mtier, with a hook that does nothing."""
+        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 class OffloadedWeights:
@@ -100,7 +106,7 @@ class OffloadedWeights:
         self._frozen = frozen
         # TorchScript's modules refuse the call, though they run the hooks.
         register: Any = nn.Module.register_state_dict_post_hook
-        self._hooks = [register(module, _mark_state_dict) for module in model.modules()]
+        self._hooks = [register(module, _StateDictHook()) for module in model.modules()]
 
     @property
     def stats(self) -> TransferStats:
