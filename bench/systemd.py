@@ -126,7 +126,10 @@ def running(build: Path, directory: Path, units: str = "system") -> Iterator[Sys
         launcher = subprocess.Popen(["sh", script, cgroup, run, str(_SYSTEMD), units])
         try:
             until((run / "systemd/private").exists, "systemd")
-            yield Systemd(run, launcher.pid)
+            systemd = Systemd(run, launcher.pid)
+            # Its socket is there before it listens.
+            until(lambda: systemd.attempt("show").returncode == 0, "systemd to answer", pause=0.05)
+            yield systemd
         finally:
             launcher.kill()
             launcher.wait()

@@ -179,7 +179,7 @@ def test_a_tensor_with_no_memory_of_its_own_is_a_source_and_no_destination():
             return values
 
     values = random(6)
-    tensor = torch.empty(6, device="meta").as_subclass(Elsewhere)
+    tensor = torch.zeros(6).as_subclass(Elsewhere)
     remotes = [mtier.offload(tensor), *mtier.offload_many([tensor], non_blocking=True)]
     remotes.append(mtier.allocate(6).copy_from(tensor))
     with pytest.raises(mtier.MTierInvalidArgumentError, match="Elsewhere"):

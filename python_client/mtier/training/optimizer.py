@@ -129,9 +129,9 @@ class OffloadOptimizer(Optimizer):
         """As the wrapped optimizer's."""
         self.optimizer.add_param_group(param_group)
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """As the wrapped optimizer's. If it raises, some parameters may have stepped."""
-        inner = self.optimizer
+        inner, args = self.optimizer, () if closure is None else (closure,)
         inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
         self._pager.start_round()
         self._pager.window = self._bucket_size()
@@ -139,11 +139,11 @@ class OffloadOptimizer(Optimizer):
         try:
             if self._steps_in_buckets():
                 step = functools.partial(self._step_buckets, _known.bare(type(inner).step))
-                return Optimizer.profile_hook_step(step)(inner, *args, **kwargs)
+                return Optimizer.profile_hook_step(step)(inner, *args, **options)
             with _whole.stepping(
                 _whole.Step(self._pager, _known.nested(inner), self._step_buckets)
             ):
-                return inner.step(*args, **kwargs)
+                return inner.step(*args, **options)
         finally:
             self._page_out()
             if len(self.state) > known:
