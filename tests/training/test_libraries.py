@@ -18,9 +18,8 @@ pytestmark = [
 
 
 def test_an_adapter_merges_into_a_model_with_tied_embeddings(ram, device):
-    import peft
-    import transformers
-
+    # A machine that only checks its GPU may lack them.
+    peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
     sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=True)
     adapter = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)

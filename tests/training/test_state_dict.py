@@ -156,9 +156,8 @@ def rise_during(call, device):
 def test_a_save_holds_few_tensors_and_loads_without_mtier(
     connect, disk, device, tmp_path, kind, form
 ):
-    import safetensors.torch
-    import transformers
-
+    # A machine that only checks its GPU may lack them.
+    transformers, safetensors = map(pytest.importorskip, ("transformers", "safetensors.torch"))
     connect(disk if kind == "disk" else "kind=host,size=256MiB,reserve=0")
     path = tmp_path / "model.safetensors"
     sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}
@@ -174,7 +173,7 @@ def test_a_save_holds_few_tensors_and_loads_without_mtier(
         expected, owner = copy.deepcopy(model.state_dict()), model
         mtier.offload_weights(model)
     save = {
-        "safetensors": lambda: safetensors.torch.save_model(model, path),
+        "safetensors": lambda: safetensors.save_model(model, path),
         "pretrained": lambda: model.save_pretrained(tmp_path),
     }.get(form, lambda: torch.save(owner.state_dict(), path))
     assert rise_during(save, device) < 10 * MIB < path.stat().st_size / 3
@@ -182,7 +181,7 @@ def test_a_save_holds_few_tensors_and_loads_without_mtier(
     if form in ("weights", "state"):
         assert_same(torch.load(io.BytesIO(path.read_bytes())), expected)
     else:
-        saved = safetensors.torch.load_file(path)
+        saved = safetensors.load_file(path)
         assert len(saved) == len(expected) - 1
         assert_same(saved, {name: expected[name] for name in saved})
 
