@@ -10,10 +10,14 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+
+#: By the frame of each call of `_saved_tensors` that is under way.
+_offered: dict[FrameType, list[Original | torch.Tensor]] = {}
 
 
 class Original:
@@ -40,14 +44,19 @@ class Original:
 def offer(original: Original | torch.Tensor) -> None:
     """From an unpack hook, for the tensor that it returns."""
     # Only the frame tells whose tensor it is: checkpointing's hook may unpack others.
-    caller = sys._getframe(1).f_back
-    if caller is not None and caller.f_code is _saved_tensors.__code__:
-        caller.f_locals["offered"].append(original)
+    if _offered:
+        try:
+            _offered[sys._getframe(2)].append(original)
+        except (KeyError, ValueError):  # it is another's, or PyTorch's own thread has no caller
+            pass
 
 
 def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
-    offered: list[Original | torch.Tensor] = []
-    unpacked: tuple[torch.Tensor | None, ...] = super(BackwardCFunction, ctx).saved_tensors
+    offered = _offered[sys._getframe()] = []
+    try:
+        unpacked: tuple[torch.Tensor | None, ...] = super(BackwardCFunction, ctx).saved_tensors
+    finally:
+        del _offered[sys._getframe()]
     if not offered:
         return unpacked
     return tuple(None if t is None else _choose(t, offered.pop(0), ctx) for t in unpacked)
