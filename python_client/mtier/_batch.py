@@ -15,7 +15,7 @@ from mtier._block import Block
 from mtier._client import Client
 from mtier._source import Source
 from mtier._transfer import Transfer
-from mtier.errors import MTierError
+from mtier.errors import MTierDataLossError, MTierError
 
 #: A source of up to so many bytes is quicker to copy than to watch.
 SMALL_BYTES = 16 << 10
@@ -136,18 +136,24 @@ class Pending:
         return self.transfer is None or self.transfer.wait(deadline)
 
     def _await_transfer(self, deadline: float) -> bool:
-        transfer, source, fill = self.transfer, self.source, self.fill
-        if transfer is None:
+        if (transfer := self.transfer) is None:
             return True
-        if source is not None:
+        if self.source is not None:
             if transfer.settle(deadline) == _abi.TIMEOUT:
                 return False
-            if (values := source.finish()) is not None and fill is not None:
-                fill(values)
-                self.transfer = self.conversion = self.source = self.fill = None
+            if self.fill_from_source():
                 return True
-            self.fill = None
         return transfer.wait(deadline)
+
+    def fill_from_source(self) -> bool:
+        """Waits for its source's write. If that failed, it does this read, and returns True."""
+        source, fill = self.source, self.fill
+        if source is None or (values := source.finish()) is None or fill is None:
+            self.fill = None
+            return False
+        fill(values)
+        self.transfer = self.conversion = self.source = self.fill = None
+        return True
 
 
 def _fill(
@@ -364,7 +370,13 @@ class Reads(_Batch):
             if copy.pending.source is not None:
                 copy.pending.source.allow_read_into(copy.own)
             _layout.mark_written((copy.own,))
-        transfer = self._submit(group, copies)
+        try:
+            transfer = self._submit(group, copies)
+        except MTierDataLossError:
+            # The write that they follow may have failed since they were added.
+            if group.after is None or not all(copy.pending.fill_from_source() for copy in copies):
+                raise
+            return
         converted = [copy for copy in copies if copy.pending.converts]
         if transfer.on_host:
             for copy in converted:

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import mtier
+from mtier import _transfer
+from mtier._source import Source
 from tests.harness import MIB
 from tests.python.samples import random, same
 from xmem import mtier_sdk
@@ -189,6 +191,20 @@ def test_each_tensor_of_a_batch_that_failed_to_be_written_is_given_back():
     assert same(before, small)
     assert same(in_ram.prefetch(), ~small)
     assert same(on_disk.prefetch(), large)
+
+
+def test_a_write_that_fails_just_as_its_prefetch_starts_is_given_back(monkeypatch):
+    tensor, start = bytes_of(MIB), _transfer.start
+
+    def start_after_the_failure(*arguments, **options):
+        remote._block.last.settle()
+        return start(*arguments, **options)
+
+    with failing_writes():
+        remote = mtier.offload(tensor, "ssd", non_blocking=True)
+        monkeypatch.setattr(Source, "is_over", lambda _: False)
+        monkeypatch.setattr(_transfer, "start", start_after_the_failure)
+        assert same(remote.prefetch(non_blocking=True).wait(), tensor)
 
 
 def test_a_failed_write_to_a_part_is_an_error_until_the_whole_is_written():
