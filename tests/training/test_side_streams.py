@@ -267,14 +267,16 @@ class Overlapping(torch.optim.SGD):
             super().step()
 
 
-@needs_torch("2.1")
-def test_an_optimizer_may_step_on_its_own_stream(ram):
+@pytest.mark.parametrize("per_parameter", [True, False])
+def test_an_optimizer_may_step_on_its_own_stream(ram, per_parameter):
     models, side = [transformer("cuda"), transformer("cuda")], torch.cuda.Stream()
     for model in models:
         optimizer = Overlapping(model.parameters(), lr=0.1, momentum=0.9)
         optimizer.side = side
         if model is models[0]:
-            optimizer = mtier.OffloadOptimizer(optimizer, bucket_bytes="10KiB")
+            optimizer = mtier.OffloadOptimizer(
+                optimizer, bucket_bytes="10KiB", per_parameter=per_parameter
+            )
         for step in range(3):
             for parameter in model.parameters():
                 parameter.grad = torch.full_like(parameter, step + 1)
