@@ -158,6 +158,18 @@ def test_a_view_from_before_is_still_a_view(ram, device):
     assert model[0].paged.memory is None
 
 
+def test_a_view_outlasts_a_restore_and_a_second_offload(ram, device):
+    model = holding(torch.zeros(4, 4, device=device))
+    weights, view = mtier.offload_weights(model), model.state_dict()["0"]
+    weights.restore()
+    with pytest.warns(mtier.MTierWarning, match="another tensor views"):
+        mtier.offload_weights(model)
+    view.add_(1), model[0].mul_(3), view.add_(1)
+    assert (view.sum(), model[0].sum()) == (64, 64)
+    del view
+    assert model[0].add_(1).paged.memory is None
+
+
 def test_a_cast_under_autocast_is_a_copy(ram):
     model = holding(torch.zeros(4, 4))
     mtier.offload_weights(model)

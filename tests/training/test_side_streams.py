@@ -9,7 +9,6 @@ from torch import nn
 import mtier
 from tests.harness import MIB, run_python
 from tests.python import gpus
-from tests.python.samples import needs_torch
 from tests.training.support import assert_same, everything, offloads_leaves, train, transformer
 
 pytestmark = [pytest.mark.gpu, offloads_leaves]

@@ -41,6 +41,8 @@ class PagedStorage(_stash.Stash):
         self.size = size
         #: It may have been written. `remote` is None once that is certain.
         self.memory: Storage | None = None
+        #: A tensor over `memory`, by which another pager sees that it must not move that.
+        self.claim: torch.Tensor | None = None
         #: Whether `memory` is only a source of bytes, so that its holders do not keep it here.
         self.borrowed = False
         #: Whether it has been offered to the bank since its last use, which is not done twice.
@@ -74,7 +76,7 @@ class PagedStorage(_stash.Stash):
         if (memory := self.memory) is None or self.borrowed:
             return False
         others = _storage.is_fixed(memory) or _storage.is_shared(memory)
-        return others or _storage.holders(memory) > 0
+        return others or _storage.holders(memory) > (self.claim is not None)
 
     def is_mapped(self) -> bool:
         """Whether it is a mapping that no operation has written, and so costs no memory."""
@@ -82,8 +84,8 @@ class PagedStorage(_stash.Stash):
 
     def is_viewed(self) -> bool:
         """Whether an ordinary tensor views `memory`."""
-        pins = self._pin is not None and self._pin() is not None
-        return self.memory is not None and _storage.holders(self.memory) > pins
+        own = (self._pin is not None and self._pin() is not None) + (self.claim is not None)
+        return self.memory is not None and _storage.holders(self.memory) > own
 
     def can_leave(self) -> bool:
         return self.memory is not None and self.size > 0 and not (self.offered or self.is_held())
@@ -149,10 +151,10 @@ class Pager:
             if paged.cast is not None:
                 paged.cast.source.casts.discard(paged)
             if memory is not paged.memory:
-                paged.borrowed = paged.mapped = False
+                paged.borrowed, paged.mapped, paged.claim = False, False, None
             # In this order, so that a Ctrl-C leaves it with its bytes.
             before, paged.memory, paged.size = paged.memory, memory, memory.nbytes()
-            paged.cast, paged.offered = None, False
+            paged.cast, paged.offered, paged.claim = None, False, _storage.flat(memory)
             paged.drop()
             if before is not None:
                 self._resident.pop(before._cdata, None)
@@ -251,7 +253,7 @@ class Pager:
 
     def _forget(self, paged: PagedStorage) -> None:
         if paged.memory is not None:
-            memory, paged.memory = paged.memory, None
+            memory, paged.claim, paged.memory = paged.memory, None, None
             self._resident.pop(memory._cdata, None)
 
     def _settle(self, used: Iterable[PagedStorage]) -> None:
