@@ -231,6 +231,18 @@ def test_a_table_of_addresses_stays_good(ram, gathers):
     assert "data_ptr" not in vars(torch.Tensor)
 
 
+@pytest.mark.parametrize("prepare", [lambda inner: inner, stepping_whole], ids=["buckets", "whole"])
+def test_sparse_state_steps_and_can_be_read(ram, prepare):
+    def momentum(wrap):
+        weight = torch.ones(4, 4)
+        weight.grad = torch.eye(4).to_sparse()
+        optimizer = wrap(prepare(optim.SGD([weight], momentum=0.5)))
+        optimizer.step(), optimizer.step()
+        return weight, optimizer.state[weight]["momentum_buffer"].to_dense()
+
+    assert_same(momentum(mtier.OffloadOptimizer), momentum(lambda inner: inner))
+
+
 def test_state_in_shared_memory_stays_there(ram):
     weight = torch.ones(9, requires_grad=True)
     inner = optim.Adagrad([weight])

@@ -66,7 +66,7 @@ class Lender:
 
     def note(self, own: dict[Any, Any], value: object) -> None:
         """`value` has been stored in `own`, or asked for."""
-        if self._paused or not (size := sum(part.nbytes for part in _storage.parts(value))):
+        if self._paused or not (size := sum(map(_storage.bytes_of, _storage.parts(value)))):
             return
         self._new_bytes += size
         if self._new_bytes > self._pager.window:
