@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -238,6 +239,12 @@ class PagedTensor(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PagedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def storages_in(values: Iterable[object]) -> list[PagedStorage]:
+    """Those of the paged tensors that the values are or wrap, each once."""
+    parts = (part for value in values for part in _storage.parts(value))
+    return list(dict.fromkeys(part.paged for part in parts if isinstance(part, PagedTensor)))
 
 
 def _lend_memory(tensor: torch.Tensor, data: torch.Tensor) -> None:

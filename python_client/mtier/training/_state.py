@@ -23,7 +23,7 @@ from torch.utils import _pytree
 from mtier._lazy import LazyDict
 from mtier._replace import replace_data
 from mtier.training import _storage
-from mtier.training._paged import PagedTensor
+from mtier.training._paged import PagedTensor, storages_in
 from mtier.training._pager import PagedStorage, Pager
 
 # A loop over the parameters still has the last one's state while it asks for the next one's.
@@ -36,7 +36,7 @@ def _parts_of(states: Iterable[dict[Any, Any]]) -> Iterator[torch.Tensor]:
 
 
 def storages_of(states: Iterable[dict[Any, Any]]) -> list[PagedStorage]:
-    return list(dict.fromkeys(p.paged for p in _parts_of(states) if isinstance(p, PagedTensor)))
+    return storages_in(_parts_of(states))
 
 
 def _reduce_to(kind: type, args: tuple[Any, ...], items: dict[Any, Any]) -> tuple[Any, ...]:
@@ -87,7 +87,6 @@ class Lender:
         return dict.__getitem__(own, key)
 
     def page_in(self, states: list[dict[Any, Any]]) -> None:
-        self._pager.own(storages_of(states))
         for own in states:
             for key in list(own):
                 self._page_in(own, key)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mtier import _layout
+from mtier import _aliases, _layout
 from mtier.errors import MTierUnsupportedError
 
 Storage = torch.UntypedStorage
@@ -36,7 +36,7 @@ def require_recent_pytorch(helper: str) -> None:
 def of(tensor: torch.Tensor) -> Storage | None:
     """Its storage, if its elements simply lie there, on the CPU or a GPU."""
     if (
-        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        _aliases.is_wrapper(tensor)
         or tensor.layout is not torch.strided
         or tensor.is_nested
         or tensor.is_quantized
@@ -88,8 +88,7 @@ def is_fixed(storage: Storage) -> bool:
 
 def fills(tensor: torch.Tensor, size: int) -> bool:
     """Whether its elements are all that a storage of that size holds."""
-    strides = tensor.stride()
-    return tensor.nbytes == size and _layout.dense(tensor.shape, strides) == strides
+    return tensor.nbytes == size and _aliases.is_dense(tensor)
 
 
 def is_pageable(tensor: torch.Tensor) -> bool:

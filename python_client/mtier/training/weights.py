@@ -18,7 +18,7 @@ from mtier.errors import MTierInvalidArgumentError
 from mtier.tensors import offload
 from mtier.training import _guards, _pages, _staying, _storage
 from mtier.training._fence import await_gpus
-from mtier.training._paged import PagedTensor, paged_kind
+from mtier.training._paged import PagedTensor, paged_kind, storages_in
 from mtier.training._pager import PagedStorage
 from mtier.training._streamer import Streamer
 from mtier.training.stats import TransferStats
@@ -37,11 +37,6 @@ def _tensors(model: nn.Module) -> list[Held]:
         for part in _storage.parts(held.tensor)
     }
     return list(parts.values())
-
-
-def _paged_in(tensors: Iterable[torch.Tensor]) -> list[PagedStorage]:
-    parts = (part for tensor in tensors for part in _storage.parts(tensor))
-    return list(dict.fromkeys(part.paged for part in parts if isinstance(part, PagedTensor)))
 
 
 def _keep_kind(tensor: torch.Tensor, kind: type) -> None:
@@ -80,7 +75,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 def _layer_bytes(model: nn.Module) -> int:
     """Of the middle one, since an embedding may be far larger than the rest."""
-    sizes = [sum(p.size for p in _paged_in(layer.parameters())) for layer in _layers(model)]
+    sizes = [sum(p.size for p in storages_in(layer.parameters())) for layer in _layers(model)]
     sizes = sorted(filter(None, sizes))
     return sizes[len(sizes) // 2] if sizes else 1
 
@@ -116,7 +111,7 @@ class OffloadedWeights:
     @property
     def size(self) -> int:
         """The bytes of the weights that are streamed."""
-        storages = _paged_in(held.tensor for held in _tensors(self._model))
+        storages = storages_in(held.tensor for held in _tensors(self._model))
         return sum(paged.size for paged in storages if paged.pager is self._streamer)
 
     def restore(self) -> None:
@@ -140,7 +135,7 @@ class _Choice:
             )
         parameters = list(model.parameters())
         _guards.check_unparked(parameters)
-        if _paged_in(parameters):
+        if storages_in(parameters):
             raise MTierInvalidArgumentError("this model's weights are offloaded already")
         if any(map(_layout.is_distributed, parameters)):
             raise MTierInvalidArgumentError(
@@ -192,7 +187,7 @@ class _Choice:
     def warn_of_the_rest(self) -> None:
         reasons = {}
         for name, weight in self.asked_for().items():
-            held = any(paged.is_held() for paged in _paged_in([weight]))
+            held = any(paged.is_held() for paged in storages_in([weight]))
             if reason := self.obstacle(weight) or (_staying.VIEWED if held else None):
                 reasons[name] = reason
         _staying.warn("offload_weights", self._model.modules(), reasons)
@@ -251,13 +246,13 @@ def _load_share(
     Assignment(model).apply(state, lambda tensor: strict and choice.is_frozen(tensor))
     for parameter, kind in kinds:
         _keep_kind(parameter, kind)
-    streamed = set(_paged_in(choice.parts()))
+    streamed = set(storages_in(choice.parts()))
     _make_ordinary(
         streamer,
         [
             held
             for held in _tensors(model)
-            if not (choice.is_frozen(held.tensor) and streamed & {*_paged_in([held.tensor])})
+            if not (choice.is_frozen(held.tensor) and streamed & {*storages_in([held.tensor])})
         ],
     )
 
@@ -315,7 +310,7 @@ def offload_weights(
         if where is not None:
             with streamer.paging_results():
                 model.to(where)
-    streamer.expect(_paged_in(model.parameters()))
+    streamer.expect(storages_in(model.parameters()))
     streamer.flush()
     streamer.window = _layer_bytes(model) if ahead is None else ahead
     _pages.give_back()
