@@ -1,6 +1,6 @@
-"""All that a program written against a release can depend on, a line for each thing.
+"""What a program that follows the user docs can depend on, a line for each thing.
 
-`python -m tests.compatibility.surface` adds what is new to released.txt.
+At a release, `python -m tests.compatibility.surface` writes released.txt anew.
 """
 
 import inspect
@@ -18,6 +18,7 @@ from tests.harness import BUILD, MTIERCTL, MTIERD, ROOT
 
 RELEASED = Path(__file__).with_name("released.txt")
 INCLUDE = ROOT / "client/include"
+NOT_FOR_USERS = {"architecture.md", "development.md", "performance.md", "simulated-gpu.md"}
 
 
 def run(*command, **options):
@@ -53,7 +54,8 @@ def c_declarations(scratch):
 
 
 def protocol(scratch):
-    protos = ROOT.glob("proto/mtier/v1/*.proto")
+    """With the stored formats. Only mtier's own programs speak agent.proto, which has a version."""
+    protos = [each for each in ROOT.glob("proto/mtier/v1/*.proto") if each.stem != "agent"]
     run("protoc", f"-I{ROOT}/proto", f"-o{scratch}/set", *protos)
     for file in descriptor_pb2.FileDescriptorSet.FromString((scratch / "set").read_bytes()).file:
         for service in file.service:
@@ -68,18 +70,29 @@ def protocol(scratch):
                 yield f"proto {message.name}.{field.name} = {field.number} {kind}{repeated}"
 
 
+def _parameters(name, function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a built-in that does not say
+        return
+    for place, each in enumerate(each for each in parameters if each.name != "self"):
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            by_place = f" at {place}" * (each.kind != each.KEYWORD_ONLY)
+            yield f"python {name}({each.replace(annotation=each.empty)}){by_place}"
+
+
 def _python(name, thing):
     yield f"python {name}"
-    if inspect.isfunction(thing):
-        for place, parameter in enumerate(inspect.signature(thing).parameters.values()):
-            by_place = f" at {place}" * (parameter.kind != parameter.KEYWORD_ONLY)
-            yield f"python {name}({parameter.replace(annotation=parameter.empty)}){by_place}"
-    elif inspect.isclass(thing):
-        yield from (f"python {name} is a {base.__name__}" for base in thing.__mro__[1:-1])
-        built = ["__init__"] * (thing in (mtier.OffloadOptimizer, mtier.PinnedMemoryPool))
-        members = {*vars(thing), *getattr(thing, "__dataclass_fields__", ())}
-        for member in [*built, *(each for each in members if not each.startswith("_"))]:
-            yield from _python(f"{name}.{member}", vars(thing).get(member))
+    if inspect.isroutine(thing) or thing in (mtier.OffloadOptimizer, mtier.PinnedMemoryPool):
+        yield from _parameters(name, thing)
+    if inspect.isclass(thing):
+        for base in thing.__mro__[:-1]:
+            if base is not thing and not base.__name__.startswith("_"):
+                yield f"python {name} is a {base.__name__}"
+            if base.__module__.startswith(("mtier", "xmem")):
+                for member in {*vars(base), *inspect.get_annotations(base)}:
+                    if not member.startswith("_"):
+                        yield from _python(f"{name}.{member}", getattr(thing, member, None))
 
 
 def python():
@@ -95,15 +108,37 @@ def flags():
         yield from (f"flag mtierctl {verb} {flag}" for flag in usage(MTIERCTL, verb)[1])
 
 
+def settings():
+    """The keys come from the manual page, which test_manual.py checks against the daemon."""
+    page = (ROOT / "docs/man/mtierd.toml.5").read_text()
+    for section, text in re.findall(r"(?ms)^\.S[HS] (\w+)(.*?)(?=^\.S[HS]|\Z)", page):
+        for key in re.findall(r"(?m)^\.TP\n\.B (\w+)", text):
+            yield f"key {section.lower()} {key}"
+    sources = [ROOT / each for each in ("client", "common", "daemon", "python_client")]
+    for quoted in run("grep", "-rIoh", '"MTIER_[A-Z_]*"', *sources).split():
+        yield f"variable {quoted[1:-1]}"
+
+
 def present():
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
-        return {*symbols(), *c_declarations(scratch), *protocol(scratch), *python(), *flags()}
+        compiled = {*symbols(), *c_declarations(scratch), *protocol(scratch)}
+    return {*compiled, *python(), *flags(), *settings()}
 
 
-def released():
-    return set(RELEASED.read_text().splitlines())
+def documented(lines):
+    """Drops each variable, and each member, argument and base in Python, that no user doc shows."""
+    pages = [each for each in ROOT.glob("docs/*.md") if each.name not in NOT_FOR_USERS]
+    text = "".join(page.read_text() for page in [ROOT / "README.md", *pages])
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.*?`", text))))
+    shown |= {*mtier.__all__, *mtier.memory.__all__, *mtier.cuda.__all__}
+    shown |= {*xmem.__all__, *xmem.mtier_sdk.__all__}
+    for line in lines:
+        kind, _, name = line.partition(" ")
+        words = re.findall(r"\w+", re.sub(r"=.*| at \d+| is a", "", name))
+        if kind not in ("python", "variable") or shown.issuperset(words):
+            yield line
 
 
 if __name__ == "__main__":
-    RELEASED.write_text("".join(f"{line}\n" for line in sorted(released() | present())))
+    RELEASED.write_text("".join(f"{line}\n" for line in sorted(documented(present()))))
