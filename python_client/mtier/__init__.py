@@ -13,10 +13,12 @@ from mtier._dtypes import scaled_fp8
 from mtier.bank_info import (
     BankInfo,
     banks,
+    describe_bank,
     is_available,
     mbank_count,
     memory_allocated,
     memory_available,
+    parse_size,
     reserve,
 )
 from mtier.daemon import LocalDaemon, local_daemon
@@ -34,9 +36,10 @@ from mtier.errors import (
     MTierUnsupportedError,
     MTierWarning,
 )
+from mtier.fence import Fence
 from mtier.pinned import PinnedMemoryPool
 from mtier.remote import RemoteTensor
-from mtier.sharing import ShareInfo, attach, publish, shares, unpublish
+from mtier.sharing import ShareInfo, attach, attach_remote, publish, shares, unpublish
 from mtier.tensors import allocate, offload, offload_many, prefetch_many
 from mtier.training.activations import ActivationOffloader, offload_activations
 from mtier.training.optimizer import OffloadOptimizer
@@ -52,6 +55,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ActivationOffloader",
     "BankInfo",
+    "Fence",
     "LocalDaemon",
     "MTierAlreadyExistsError",
     "MTierDataLossError",
@@ -74,9 +78,11 @@ __all__ = [
     "TransferStats",
     "allocate",
     "attach",
+    "attach_remote",
     "banks",
     "connect",
     "cuda",
+    "describe_bank",
     "is_available",
     "local_daemon",
     "mbank_count",
@@ -88,6 +94,7 @@ __all__ = [
     "offload_many",
     "offload_weights",
     "park",
+    "parse_size",
     "prefetch_many",
     "publish",
     "reserve",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from mtier import _cuda, _layout
+from mtier import _cuda, _layout, _torch
 from mtier.errors import MTierInvalidArgumentError
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -38,7 +38,7 @@ def is_strided(tensor: torch.Tensor) -> bool:
 
 def memory_of(tensor: torch.Tensor) -> int:
     """Equal for tensors over one storage."""
-    return tensor.untyped_storage()._cdata if is_strided(tensor) else id(tensor)
+    return _torch.storage_key(tensor.untyped_storage()) if is_strided(tensor) else id(tensor)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -80,7 +80,11 @@ def find(model: nn.Module, found: dict[int, Held]) -> dict[str, Slot]:
     slots: dict[str, Slot] = {}
     for path, owner in model.named_modules(remove_duplicate=False):
         others = [item for item in vars(owner).items() if item[0] not in _OF_EVERY_MODULE]
-        for attribute, value in (*owner._parameters.items(), *owner._buffers.items(), *others):
+        for attribute, value in (
+            *_torch.parameters(owner).items(),
+            *_torch.buffers(owner).items(),
+            *others,
+        ):
             if type(value) in _SCALARS:
                 continue
             name = f"{path}.{attribute}" if path else attribute

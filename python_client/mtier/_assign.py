@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from mtier import _aliases, _layout
+from mtier import _aliases, _layout, _torch
 from mtier._aliases import Aliases, Held, Slot, is_strided
 from mtier._loading import Loading, has_loading_logic
 from mtier._writer import Writer
@@ -60,14 +60,16 @@ def _mismatch(missing: list[str], unused: list[str], why: str) -> MTierInvalidAr
 def _is_saved(slot: Slot) -> bool:
     """Whether `state_dict` has it."""
     owner, attribute, _ = slot
-    return attribute in owner._parameters or (
-        attribute in owner._buffers and attribute not in owner._non_persistent_buffers_set
+    return attribute in _torch.parameters(owner) or (
+        attribute in _torch.buffers(owner) and attribute not in _torch.unsaved_buffers(owner)
     )
 
 
 def _is_recomputed(slot: Slot) -> bool:
     """As weight_norm and pruning compute `weight` before each forward pass."""
-    return slot.attribute in vars(slot.owner) and bool(slot.owner._forward_pre_hooks)
+    return slot.attribute in vars(slot.owner) and bool(
+        getattr(slot.owner, _torch.FORWARD_PRE_HOOKS)
+    )
 
 
 def _check_shape(name: str, own: torch.Tensor, offered: object) -> None:
@@ -95,7 +97,7 @@ class _Model:
             state = state.get(key) if isinstance(state, Mapping) else None
         pairs = state.items() if isinstance(state, Mapping) else ()
         part: Any = collections.OrderedDict(pair for pair in pairs if isinstance(pair[0], str))
-        part._metadata = getattr(state, "_metadata", {})
+        setattr(part, _torch.METADATA, getattr(state, _torch.METADATA, {}))
         return part  # type: ignore[no-any-return]
 
     def match(self, state: Any, loading: Loading, *, runs_logic: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Callable, ClassVar, NamedTuple
 
 import torch
 
-from mtier import _abi, _cuda, _dtypes, _in_use, _layout, _source, _transfer
+from mtier import _abi, _cuda, _dtypes, _in_use, _layout, _source, _torch, _transfer
 from mtier._block import Block
 from mtier._client import Client
 from mtier._source import Source
@@ -354,7 +354,7 @@ class Reads(_Batch):
             if not (self._blocking or source.is_over()):
                 pending.source, pending.fill = source, fill
             elif (values := source.finish()) is not None:
-                _layout.mark_written((target,))
+                _torch.mark_written((target,))
                 fill(values)
                 return pending
         if stored.matches(target):
@@ -369,7 +369,7 @@ class Reads(_Batch):
         for copy in copies:
             if copy.pending.source is not None:
                 copy.pending.source.allow_read_into(copy.own)
-            _layout.mark_written((copy.own,))
+            _torch.mark_written((copy.own,))
         try:
             transfer = self._submit(group, copies)
         except MTierDataLossError:

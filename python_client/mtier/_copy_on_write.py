@@ -14,9 +14,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _python_dispatch, _pytree
 
-from mtier import _dynamo, _graphs
+from mtier import _dynamo, _graphs, _torch
 from mtier._aliases import is_strided, memory_of
 from mtier._block import Block
 from mtier.errors import MTierInvalidArgumentError
@@ -24,11 +23,6 @@ from mtier.errors import MTierInvalidArgumentError
 _OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _WRITE_NO_ELEMENT = {"requires_grad_", "detach_", "share_memory_"}
-
-# Within this, a `ShareView` acts as a plain tensor.
-_unguarded: Any = torch._C.DisableTorchFunctionSubclass
-# Compiled code first runs in one that refuses subclasses.
-_is_in_dispatch_mode = getattr(_python_dispatch, "is_in_torch_dispatch_mode", bool)
 
 
 class _Share(NamedTuple):
@@ -42,7 +36,7 @@ _known: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
 
 
 def _share_of(tensor: object) -> _Share | None:
-    with torch._C.DisableTorchFunction():
+    with _torch.no_torch_functions():
         if not (isinstance(tensor, torch.Tensor) and tensor.is_cuda and is_strided(tensor)):
             return None
         try:
@@ -56,7 +50,7 @@ def note_view(tensor: torch.Tensor) -> bool:
     """Whether it views a share. If so, it will be copied together with its aliases."""
     if not (_shares and _share_of(tensor)):
         return False
-    with torch._C.DisableTorchFunction():
+    with _torch.no_torch_functions():
         _known.setdefault(memory_of(tensor), weakref.WeakValueDictionary())[id(tensor)] = tensor
     return True
 
@@ -70,7 +64,7 @@ def copy_view(tensor: Any) -> None:
             "a captured CUDA graph would not use. Call reset() on the graph, or attach with "
             "copy=True before capturing"
         )
-    with torch._C.DisableTorchFunction():
+    with _torch.no_torch_functions():
         note_view(tensor)
         memory, own = memory_of(tensor), tensor.untyped_storage().clone()
         for alias in list(_known.pop(memory).values()):
@@ -102,7 +96,7 @@ def _flat(values: Iterable[object]) -> Iterator[object]:
 def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[object]:
     name = getattr(function, "__name__", "").partition(".")[0]  # an operator's ends in its overload
     arguments = [*args, *kwargs.values()]
-    if name.startswith("_fused_") or kwargs.get("max_norm") is not None:
+    if name.startswith(_torch.FUSED_PREFIX) or kwargs.get("max_norm") is not None:
         return _flat(arguments)
     if is_in_place(name) or name in ("broadcast", "all_reduce") or kwargs.get("inplace"):
         return _flat(arguments[:1])
@@ -118,14 +112,14 @@ class ShareView(torch.Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if _dynamo.is_tracing():
-            with _unguarded():
+            with _torch.no_subclass_functions():
                 return function(*args, **kwargs or {})
         return _call(function, types, args, kwargs or {})
 
     def mtier_source(self) -> torch.Tensor:
         """A plain view."""
-        with _unguarded():
-            return torch.Tensor._make_subclass(torch.Tensor, self, self.requires_grad)
+        with _torch.no_subclass_functions():
+            return _torch.make_subclass(torch.Tensor, self, self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.mtier_source().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -136,11 +130,12 @@ class ShareView(torch.Tensor):
 
 def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     copy_views(_written(function, args, kwargs))
-    is_operator = isinstance(function, torch._ops.OpOverload)
-    if len(types) > 1 or (is_operator and _is_in_dispatch_mode()):  # another handler comes next
-        plain = functools.partial(_pytree.tree_map_only, ShareView, ShareView.mtier_source)
+    # Compiled code first runs in a dispatch mode that refuses subclasses.
+    is_operator = isinstance(function, _torch.Operator)
+    if len(types) > 1 or (is_operator and _torch.in_dispatch_mode()):  # another handler comes next
+        plain = functools.partial(_torch.tree_map_only, ShareView, ShareView.mtier_source)
         return function(*plain(args), **plain(kwargs))
-    with _unguarded():
+    with _torch.no_subclass_functions():
         result = function(*args, **kwargs)
     for each in _flat([result]):
         if not any(each is argument for argument in args):
@@ -150,7 +145,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def guard(view: Any) -> Any:
     """Makes a `ShareView` of a new plain tensor, if it views a share."""
-    if type(view) is torch.Tensor and not _is_in_dispatch_mode() and note_view(view):
+    if type(view) is torch.Tensor and not _torch.in_dispatch_mode() and note_view(view):
         view.__class__ = ShareView
     return view
 

@@ -9,7 +9,7 @@ from typing import Any, Union
 
 import torch
 
-from mtier import _abi
+from mtier import _abi, _torch
 from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
 
 Stream = torch.cuda.Stream
@@ -27,7 +27,7 @@ def in_use() -> bool:
 
 def usable() -> bool:
     """Whether there is a GPU, and this is not a process forked after its first use."""
-    return torch.cuda.device_count() > 0 and not torch.cuda._is_in_bad_fork()
+    return torch.cuda.device_count() > 0 and not _torch.in_bad_fork()
 
 
 def require_gpu() -> None:
@@ -35,7 +35,7 @@ def require_gpu() -> None:
         return
     if torch.version.cuda is None:
         why = "this PyTorch was built without CUDA. Install a CUDA build"
-    elif torch.cuda._is_in_bad_fork():
+    elif _torch.in_bad_fork():
         why = "CUDA does not work in a process forked after its first use. Use the spawn method"
     else:
         why = "PyTorch finds none. Check the NVIDIA driver, nvidia-smi and CUDA_VISIBLE_DEVICES"
@@ -60,17 +60,13 @@ def resolve(device: DeviceRef) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def _has_context(index: int) -> bool:
-    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
-
-
 def likeliest_gpu() -> torch.device:
     """The current GPU, unless this process uses only others.
 
     Each new thread starts on GPU 0, where a context would take memory from another rank.
     """
     current = torch.cuda.current_device()
-    used = filter(_has_context, (current, *range(torch.cuda.device_count())))
+    used = filter(_torch.has_context, (current, *range(torch.cuda.device_count())))
     return torch.device("cuda", next(used, current))
 
 

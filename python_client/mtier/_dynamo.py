@@ -10,14 +10,12 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, Callable, TypeVar
 
 import torch
 
-# PyTorch 2.0 traces into a disabled function. It can be told to trace another in its place, and
-# breaks the graph at one from the standard library.
-_INLINES_DISABLED = torch.__version__.startswith("2.0.")
+from mtier import _torch
 
 #: Whether Dynamo is tracing the caller. Before PyTorch 2.3 this is always False.
 is_tracing: Callable[[], bool] = getattr(
@@ -29,20 +27,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def traced(function: F) -> F:
     """Marks a function that PyTorch itself calls from traced code, and that is fit for that."""
-    function._torchdynamo_disable = False  # type: ignore[attr-defined]
+    _torch.allow_tracing(function)
     return function
-
-
-def _skip(code: CodeType) -> None:
-    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-    elif hasattr(frames, "skip_code"):  # before PyTorch 2.7
-        frames.skip_code(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            _skip(constant)
 
 
 def _functions(owner: object, module: str) -> Iterator[FunctionType]:
@@ -61,7 +47,4 @@ def exempt(package: str) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{package}."):
             for function in _functions(module, name):
-                vars(function).setdefault("_torchdynamo_disable", True)
-                if _INLINES_DISABLED:
-                    function._torchdynamo_inline = inspect.unwrap  # type: ignore[attr-defined]
-                _skip(function.__code__)
+                _torch.forbid_tracing(function)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.cuda import CUDAGraph
 
-from mtier import _abi, _cuda
+from mtier import _abi, _cuda, _torch
 from mtier.errors import MTierError, MTierInvalidArgumentError
 
 _capturing: set[int] = set()
@@ -56,7 +56,7 @@ def _note(graph: CUDAGraph, *, begins: bool) -> None:
 def _is_for_inductor() -> bool:
     """It checks the addresses of its inputs before each replay."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "torch._inductor.cudagraph_trees" in modules
+    return _torch.INDUCTOR_GRAPHS in modules
 
 
 def watch() -> None:

@@ -15,7 +15,7 @@ from typing import Any, Callable, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from mtier import _layout
+from mtier import _layout, _torch
 
 
 class User(Protocol):
@@ -34,9 +34,9 @@ _users: weakref.WeakKeyDictionary[User, int | None] = weakref.WeakKeyDictionary(
 def storage_id(value: Any) -> int | None:
     """Of a storage, or of a tensor that a copy could use."""
     if isinstance(value, torch.UntypedStorage):
-        return int(value._cdata)
-    tensor = value._local_tensor if _layout.is_distributed(value) else value
-    if type(tensor) not in _layout.PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return _torch.storage_key(value)
+    tensor = _torch.local_shard(value) if _layout.is_distributed(value) else value
+    if type(tensor) not in _layout.PLAIN_TYPES or not _torch.has_storage(tensor):
         return None
     return storage_id(tensor.untyped_storage())
 
@@ -109,12 +109,10 @@ def _wrap_pytorch() -> None:
         (torch.nn.Parameter, "resize_", False),
         (torch.nn.Parameter, "resize_as_", False),
         (storage, "resize_", True),
-        (storage, "_share_fd_cpu_", True),
-        (storage, "_share_filename_cpu_", True),
+        *((storage, name, True) for name in _torch.SHARE_METHODS),
     ):
         setattr(kind, name, _waiting_first(getattr(kind, name), freeing=freeing))
-    for name in {"_cuda_synchronize", "_accelerator_synchronizeDevice"} & vars(torch._C).keys():
-        setattr(torch._C, name, _noting_ends(getattr(torch._C, name)))
+    _torch.wrap_builtins(_noting_ends, *_torch.SYNCHRONIZE)
     register_optimizer_step_pre_hook(_before_step)
 
 

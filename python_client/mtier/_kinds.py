@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from mtier import _torch
+
 Kind = tuple[str, Any]
 
 _FACTORIES = {
@@ -22,7 +24,7 @@ _FACTORIES = {
 def of(value: Any) -> Kind | None:
     """None for a plain dict or tuple, and for what is to come back as one."""
     if isinstance(value, collections.OrderedDict):
-        return "OrderedDict", getattr(value, "_metadata", None)
+        return "OrderedDict", getattr(value, _torch.METADATA, None)
     if isinstance(value, collections.Counter):
         return "Counter", None
     if isinstance(value, collections.defaultdict):
@@ -50,7 +52,7 @@ def make(plain: Any, name: str, detail: Any) -> Any:
     if name == "OrderedDict":
         ordered: Any = collections.OrderedDict(plain)
         if detail is not None:
-            ordered._metadata = collections.OrderedDict(detail)
+            setattr(ordered, _torch.METADATA, collections.OrderedDict(detail))
         return ordered
     if name == "Counter":
         return collections.Counter(plain)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from mtier import _abi, _cuda
+from mtier import _abi, _cuda, _torch
 from mtier.errors import MTierInvalidArgumentError
 
 Strides = tuple[int, ...]
@@ -73,22 +72,15 @@ def _has_memory(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a module that takes seconds to load."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_distributed(value: object) -> bool:
-    return type(value) not in PLAIN_TYPES and any(
-        _is_a(value, f"torch.distributed.{m}", "DTensor") for m in ("tensor", "_tensor")
-    )
+    return type(value) not in PLAIN_TYPES and _torch.is_dtensor(value)
 
 
 def _local(tensor: Any) -> Any:
     """A DTensor's own shard."""
     if is_distributed(tensor):
-        tensor = tensor._local_tensor
-    if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = _torch.local_shard(tensor)
+    if _torch.is_async_collective(tensor):
         tensor = tensor.trigger_wait()
     return tensor
 
@@ -196,23 +188,6 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
             target.copy_(source)
         else:
             target.view(integer).copy_(source.view(integer))
-
-
-def _writer_of_versions() -> Callable[[tuple[torch.Tensor, ...]], object]:
-    def with_an_empty_write(tensors: tuple[torch.Tensor, ...]) -> None:
-        for tensor in tensors:
-            if not tensor.is_inference():
-                tensor.detach().as_strided((0,), (1,)).zero_()
-
-    try:
-        torch._C._increment_version(())
-    except (AttributeError, RuntimeError, TypeError):  # before PyTorch 2.5
-        return with_an_empty_write
-    return torch._C._increment_version
-
-
-#: Tells autograd that the tensors in a tuple have been written.
-mark_written = _writer_of_versions()
 
 
 def extent(shape: Sequence[int], strides: Strides) -> int:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, Callable
 
-from torch.utils import _pytree
+from mtier import _torch
 
 
 class Later:
@@ -71,8 +71,8 @@ class LazyOrderedDict(LazyDict, collections.OrderedDict[Any, Any]):
 
 _LAZY_FORMS: dict[type, type] = {dict: LazyDict, collections.OrderedDict: LazyOrderedDict}
 
-# PyTorch walks containers by their exact types.
-_pytree.SUPPORTED_NODES.update({b: _pytree.SUPPORTED_NODES[a] for a, b in _LAZY_FORMS.items()})
+_torch.walk_like(LazyDict, dict)
+_torch.walk_like(LazyOrderedDict, collections.OrderedDict)
 
 
 def _is_unread(value: Any) -> bool:

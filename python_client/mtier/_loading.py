@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from mtier import _aliases, _copy_on_write, _cuda, _write_hooks
+from mtier import _aliases, _copy_on_write, _cuda, _torch, _write_hooks
 from mtier._aliases import Aliases, Held
 from mtier._replace import replace_data
 
@@ -33,9 +33,9 @@ _DESCRIPTIONS = {
 
 def has_loading_logic(module: nn.Module) -> bool:
     """Whether to load it does more than to copy tensors by name."""
-    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) or any(
+    return any(getattr(module, name) for name in _torch.LOAD_HOOKS) or any(
         name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
-        for name in ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+        for name in ("load_state_dict", _torch.LOAD_METHOD, "set_extra_state")
     )
 
 
@@ -97,10 +97,11 @@ class Loading(TorchFunctionMode):
 
     def load(self, module: nn.Module, state: Any) -> Any:
         # An earlier `load_state_dict(assign=True)` leaves its option there.
-        state._metadata = {
+        metadata = {
             path: {key: value for key, value in each.items() if key != "assign_to_params_buffers"}
-            for path, each in state._metadata.items()
+            for path, each in getattr(state, _torch.METADATA).items()
         }
+        setattr(state, _torch.METADATA, metadata)
         tensors = (value for value in state.values() if isinstance(value, torch.Tensor))
         self._shared.update(map(_aliases.memory_of, tensors))
         with _copying(), _write_hooks.suspended(), self:

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from mtier import _torch
 from mtier._aliases import Place, is_wrapper
-
-# Before PyTorch 2.2 there is none. `swap_tensors` refuses whatever has a view or a weak reference.
-_swap = getattr(torch._C, "_swap_tensor_impl", None)
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """Those that the program gave it. A wrapper's class declares its own."""
-    own = {"_is_param"}
+    own = {_torch.IS_PARAM}
     if is_wrapper(tensor):
         own.update(*(vars(kind).get("__annotations__", ()) for kind in type(tensor).__mro__))
         if hasattr(tensor, "__tensor_flatten__"):
@@ -29,11 +26,11 @@ def _successor(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     new = data.detach()
     if is_wrapper(data):
         if isinstance(tensor, nn.Parameter):
-            new._is_param = True
+            setattr(new, _torch.IS_PARAM, True)
     elif isinstance(data, nn.Parameter):
-        new = torch.Tensor._make_subclass(type(data), new)
+        new = _torch.make_subclass(type(data), new)
     elif not is_wrapper(tensor):
-        new = torch.Tensor._make_subclass(type(tensor), new)
+        new = _torch.make_subclass(type(tensor), new)
     elif isinstance(tensor, nn.Parameter):
         new = nn.Parameter(new, requires_grad=False)
     of_data = vars(data) if isinstance(data, nn.Parameter) else {}
@@ -46,15 +43,17 @@ def _can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
         not (is_wrapper(tensor) or is_wrapper(data))
         and (type(data) is type(tensor) or not isinstance(data, nn.Parameter))
         and tensor.is_inference() == data.is_inference()
-        and torch._has_compatible_shallow_copy_type(tensor, data)
+        and _torch.can_set_data(tensor, data)
     )
 
 
 def _put(tensor: torch.Tensor, places: list[Place]) -> None:
     for owner, attribute in places:
         # The slow way is needed only by modules that watch their attributes, as RNNs do.
-        if type(owner).__setattr__ is nn.Module.__setattr__ and attribute in owner._parameters:
-            owner._parameters[attribute] = tensor  # type: ignore[assignment]
+        if type(owner).__setattr__ is nn.Module.__setattr__ and attribute in _torch.parameters(
+            owner
+        ):
+            _torch.parameters(owner)[attribute] = tensor
         else:
             setattr(owner, attribute, tensor)
 
@@ -75,14 +74,14 @@ def replace_data(tensor: torch.Tensor, data: torch.Tensor, places: list[Place]) 
             tensor.requires_grad_(False)
         tensor.data = data
     else:
-        hooks = {name: getattr(tensor, name, None) for name in _HOOKS}
+        hooks = {name: getattr(tensor, name, None) for name in _torch.GRADIENT_HOOKS}
         new = _successor(tensor, data)
-        if _swap is None:
+        if _torch.swap_contents is None:
             tensor = new
         else:
             tensor.__class__, new.__class__ = new.__class__, tensor.__class__
             tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
-            _swap(tensor, new)
+            _torch.swap_contents(tensor, new)
         for name, registered in hooks.items():
             if registered is not None and can_learn:
                 setattr(tensor.requires_grad_(), name, registered)

@@ -10,7 +10,7 @@ import threading
 
 import torch
 
-from mtier import _cuda, _in_use, _layout, _main_thread, _transfer
+from mtier import _cuda, _in_use, _layout, _main_thread, _torch, _transfer
 from mtier._transfer import Transfer
 from mtier.errors import MTierDataLossError
 
@@ -29,7 +29,7 @@ def _version_counter(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
         hollow = tensor.detach()
         nothing = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        setattr(hollow, "_local_tensor" if _layout.is_distributed(tensor) else "data", nothing)
+        setattr(hollow, _torch.LOCAL_SHARD if _layout.is_distributed(tensor) else "data", nothing)
     return hollow
 
 
@@ -73,7 +73,7 @@ class Source:
         if given is not None:
             # A write to a DTensor does not count in its shard, nor the other way round.
             watched = [tensor, given] if _layout.is_distributed(given) else [tensor]
-            self._versions = [(_version_counter(each), each._version) for each in watched]
+            self._versions = [(_version_counter(each), _torch.version(each)) for each in watched]
 
     def note_end(self, succeeded: bool) -> None:
         """On whichever thread sees it."""
@@ -88,7 +88,7 @@ class Source:
             _main_thread.call_soon(self._stop_watching)
 
     def _stop_watching(self) -> None:
-        changed = any(counter._version != version for counter, version in self._versions)
+        changed = any(_torch.version(counter) != version for counter, version in self._versions)
         # If another thread has stopped meanwhile, the write that was seen here may be a later one.
         if changed and self._versions:
             self._changed = True

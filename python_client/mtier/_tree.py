@@ -18,7 +18,7 @@ from typing import Any, Callable, NamedTuple, NoReturn
 
 import torch
 
-from mtier import _kinds, _layout
+from mtier import _kinds, _layout, _torch
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
 
 _MAX_DEPTH = 64
@@ -40,8 +40,8 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """Its state_dict, and the buffers that that leaves out."""
     state = module.state_dict()
     for prefix, owner in module.named_modules(remove_duplicate=False):
-        for name in sorted(owner._non_persistent_buffers_set):
-            if (buffer := owner._buffers.get(name)) is not None:
+        for name in sorted(_torch.unsaved_buffers(owner)):
+            if (buffer := _torch.buffers(owner).get(name)) is not None:
                 state.setdefault(f"{prefix}.{name}" if prefix else name, buffer)
     return state
 

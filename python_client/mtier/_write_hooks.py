@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from mtier import _torch
 from mtier._copy_on_write import ShareView, copy_view, copy_views, guard, is_in_place, note_view
 from mtier._dynamo import is_tracing
 
@@ -46,7 +47,7 @@ def suspended() -> Iterator[None]:
 
 
 def _buffers(module: nn.Module) -> Iterator[torch.Tensor]:
-    for value in (*module._buffers.values(), *vars(module).values()):
+    for value in (*_torch.buffers(module).values(), *vars(module).values()):
         if isinstance(value, torch.Tensor):
             yield value
 
@@ -54,7 +55,7 @@ def _buffers(module: nn.Module) -> Iterator[torch.Tensor]:
 def _before_train(module: nn.Module, mode: bool = True) -> None:
     if mode:
         copy_views(_buffers(module))
-    hooks = vars(module).get("_forward_pre_hooks", {})
+    hooks = vars(module).get(_torch.FORWARD_PRE_HOOKS, {})
     for key in [key for key, hook in hooks.items() if hook is _before_first_forward]:
         del hooks[key]
 
@@ -74,7 +75,7 @@ def _before_load(
     module: nn.Module, state_dict: dict[str, object], prefix: str, *_: object, **__: object
 ) -> None:
     if not _is_suspended.get():
-        own = {**module._parameters, **module._buffers}
+        own = {**_torch.parameters(module), **_torch.buffers(module)}
         copy_views(tensor for name, tensor in own.items() if prefix + name in state_dict)
 
 
@@ -121,7 +122,8 @@ def _guarding(method: Callable[..., Any]) -> Callable[..., Any]:
 def _guard_aliases() -> None:
     """Those that a parameter's `data` and view methods give, and those of `state_dict`."""
     kind: Any = nn.Parameter
-    data, detach, new, save = kind.data, kind.detach, kind.__new__, nn.Module._save_to_state_dict
+    data, detach, new = kind.data, kind.detach, kind.__new__
+    save = getattr(nn.Module, _torch.SAVE_METHOD)
 
     def new_plain(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if type(data) is not ShareView:
@@ -131,7 +133,7 @@ def _guard_aliases() -> None:
 
     def save_guarded(module: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
         save(module, destination, prefix, keep_vars)
-        for name, _ in () if keep_vars or is_tracing() else module._buffers.items():
+        for name, _ in () if keep_vars or is_tracing() else _torch.buffers(module).items():
             guard(destination.get(prefix + name))
 
     def get_data(parameter: nn.Parameter) -> Any:
@@ -141,27 +143,27 @@ def _guard_aliases() -> None:
     for name in _VIEW_METHODS:
         setattr(kind, name, _guarding(getattr(kind, name)))
     kind.__new__ = staticmethod(new_plain)
-    nn.Module._save_to_state_dict = functools.wraps(save)(save_guarded)  # type: ignore[assignment]
+    setattr(nn.Module, _torch.SAVE_METHOD, functools.wraps(save)(save_guarded))
 
 
 @functools.cache
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     _precede(nn.Module, "train", _before_train)
-    _precede(nn.Module, "_load_from_state_dict", _before_load)
+    _precede(nn.Module, _torch.LOAD_METHOD, _before_load)
     for name in filter(is_in_place, dir(torch.Tensor)):
         _precede(nn.Parameter, name, _before_write)
     _guard_aliases()
     if torch.distributed.is_available():
         ddp = nn.parallel.distributed
-        _precede(ddp, "_sync_module_states", _before_ddp_sync)
-        _precede(ddp.DistributedDataParallel, "_sync_module_buffers", _before_ddp_buffer_sync)
+        _precede(ddp, _torch.DDP_SYNC_STATES, _before_ddp_sync)
+        _precede(ddp.DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, _before_ddp_buffer_sync)
 
 
 def _copy_at_gradient(parameter: Any) -> None:
     """For updates written by hand. PyTorch 2.0 lacks the hook."""
     can_learn = parameter.is_floating_point() or parameter.is_complex()
-    hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+    hooks = getattr(parameter, _torch.POST_ACCUMULATE_HOOKS, None) or {}
     is_new = (
         hasattr(parameter, "register_post_accumulate_grad_hook") and copy_view not in hooks.values()
     )

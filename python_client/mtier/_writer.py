@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from mtier import _aliases, _copy_on_write, _graphs, _layout
+from mtier import _aliases, _copy_on_write, _graphs, _layout, _torch
 from mtier._aliases import Aliases, Held
 from mtier._loading import Values
 from mtier._replace import replace_data
@@ -43,7 +43,7 @@ def _check_not_reduced(held: Held, data: torch.Tensor) -> None:
         and (own.dtype, own.device) != (data.dtype, data.device)
         and torch.distributed.is_available()
         and torch.distributed.is_initialized()
-        and getattr(own, "_use_count", int)() > 1
+        and _torch.use_count(own) > 1
     ):
         raise MTierInvalidArgumentError(
             f"{held.name!r} would become {data.dtype} on {data.device}, but DDP or a graph that "
@@ -73,7 +73,7 @@ def _write(values: dict[Held, torch.Tensor]) -> None:
 def _assign(data: dict[Held, torch.Tensor]) -> None:
     for held, new in data.items():
         if not (held.tensor.is_meta or _aliases.is_wrapper(new)):
-            _layout.mark_written((held.tensor,))  # a backward pass that saved it must now fail
+            _torch.mark_written((held.tensor,))  # a backward pass that saved it must now fail
         held.tensor = replace_data(held.tensor, new, held.places)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mtier import _abi, _client, _cuda
 from mtier._block import allocate_options
-from mtier._client import BankRef
+from mtier._client import BankRef as BankRef  # noqa: PLC0414 (for annotations)
 from mtier.errors import MTierInvalidArgumentError
 
 
@@ -71,7 +71,7 @@ def banks() -> list[BankInfo]:
     return _visit_banks("mtier_list_banks")
 
 
-def describe_bank(bank_id: BankRef) -> BankInfo:
+def describe_bank(bank_id: BankRef = None) -> BankInfo:
     """The bank that `offload` would try first."""
     return _visit_banks("mtier_describe_bank", _client.bank_text(bank_id))[0]
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from mtier import _abi, _client, _cuda, bank_info
+from mtier import _abi, _client, _cuda, _torch, bank_info
 from mtier._block import Block
 from mtier._client import BankRef
 from mtier.errors import MTierError, MTierInvalidArgumentError, MTierOutOfMemoryError
@@ -117,7 +117,7 @@ class PinnedMemoryPool:
                 buffer = self._find(size)
         tensor = torch.frombuffer(buffer, dtype=torch.uint8, count=size)
         storage = tensor.untyped_storage()
-        self._lent[storage._cdata] = buffer, storage
+        self._lent[_torch.storage_key(storage)] = buffer, storage
         return tensor
 
     def release(self, tensor: torch.Tensor, event: Event | None = None) -> None:
@@ -131,7 +131,7 @@ class PinnedMemoryPool:
         key = 0
         if isinstance(tensor, torch.Tensor):
             with contextlib.suppress(RuntimeError):  # it has no storage
-                key = tensor.untyped_storage()._cdata
+                key = _torch.storage_key(tensor.untyped_storage())
         if (loan := self._lent.pop(key, None)) is None:
             raise MTierInvalidArgumentError(
                 "this tensor is not from this pool, or has been released already. Release each "

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, overload
 
 import torch
 
-from mtier import _abi, _autograd, _cuda, _dtypes, _in_use, _layout
+from mtier import _abi, _autograd, _cuda, _dtypes, _in_use, _layout, _torch
 from mtier._batch import Pending, Reads, Stored, Writes
 from mtier._block import Block, Viewer
 from mtier._transfer import deadline_after
@@ -36,6 +36,8 @@ class RemoteTensor:
     _left_by_parts: collections.deque[Pending] | None = None
     #: What `wait` returns. It is held weakly once returned, so that dropping it frees its memory.
     _result: torch.Tensor | weakref.ref[torch.Tensor] | None = None
+    #: The write of an offload with `hold`, which keeps the source unless it succeeds.
+    _holder: object = None
     #: Why it can no longer be used.
     _unusable: str | None = None
 
@@ -67,6 +69,15 @@ class RemoteTensor:
         return self._dtype
 
     @property
+    def stored_dtype(self) -> _dtypes.StoredDtype:
+        """The form in which the bank has it: `dtype`, unless `offload` narrowed it."""
+        return self._stored_dtype
+
+    def stride(self) -> _layout.Strides:
+        """The strides of the tensor that `prefetch` makes."""
+        return _layout.dense(self._shape, self._strides)
+
+    @property
     def device(self) -> torch.device:
         """Where it came from, and where `prefetch` puts it by default."""
         return self._device
@@ -86,6 +97,20 @@ class RemoteTensor:
         """Its address in this process; None in a bank that has no addresses."""
         address: int | None = self._stored().block.describe().address
         return None if address is None else address + self._offset
+
+    @property
+    def offset(self) -> int:
+        """The bytes before it: for a part, in the whole; for a share's tensor, in the share."""
+        return self._offset
+
+    @property
+    def view_device(self) -> torch.device | None:
+        """Where the view from `as_tensor` lies; None in a bank that has no views."""
+        block = self._stored().block
+        if not block.mapped:
+            return None
+        ordinal = block.describe().device
+        return _cuda.CPU if ordinal == _abi.HOST else torch.device("cuda", ordinal)
 
     @overload
     def prefetch(
@@ -229,7 +254,7 @@ class RemoteTensor:
             and target.stride() == self._strides
         ):
             return False
-        _layout.mark_written((target,))
+        _torch.mark_written((target,))
         client = block.client
         span = _abi.SPAN.pack(block.id, self._offset, address, size)
         if status := client.lib.mtier_read(client.handle, span, _abi.ONE, None, None):
@@ -369,7 +394,7 @@ class RemoteTensor:
         The memory is used again once its copies have ended and its parts and views are gone.
         """
         if self._block is not None:
-            self._block = None
+            self._block = self._holder = None
             self._unusable = _FREED
 
     def as_tensor(self) -> torch.Tensor:

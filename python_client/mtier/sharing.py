@@ -319,15 +319,21 @@ def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Lat
     return _tensors(entries, make_flat, give_shape)
 
 
-def hold_remotely(name: str, device: torch.device) -> tuple[dict[str, RemoteTensor], _tree.Tree]:
-    """A share's tensors, to be prefetched to `device`, and its tree. Tied ones are one object."""
-    block, manifest = _await(_name(name), _cuda.ordinal(device), None)
+def attach_remote(name: str, device: _cuda.DeviceRef | None = None) -> Any:
+    """What was published, with a `RemoteTensor` in place of each tensor. Nothing is read yet.
+
+    They hold this version for as long as they live, and cannot be written. Tied tensors are one
+    object. `device` is where `prefetch` puts them; by default, the CPU.
+    """
+    where = _cuda.CPU if device is None else _cuda.resolve(device)
+    block, manifest = _await(_name(name), _cuda.ordinal(where), None)
     made: dict[Entry, RemoteTensor] = {}
     for entry in manifest.entries.values():
         offset, shape, strides, dtype = entry
-        made[entry] = RemoteTensor(block, torch.Size(shape), strides, dtype, dtype, device)
-        made[entry]._offset = offset
-    return {key: made[entry] for key, entry in manifest.entries.items()}, manifest.tree
+        made[entry] = remote = RemoteTensor(block, torch.Size(shape), strides, dtype, dtype, where)
+        remote._offset, remote._is_part = offset, True
+    remotes = {key: made[entry] for key, entry in manifest.entries.items()}
+    return _tree.unflatten(remotes, manifest.tree)
 
 
 def _lazy_state(block: ShareBlock, manifest: Manifest) -> Any:

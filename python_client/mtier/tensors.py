@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from mtier import _abi, _client, _cuda, _dtypes, _layout, _quick
+from mtier import _abi, _client, _cuda, _dtypes, _layout, _quick, _torch
 from mtier._batch import SMALL_BYTES, Reads, Writes
 from mtier._block import Addressed, Block, allocate_many, free_many
 from mtier._client import BankRef
@@ -68,19 +68,6 @@ def offload(
     if tensor.grad_fn is not None:
         remote._note_write(tensor)
     return remote
-
-
-def offload_holding(
-    tensors: Sequence[torch.Tensor],
-    bank_id: BankRef,
-    stream: _cuda.Stream | None,
-    dtype: StoredDtype | None = None,
-) -> list[RemoteTensor]:
-    """Non-blocking, for a caller that keeps the tensors until they are stored.
-
-    Freeing them in stream order would then only make their memory wait for later copies.
-    """
-    return _offload_all(tensors, bank_id, True, stream, dtype, holding=True)
 
 
 def _offload_all(
@@ -227,6 +214,7 @@ def offload_many(  # type: ignore[overload-overlap]
     stream: _cuda.StreamRef | None = ...,
     *,
     dtype: StoredDtype | None = ...,
+    hold: bool = ...,
 ) -> dict[K, RemoteTensor]: ...
 
 
@@ -238,6 +226,7 @@ def offload_many(
     stream: _cuda.StreamRef | None = ...,
     *,
     dtype: StoredDtype | None = ...,
+    hold: bool = ...,
 ) -> list[RemoteTensor]: ...
 
 
@@ -248,13 +237,23 @@ def offload_many(
     stream: _cuda.StreamRef | None = None,
     *,
     dtype: StoredDtype | None = None,
+    hold: bool = False,
 ) -> Any:
     """`offload` for a list or dict, one transfer for each device and cast. Stores all, or none.
 
     Returns a list or dict of remote tensors, each of which can be prefetched or freed alone.
+
+    With `non_blocking` and `hold`, you promise not to change or resize the tensors until `wait()`.
+    mtier then holds each until it is stored, or if that fails until its remote tensor goes. It does
+    not call `record_stream`, so memory that you free afterwards does not wait for later copies.
     """
     items = _items(tensors, "tensors")
-    return _like(tensors, _offload_all(items, bank_id, non_blocking, stream, dtype))
+    remotes = _offload_all(items, bank_id, non_blocking, stream, dtype, holding=hold)
+    for remote, tensor in zip(remotes, items) if hold and non_blocking else ():
+        remote._holder = write = remote._pending[-1].transfer
+        assert write is not None
+        write.keep_unless_it_succeeds((write.spare, tensor.detach()))
+    return _like(tensors, remotes)
 
 
 @overload
@@ -359,7 +358,7 @@ def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bo
     ):
         return False
     with _quick.moving("mtier_read", blocks, list(map(_OFFSET, remotes)), targets, columns):
-        _layout.mark_written(tuple(targets))
+        _torch.mark_written(tuple(targets))
     return True
 
 

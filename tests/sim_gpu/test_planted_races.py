@@ -90,13 +90,13 @@ RACES = [
     ),
     (
         "training/_stash.py",
-        "self._pending.wait()",
+        "self._remote.wait()",
         "pass",
         STREAMS + "a_weight_is_not_loaded_over_one_that_kernels_still_read",
     ),
     (
         "training/_stash.py",
-        "self._tensor.record_stream(stream)",
+        "self.target.record_stream(stream)",
         "pass",
         SIDE_STREAMS + "a_streamed_weight_that_was_loaded_for_one_stream_may_be_used_on_another",
     ),

@@ -1,9 +1,16 @@
 import pytest
 import torch
 
+from mtier.training import activations
 from tests.python import gpus
 from tests.python.conftest import _no_race, agent, connect, disk, gpu  # noqa: F401 (fixtures)
 from tests.training.support import LateCopies
+
+
+@pytest.fixture(autouse=True)
+def _fresh_histories():
+    """What a line of the program has learnt in one test is not carried into the next."""
+    activations._history.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu, id=gpus.NAME)])

@@ -14,12 +14,9 @@ import mtier
 from mtier import _abi, _transfer
 from tests.harness import until
 from tests.python import gpus
-from tests.python.samples import needs_torch, same
+from tests.python.samples import same
 
 VOCABULARY, WIDTH, HEADS = 96, 32, 4
-
-# Older ones cannot say who holds a storage, so tensors that autograd did not compute stay.
-offloads_leaves = needs_torch("2.1")
 
 
 class Block(nn.Module):
@@ -149,7 +146,7 @@ class LateCopies:
             return transfer
 
         def open_then_settle(transfer, *deadline):
-            while not transfer.ended() and self._gates:
+            while deadline != (0,) and not transfer.ended() and self._gates:  # 0 only looks
                 self._gates.pop(key := next(iter(self._gates))).open()
                 if key == transfer.handle.value:
                     break

@@ -19,7 +19,6 @@ from tests.training.support import (
     batch,
     everything,
     no_collection,
-    offloads_leaves,
     transformer,
 )
 
@@ -61,7 +60,6 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("dtype", present("bool bfloat16 float8_e4m3fn float32"))
-@offloads_leaves
 def test_every_layout_comes_back_with_its_strides_and_alignment(bank, device, dtype):
     for name, arrange in LAYOUTS.items():
         whole, back = random(4, 6, 8, 10, dtype=dtype), []
@@ -78,7 +76,6 @@ def test_every_layout_comes_back_with_its_strides_and_alignment(bank, device, dt
         )
 
 
-@offloads_leaves
 def test_a_broadcast_is_not_expanded_and_aliases_are_stored_once(ram, device):
     back = []
     with everything():
@@ -133,7 +130,6 @@ def test_a_tensor_saved_again_after_a_change_comes_back_changed(late):
         stale.backward()
 
 
-@offloads_leaves
 def test_a_buffer_that_is_filled_after_it_was_saved_comes_back_filled(ram):
     back = []
     with everything():
@@ -244,7 +240,6 @@ def run_in_order(order, **options):
     return read, stored
 
 
-@offloads_leaves
 def test_loading_follows_the_last_order_and_survives_another(ram):
     shuffled = [2, 7, 0, 5, 3, 1, 6, 4]
     ahead = [3, 4, 5, 6, 7, 8, 8, 8]
@@ -253,7 +248,6 @@ def test_loading_follows_the_last_order_and_survives_another(ram):
     assert run_in_order(shuffled, resident_bytes=0)[0] == ahead
 
 
-@offloads_leaves
 def test_what_is_needed_first_stays(ram):
     order = [2, 7, 0, 5, 3, 1, 6, 4]
     for expected in ({6, 7}, {2, 7}):
@@ -261,7 +255,6 @@ def test_what_is_needed_first_stays(ram):
         assert {number for number, bank in stored.items() if bank is None} == expected
 
 
-@offloads_leaves
 def test_what_is_needed_last_goes_to_the_slowest_bank(connect, disk):
     connect("name=ram,kind=host,size=8MiB,reserve=0,overflow=ssd", disk)
     order = list(range(16))[::-1]
@@ -271,7 +264,6 @@ def test_what_is_needed_last_goes_to_the_slowest_bank(connect, disk):
         assert [stored[number] for number in order] == [0] * 7 + [1] * 9
 
 
-@offloads_leaves
 def test_copies_overlap_the_forward_pass_within_their_bound(late):
     held = []
     with mtier.offload_activations(resident_bytes=0, in_flight_bytes=3 * MIB) as offloader:
@@ -283,7 +275,6 @@ def test_copies_overlap_the_forward_pass_within_their_bound(late):
     assert offloader.stats.stalled_seconds > 0
 
 
-@offloads_leaves
 def test_a_retained_graph_keeps_nothing_loaded(ram):
     loaded = []
     with everything():
@@ -294,7 +285,6 @@ def test_a_retained_graph_keeps_nothing_loaded(ram):
     assert (len(loaded), mtier.memory_allocated()) == (4, 4 * MIB)
 
 
-@offloads_leaves
 def test_a_full_bank_warns_once_and_every_step_is_right(connect):
     connect("kind=host,size=4MiB,reserve=0")
     with warnings.catch_warnings(record=True) as caught:
@@ -316,7 +306,6 @@ def test_a_full_bank_warns_once_and_every_step_is_right(connect):
 
 @pytest.mark.parametrize("trouble", ["the drive fails", "the daemon dies"])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-@offloads_leaves
 def test_a_bank_that_fails_mid_step_loses_nothing(connect, disk, monkeypatch, trouble, dtype):
     monkeypatch.setenv("MTIER_TIMEOUT", "3")
     daemon, back = connect(disk), []
@@ -344,7 +333,6 @@ def test_a_bank_that_fails_mid_step_loses_nothing(connect, disk, monkeypatch, tr
     assert back == list(range(40))[::-1]
 
 
-@offloads_leaves
 def test_narrowing_halves_floats_alone_whenever_the_copy_ends(late):
     floats, counts, back = torch.randn(1000), torch.arange(1000), []
     with mtier.offload_activations(min_bytes=0, resident_bytes=0, dtype=torch.bfloat16):
@@ -369,7 +357,6 @@ def test_scaled_fp8_keeps_gradients_near_with_a_quarter_of_the_bytes(ram, fill):
     assert (torch.autograd.grad(loss, x)[0] - expected).norm() < 0.05 * expected.norm()
 
 
-@offloads_leaves
 def test_what_lies_in_the_gaps_of_a_tensor_does_not_set_its_scales(ram):
     x = torch.ones(16, 24, requires_grad=True)
     with mtier.offload_activations(min_bytes=0, resident_bytes=0, dtype=mtier.scaled_fp8):
@@ -440,7 +427,6 @@ def test_a_change_made_by_backward_itself_is_noticed(ram):
         loss.backward()
 
 
-@offloads_leaves
 def test_discarded_passes_do_not_raise_what_may_stay(ram):
     offloader = mtier.offload_activations()
     for _ in range(40):

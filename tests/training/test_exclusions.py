@@ -8,7 +8,6 @@ import torch
 
 import mtier
 from tests.harness import MIB, PATIENCE
-from tests.training.support import offloads_leaves
 from tests.training.test_activations import chain
 
 pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
@@ -39,7 +38,6 @@ class Calls(torch.nn.Module):
         return function()
 
 
-@offloads_leaves
 @pytest.mark.parametrize("error", [NotImplementedError, KeyboardInterrupt])
 def test_an_exception_that_leaves_an_excluded_module_ends_only_its_exclusion(ram, error):
     def fail():
@@ -57,7 +55,6 @@ def test_an_exception_that_leaves_an_excluded_module_ends_only_its_exclusion(ram
     assert offloader.stats.offloaded_bytes == 2 * MIB
 
 
-@offloads_leaves
 def test_another_threads_call_of_an_excluded_module_excludes_nothing(ram):
     module, inside = Calls(), threading.Barrier(2, timeout=PATIENCE)
     thread = threading.Thread(target=module, args=[lambda: (inside.wait(), inside.wait())])

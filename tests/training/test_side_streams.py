@@ -9,9 +9,9 @@ from torch import nn
 import mtier
 from tests.harness import MIB, run_python
 from tests.python import gpus
-from tests.training.support import assert_same, everything, offloads_leaves, train, transformer
+from tests.training.support import assert_same, everything, train, transformer
 
-pytestmark = [pytest.mark.gpu, offloads_leaves]
+pytestmark = pytest.mark.gpu
 
 
 @contextlib.contextmanager
@@ -101,19 +101,6 @@ MODELS = [saves, only_reads, makes, reads_in_backward]
 @pytest.mark.parametrize("bank", ["host", "disk"], indirect=True)
 def test_gradients_are_the_same(bank, model):
     compare(model)
-
-
-def test_a_pytorch_too_old_to_be_safe_is_refused_before_anything_leaves(gpu, monkeypatch):
-    monkeypatch.setattr("mtier.training._storage.CAN_FINALIZE", False)
-    x = torch.zeros(MIB, device="cuda", requires_grad=True)
-    refused = pytest.raises(mtier.MTierUnsupportedError, match=r"PyTorch 2\.2 or later")
-    with refused, everything() as offloader:
-        x.tanh().tanh().tanh()
-    assert offloader.stats.offloaded_bytes == 0
-
-    with everything() as offloader:
-        x.cpu().tanh().tanh().tanh()
-    assert offloader.stats.offloaded_bytes > 0
 
 
 def test_what_is_kept_past_backward_may_be_used_on_the_stream_that_made_it(gpu):

@@ -15,7 +15,6 @@ from tests.python.test_cuda_ordering import (  # noqa: F401 (fixtures)
     open_when_waited_for,
     values,
 )
-from tests.training.support import offloads_leaves
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +29,6 @@ def in_backward(function):
     anchor.backward()
 
 
-@offloads_leaves
 def test_activations_leave_after_their_kernels_and_their_memory_is_reused_safely(
     gpu,
     bank,  # noqa: F811
@@ -58,7 +56,6 @@ def test_activations_leave_after_their_kernels_and_their_memory_is_reused_safely
     assert (offloader.stats.prefetched_bytes, mtier.memory_allocated()) == (12 * MIB, 0)
 
 
-@offloads_leaves
 def test_an_activation_follows_the_stream_that_saved_it(gpu, bank):  # noqa: F811
     producer = gpu.stream()
     gate = gpu.hold(producer)

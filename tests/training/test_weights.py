@@ -39,9 +39,7 @@ def loads(monkeypatch):
 
     def record(load, *arguments):
         make(load, *arguments)
-        watch.append(
-            (_storage.Weak(load._tensor.untyped_storage()), _storage.bytes_of(load._tensor))
-        )
+        watch.append((_storage.Weak(load.target.untyped_storage()), _storage.bytes_of(load.target)))
         watch.peak = max(watch.peak, sum(size for weak, size in watch if weak.get() is not None))
 
     monkeypatch.setattr(_stash.Load, "__init__", record)

@@ -8,16 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from mtier import _torch
 from mtier.errors import MTierUnsupportedError, MTierWarning
 
 _REMEDY = "Use mtier.cuda.mem_pool instead"
-_STATISTICS = (
-    *("_cuda_memoryStats", "_cuda_resetAccumulatedMemoryStats", "_cuda_resetPeakMemoryStats"),
-    *("_cuda_memorySnapshot", "_cuda_getMemoryFraction", "_accelerator_getDeviceStats"),
-    *("_accelerator_resetAccumulatedStats", "_accelerator_resetPeakStats"),
-)
-
-_set_benchmark = torch._C._set_cudnn_benchmark
 
 
 def _refuse_statistics(*_: object, **__: object) -> NoReturn:
@@ -29,27 +23,27 @@ def _refuse_statistics(*_: object, **__: object) -> NoReturn:
 
 def _keep_benchmark_off(wanted: bool) -> None:
     """With it, each new convolution would fail, by asking the allocator for its largest block."""
-    _set_benchmark(False)
+    _torch.set_cudnn_benchmark(False)
     if wanted:
         message = f"cudnn.benchmark cannot work with mtier.cuda.allocator(), and is off. {_REMEDY}"
         warnings.warn(message, MTierWarning, stacklevel=3)
 
 
 def _explain() -> None:
-    for name in _STATISTICS:
-        if hasattr(torch._C, name):
-            setattr(torch._C, name, _refuse_statistics)
-    torch._C._set_cudnn_benchmark = _keep_benchmark_off  # type: ignore[assignment]
+    _torch.wrap_builtins(lambda _: _refuse_statistics, *_torch.MEMORY_STATISTICS)
+    _torch.wrap_builtins(lambda _: _keep_benchmark_off, _torch.SET_CUDNN_BENCHMARK)
     vars(type(torch.backends.cudnn))["benchmark"].setter = _keep_benchmark_off
     _keep_benchmark_off(torch.backends.cudnn.benchmark)
 
 
-@functools.cache
-def explain_once_replaced() -> None:
-    replace = torch._C._cuda_changeCurrentAllocator
-
+def _explaining(replace: _torch.Function) -> _torch.Function:
     def replace_and_explain(allocator: Any) -> None:
         replace(allocator)
         _explain()
 
-    torch._C._cuda_changeCurrentAllocator = replace_and_explain
+    return replace_and_explain
+
+
+@functools.cache
+def explain_once_replaced() -> None:
+    _torch.wrap_builtins(_explaining, _torch.CHANGE_ALLOCATOR)

@@ -11,7 +11,7 @@ from typing import Optional
 
 import torch
 
-from mtier import _kernel_abi, _layout
+from mtier import _kernel_abi, _layout, _torch
 from mtier.cuda import kernels
 from mtier.errors import MTierInvalidArgumentError
 
@@ -58,7 +58,7 @@ def _run(
         raise MTierInvalidArgumentError("out0 is None. A kernel has at least one output")
     if not written[0].is_meta:
         kernels.launch(kernel_id, written, read, sideband, options)
-        _layout.mark_written((*written, *([] if sideband is None else [sideband])))
+        _torch.mark_written((*written, *([] if sideband is None else [sideband])))
 
 
 def _memcpy(dst: torch.Tensor, src: torch.Tensor) -> None:
@@ -79,7 +79,7 @@ def _memcpy(dst: torch.Tensor, src: torch.Tensor) -> None:
         kernels.launch(_kernel_abi.COPY_KERNEL, [dst], [src], None, kernels.Options())
     else:
         _layout.copy(dst.detach().view(-1)[: src.numel()], src.detach().view(-1))
-    _layout.mark_written((dst,))
+    _torch.mark_written((dst,))
 
 
 def _one_to_one(kernel_id: int, dst: torch.Tensor, src: torch.Tensor) -> None:
@@ -123,7 +123,7 @@ def _resolving(name: str) -> Callable[..., None]:
     def run(*arguments: object, **named: object) -> None:
         operator = getattr(torch.ops.mtier, name).default
         resolved = list(arguments)
-        for index, (value, formal) in enumerate(zip(arguments, operator._schema.arguments)):
+        for index, (value, formal) in enumerate(zip(arguments, _torch.schema(operator).arguments)):
             if isinstance(value, torch.Tensor) and (value.is_conj() or value.is_neg()):
                 if formal.alias_info is not None:
                     raise MTierInvalidArgumentError(

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
 
 import torch
 
-from mtier import _abi, _client, _cuda, _kernel_abi
+from mtier import _abi, _client, _cuda, _kernel_abi, _torch
 from mtier._client import BankRef, Client
 from mtier.cuda import _limits
 from mtier.errors import MTierUnsupportedError
@@ -19,9 +18,7 @@ class _Allocator(torch.cuda.memory.CUDAPluggableAllocator):
     def __init__(self, client: Client, functions: _abi.Allocator) -> None:
         self._client = client
         self._functions = functions
-        inner: Any = torch._C._cuda_customAllocator(functions.allocate, functions.release)
-        inner.set_record_stream_fn(functions.record_stream)
-        self._allocator = inner
+        _torch.init_allocator(self, functions.allocate, functions.release, functions.record_stream)
 
 
 _allocators: dict[int, _Allocator] = {}
@@ -57,7 +54,7 @@ def mem_pool(bank_id: BankRef = None) -> torch.cuda.MemPool:
             f"mem_pool needs PyTorch 2.8 or later, and this is {torch.__version__}. Upgrade it, or "
             "use mtier.cuda.allocator()"
         )
-    inner = _get(bank_id, 0)._allocator
+    inner = _get(bank_id, 0).allocator()  # type: ignore[no-untyped-call]
     return torch.cuda.MemPool(inner)
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from mtier import _torch
 from mtier.errors import MTierInvalidArgumentError
 
 _HARMLESS = {
@@ -19,11 +20,6 @@ _HARMLESS = {
     *("is_floating_point", "numel", "requires_grad_", "size", "untyped_storage"),
 }
 _DATA = {"data", "T", "mT", "H", "mH", "real", "imag"}
-
-_MODULE_HOOKS = ("_forward_pre_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
-_OPTIMIZER_HOOKS = tuple(
-    f"_optimizer_{call}_pre_hooks" for call in ("step", "state_dict", "load_state_dict")
-)
 
 
 def refuse() -> NoReturn:
@@ -44,7 +40,7 @@ class Guard:
         is_property = name in ("__get__", "__set__") and function.__self__.__name__ not in _DATA
         if not (is_property or name in _HARMLESS):
             refuse()
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.no_subclass_functions():
             result = function(*args, **(kwargs or {}))
         # An optimizer that was not parked would otherwise count a step before it met the error.
         if name == "__get__" and isinstance(result, Guard):
@@ -72,8 +68,7 @@ def guard_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
 
 def first_hooks(owner: nn.Module | Optimizer) -> Iterable[object]:
     """Those that run before its forward pass or its step."""
-    names = _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS
-    return list(getattr(owner, names[0], {}).values())
+    return [hook for hooks in _torch.pre_hooks(owner)[:1] for hook in hooks.values()]
 
 
 def guard_calls(
@@ -81,8 +76,7 @@ def guard_calls(
 ) -> None:
     """The hook goes before all others, such as FSDP's, which would use the tensors."""
     for owner in owners:
-        for name in _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS:
-            hooks = getattr(owner, name)
+        for hooks in _torch.pre_hooks(owner):
             handle = undo.enter_context(RemovableHandle(hooks))
             hooks[handle.id] = hook
             hooks.move_to_end(handle.id, last=False)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from mtier import _torch
+
 _OF_PYTORCH = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
 # By package and name. The others hand all of their state to native code in one call.
 _KNOWN = {
@@ -47,7 +49,7 @@ def bases(kind: type[Optimizer]) -> list[type[Optimizer]]:
         base
         for base in kind.__mro__
         if (base.__module__.partition(".")[0], base.__name__) in _KNOWN
-        and getattr(kind, "_init_group", None) is getattr(base, "_init_group", None)
+        and getattr(kind, _torch.INIT_GROUP, None) is getattr(base, _torch.INIT_GROUP, None)
     ]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from mtier import _abi, _cuda
+from mtier import _cuda
 from mtier.errors import MTierOutOfMemoryError
 from mtier.remote import RemoteTensor
 from mtier.training import _storage
@@ -41,7 +41,7 @@ def in_file(size: int, fill: Callable[[Storage], object]) -> Storage:
 
 
 def _read(remote: RemoteTensor, memory: Storage) -> None:
-    target = _storage.view(memory, remote.dtype, 0, remote.shape, remote._strides)
+    target = _storage.view(memory, remote.dtype, 0, remote.shape, remote.stride())
     remote.prefetch(target, reuse=True)
 
 
@@ -52,15 +52,14 @@ def equals(remote: RemoteTensor, memory: Storage) -> bool:
     return torch.equal(stored, _storage.flat(memory))
 
 
-def of(remote: RemoteTensor) -> Storage:
-    """Its bytes. `torch.save` records them as lying on the remote tensor's device."""
-    block = remote._stored().block
-    if block.mapped and block.describe().device == _abi.HOST:
+def of(remote: RemoteTensor, device: torch.device) -> Storage:
+    """Its bytes. `torch.save` records them as lying on `device`."""
+    if remote.view_device == _cuda.CPU:
         mapped = remote.as_tensor().untyped_storage()
     else:
         mapped = in_file(remote.size, functools.partial(_read, remote))
-    if remote.device != _cuda.CPU:
-        vars(mapped)["mtier_device"] = str(remote.device)
+    if device != _cuda.CPU:
+        vars(mapped)["mtier_device"] = str(device)
     return mapped
 
 

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 
+from mtier import _torch
 from mtier.training._buckets import in_buckets
 from mtier.training._storage import bytes_of
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Restores the caller's autocast, which is off within __torch_dispatch__.
-_as_called: Any = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 
 
 def in_autocast() -> bool:
@@ -24,39 +21,39 @@ def in_autocast() -> bool:
     return depth > 0
 
 
-def _has_kernel(operator: Any, key: str | torch._C.DispatchKey) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
-
-
 @functools.cache
 def may_view(operator: Any) -> bool:
     """Whether it is made of others, and may or may not copy, as `reshape` is."""
-    is_view_to_autograd = _has_kernel(operator, "ADInplaceOrView")
-    return operator.is_view and _has_kernel(operator, _COMPOSITE) and not is_view_to_autograd
+    is_view_to_autograd = _torch.has_kernel(operator, "ADInplaceOrView")
+    return (
+        operator.is_view
+        and _torch.has_kernel(operator, "CompositeImplicitAutograd")
+        and not is_view_to_autograd
+    )
 
 
 @functools.cache
 def always_views(operator: Any) -> bool:
     """Whether its results view its only tensor, whose elements it does not need."""
-    tensors = [each for each in operator._schema.arguments if "Tensor" in str(each.type)]
+    tensors = [each for each in _torch.schema(operator).arguments if "Tensor" in str(each.type)]
     native = operator.namespace == "aten"
     return native and operator.is_view and len(tensors) == 1 and not may_view(operator)
 
 
 def decompose(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with _as_called():
-        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    with _torch.callers_dispatch_state():
+        return _torch.run_composite(operator, *args, **kwargs)
 
 
 def callers_autocast(operator: Any, on_gpu: bool) -> contextlib.AbstractContextManager[Any]:
     """For one that autocast has passed over, since it is to apply to those that this one calls."""
-    whole = operator._schema.name == "aten::_transformer_encoder_layer_fwd"
+    whole = _torch.schema(operator).name == "aten::_transformer_encoder_layer_fwd"
     passed_over = (
         (whole or torch.is_inference_mode_enabled())
         and in_autocast()
-        and not _has_kernel(operator, "AutocastCUDA" if on_gpu else "AutocastCPU")
+        and not _torch.has_kernel(operator, "AutocastCUDA" if on_gpu else "AutocastCPU")
     )
-    return _as_called() if passed_over else contextlib.nullcontext()
+    return _torch.callers_dispatch_state() if passed_over else contextlib.nullcontext()
 
 
 @functools.cache
@@ -65,11 +62,11 @@ def before_setting_data(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> o
 
     The assignment is no operator, but the check that it begins with is one.
     """
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+    check = _torch.aten("has_compatible_shallow_copy_type")
 
     def hooked(tensor: torch.Tensor, data: torch.Tensor) -> object:
         hook(tensor, data)
-        return check._op_dk(_COMPOSITE, tensor, data)
+        return _torch.run_composite(check, tensor, data)
 
     library: Any = torch.library.Library
     registration = library("aten", "IMPL")
@@ -95,7 +92,7 @@ def map_tensors(change: Callable[[Any], object], value: Any) -> Any:
 def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     given = [
         args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(operator._schema.arguments)
+        for place, argument in enumerate(_torch.schema(operator).arguments)
         if _writes(operator, argument)
     ]
     return list(tensors_in(given))
@@ -103,7 +100,7 @@ def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tens
 
 def _writes(operator: Any, argument: Any) -> bool:
     # The schemas of batch norms and of collectives leave their writes out.
-    name = operator._schema.name
+    name = _torch.schema(operator).name
     statistic = argument.name.startswith("running_") and "backward" not in name
     collective = operator.namespace == "c10d" and name != "c10d::send"
     return statistic or collective or bool(argument.alias_info and argument.alias_info.is_write)
@@ -113,9 +110,9 @@ def _writes(operator: Any, argument: Any) -> bool:
 def is_foreach(operator: Any) -> bool:
     """Whether it does the same to each member of its lists, whatever the others are."""
     fused = ("adam_", "adamw_", "adagrad_", "sgd_")
-    name: str = operator._schema.name
+    name: str = _torch.schema(operator).name
     each = name.startswith("aten::_foreach_") or name.removeprefix("aten::_fused_") in fused
-    return each and not any(argument.is_out for argument in operator._schema.arguments)
+    return each and not any(argument.is_out for argument in _torch.schema(operator).arguments)
 
 
 def split_foreach(args: Any, most_bytes: int) -> Iterator[list[Any]]:

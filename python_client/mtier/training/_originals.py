@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from mtier import _torch
+
 #: By the frame of each call of `_saved_tensors` that is under way.
 _offered: dict[FrameType, list[Original | torch.Tensor]] = {}
 
@@ -34,7 +36,7 @@ class Original:
     def like(self, unpacked: torch.Tensor) -> torch.Tensor:
         """Itself if it lives, else `unpacked` with its type and attributes."""
         if self._reference is not None and (itself := self._reference()) is not None:
-            itself._fix_weakref()  # type: ignore[attr-defined]  # PyTorch may be its only owner
+            _torch.revive(itself)
             return itself
         tensor = unpacked if type(unpacked) is self._kind else unpacked.as_subclass(self._kind)
         vars(tensor).update({**self._attributes, **vars(tensor)})

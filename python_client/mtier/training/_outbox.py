@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import weakref
 from typing import NamedTuple
 
-from mtier import bank_info
-from mtier._client import BankRef
 from mtier._dtypes import StoredDtype
-from mtier._transfer import Transfer
+from mtier.bank_info import BankRef, banks, describe_bank, memory_available
 from mtier.errors import MTierError, MTierOutOfMemoryError, MTierPermissionError
+from mtier.remote import RemoteTensor
 from mtier.training import _allocator
 from mtier.training._fence import DeviceFence
 from mtier.training._pages import Trimmer
@@ -34,20 +34,21 @@ class Settings(NamedTuple):
 
 
 class _Flight(NamedTuple):
-    write: Transfer
+    #: Weak, so that its room in the bank is freed with the graph.
+    activation: weakref.ref[Activation]
     size: int
     fence: DeviceFence | None
 
 
 def _rooms(bank: BankRef) -> list[tuple[int, float]]:
     """The bank and each that it overflows to, with the room in it and those before it."""
-    banks = bank_info.banks()
+    known = banks()
     rooms: list[tuple[int, float]] = []
-    following: int | None = bank_info.describe_bank(bank).id
-    while following is not None and len(rooms) < len(banks):
+    following: int | None = describe_bank(bank).id
+    while following is not None and len(rooms) < len(known):
         before = rooms[-1][1] if rooms else 0
-        rooms.append((following, before + _USABLE * bank_info.memory_available(following)))
-        following = banks[following].overflow
+        rooms.append((following, before + _USABLE * memory_available(following)))
+        following = known[following].overflow
     return rooms
 
 
@@ -78,64 +79,64 @@ class Outbox:
         if size >= self._refused_size:
             self._stats.refused_bytes += size
             return
-        fence = None
+        fence, hold, most_flying = None, True, math.inf
         if not activation.on_cpu:
+            most_flying = self._limit_if_short(activation)
             with stalling(self._stats):
-                fence = DeviceFence.make(activation.device)
-            if fence is None:
-                return
+                if (fence := DeviceFence.make(activation.device)) is None:
+                    return
+                # Where memory is short, PyTorch's allocator gets the original, so that it can wait
+                # for that instead of running out. But if the copy is held up, backward needs it.
+                hold = most_flying == math.inf or not fence.wait()
         try:
-            write = self._place(activation, stored_ahead + size, fence)
+            remote = self._place(activation, stored_ahead + size, fence, hold=hold)
         except NO_ROOM as error:
             self._note_refusal(error, size)
             return
-        if write is not None and activation.remote is not None:
-            self.bank_ids.add(activation.remote.bank_id)
-            self._flying.append(_Flight(write, size, fence))
+        if remote is not None:
+            self.bank_ids.add(remote.bank_id)
+            self._flying.append(_Flight(weakref.ref(activation), size, fence))
             self._flying_bytes += size
             self._trimmer.note(size * activation.on_cpu)
-            if fence is not None:
-                self._give_way(activation, fence)
+            if most_flying < math.inf:
+                self._land(most_flying)
 
     def flush(self) -> None:
         self._land(-1)
 
     def _place(
-        self, activation: Activation, reach: float, fence: DeviceFence | None
-    ) -> Transfer | None:
+        self, activation: Activation, reach: float, fence: DeviceFence | None, *, hold: bool
+    ) -> RemoteTensor | None:
         """The faster banks are left for what is needed sooner, which is mostly made later."""
         bank, dtype = self._settings.bank, self._settings.dtype
         if self._rooms and reach > self._rooms[0][1]:
             slower = next((each for each, room in self._rooms if reach <= room), self._rooms[-1][0])
             with contextlib.suppress(MTierPermissionError, *NO_ROOM):
-                return activation.send(slower, dtype, fence)
+                return activation.send(slower, dtype, fence, hold=hold)
             self._rooms = []
-        return activation.send(bank, dtype, fence)
+        return activation.send(bank, dtype, fence, hold=hold)
 
-    def _give_way(self, activation: Activation, fence: DeviceFence) -> None:
-        """To the rest of the forward pass, where the GPU's memory is short."""
-        free = _allocator.room(activation.device) + self._flying_bytes
-        if free >= _AMPLE_WINDOWS * max(self._settings.in_flight_bytes, activation.size):
-            return
-        self._land(_allocator.allowance(free))
-        # Until the fence has ended, backward may need the original, as the copy is held up.
-        with stalling(self._stats):
-            if fence.wait():
-                activation.leave_to_allocator()
+    def _limit_if_short(self, activation: Activation) -> float:
+        """The most bytes that may be in flight where the GPU's memory is short, else infinity."""
+        free = _allocator.room(activation.device) + self._flying_bytes + activation.size
+        ample = free >= _AMPLE_WINDOWS * max(self._settings.in_flight_bytes, activation.size)
+        return math.inf if ample else _allocator.allowance(free)
 
     def _land(self, most_flying: float) -> None:
-        while self._flying and (self._flying_bytes > most_flying or self._flying[0].write.ended()):
-            write, size, fence = self._flying[0]
-            with stalling(self._stats):
-                if fence is not None and not fence.wait():
-                    return
-                write.settle()
-            self._flying.popleft()
-            self._flying_bytes -= size
+        while self._flying:
+            reference, size, fence = self._flying[0]
             try:
-                write.wait()
+                if (activation := reference()) and (remote := activation.remote):
+                    if self._flying_bytes <= most_flying and not remote.is_ready():
+                        return
+                    with stalling(self._stats):
+                        if fence is not None and not fence.wait():
+                            return
+                        remote.wait()
             except NO_ROOM as error:
                 self._note_refusal(error, size)
+            self._flying.popleft()
+            self._flying_bytes -= size
 
     def _note_refusal(self, error: MTierError, size: int) -> None:
         full = isinstance(error, MTierOutOfMemoryError)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mtier import _cuda
+from mtier import _cuda, _torch
 from mtier.training import _mapping, _operators, _storage
 from mtier.training._pager import Cast, PagedStorage, Pager
 from mtier.training._storage import Storage
@@ -45,7 +45,7 @@ class PagedTensor(torch.Tensor):
     @classmethod
     def over(cls, paged: PagedStorage, like: torch.Tensor, *, to_save: bool = False) -> PagedTensor:
         """`like` says where the elements lie."""
-        made: PagedTensor = torch.Tensor._make_wrapper_subclass(
+        made: PagedTensor = _torch.make_wrapper_subclass(
             cls,
             like.shape,
             strides=like.stride(),
@@ -55,7 +55,7 @@ class PagedTensor(torch.Tensor):
         )
         _operators.before_setting_data(_lend_memory)
         empty = torch.Tensor.untyped_storage(made)
-        torch._C._set_storage_data_ptr_access_error_msg(empty._cdata, _NO_ADDRESS)
+        _torch.forbid_data_ptr(_torch.storage_key(empty), _NO_ADDRESS)
         vars(empty)["link"] = _Link(paged, to_save)
         return _storage.with_bits_of(like, made)
 
@@ -76,7 +76,7 @@ class PagedTensor(torch.Tensor):
     def on(self, memory: Storage) -> torch.Tensor:
         """The ordinary tensor that this is, if `memory` has its storage's bytes."""
         offset = int(self.storage_offset())
-        with _storage.inference_mode(self.is_inference()):
+        with _torch.inference_mode(self.is_inference()):
             view = _storage.view(memory, self.dtype, offset, self.shape, self.stride())
         return _storage.with_bits_of(self, view)
 
@@ -87,7 +87,7 @@ class PagedTensor(torch.Tensor):
         """For `offload` and `publish`, which may hold a whole model at once."""
         return self._exposed_as(to_save=True)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -98,7 +98,7 @@ class PagedTensor(torch.Tensor):
             return args[0]._view(operator, args[1:], kwargs)
         if _operators.may_view(operator):  # inference mode hands these over whole
             return _operators.decompose(operator, args, kwargs)
-        if operator is torch.ops.aten._to_copy.default:
+        if operator is _torch.aten("to_copy"):
             return args[0]._copy(kwargs)
         if _operators.is_foreach(operator):
             return _run_foreach(operator, args, kwargs)
@@ -110,7 +110,7 @@ class PagedTensor(torch.Tensor):
     def _view(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outline = self._outline()
         # A view shares its base's version counter, which an inference tensor lacks.
-        with _storage.inference_mode(self.is_inference()):
+        with _torch.inference_mode(self.is_inference()):
             over = functools.partial(PagedTensor.over, self.paged, to_save=self._is_to_save())
             return _operators.map_tensors(over, operator(outline, *args, **kwargs))
 
@@ -131,7 +131,7 @@ class PagedTensor(torch.Tensor):
             source.casts.add(cast)
             return PagedTensor.over(cast, like)
         if self._is_to_save() and self.is_cuda and options.get("device") == _cuda.CPU:
-            like = torch.ops.aten._to_copy(self._outline(), **{**options, "device": "meta"})
+            like = _torch.aten("to_copy")(self._outline(), **{**options, "device": "meta"})
             if like.nbytes:
                 layout = like.dtype, 0, like.shape, like.stride()
                 values = self.on(source.get()) if source.is_mapped() else self._read()
@@ -139,12 +139,12 @@ class PagedTensor(torch.Tensor):
                     like.nbytes, lambda file: _storage.view(file, *layout).copy_(values)
                 )
                 return _storage.view(memory, *layout)
-        copy: torch.Tensor = _run(torch.ops.aten._to_copy.default, [self], options)
+        copy: torch.Tensor = _run(_torch.aten("to_copy"), [self], options)
         return copy
 
     @property
     def data(self) -> torch.Tensor:
-        with _storage.inference_mode(self.is_inference()):
+        with _torch.inference_mode(self.is_inference()):
             return PagedTensor.over(self.paged, self, to_save=self._is_to_save())
 
     @data.setter
@@ -158,9 +158,9 @@ class PagedTensor(torch.Tensor):
         pager.after_write()
 
     def _become(self, other: PagedTensor) -> None:
-        with _storage.inference_mode(self.is_inference()):
+        with _torch.inference_mode(self.is_inference()):
             alias = PagedTensor.over(other.paged, other, to_save=self._link.to_save)
-            torch._C.TensorBase.data.__set__(self, alias)  # type: ignore[attr-defined]
+            _torch.set_data(self, alias)
 
     def _exposed(self) -> torch.Tensor:
         return self._exposed_as(to_save=self._is_to_save())
@@ -215,8 +215,10 @@ class PagedTensor(torch.Tensor):
     def _ordinary(self, data: torch.Tensor) -> torch.Tensor:
         """`data`, with this one's kind and attributes."""
         kind = self.kind if isinstance(self, nn.Parameter) else torch.Tensor
-        made: torch.Tensor = torch.Tensor._make_subclass(kind, data, self.requires_grad)
-        vars(made).update({key: value for key, value in vars(self).items() if key != "_is_param"})
+        made: torch.Tensor = _torch.make_subclass(kind, data, self.requires_grad)
+        vars(made).update(
+            {key: value for key, value in vars(self).items() if key != _torch.IS_PARAM}
+        )
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -252,8 +254,8 @@ def _lend_memory(tensor: torch.Tensor, data: torch.Tensor) -> None:
     if isinstance(data, PagedTensor) and not isinstance(tensor, PagedTensor):
         memory = data._exposed_as(to_save=False).untyped_storage()[:]
         vars(memory)["link"] = _Link(data.paged, to_save=False)
-        with torch._C._DisableTorchDispatch():
-            torch._C.TensorBase.data.__set__(data, data.on(memory))  # type: ignore[attr-defined]
+        with _torch.no_dispatch():
+            _torch.set_data(data, data.on(memory))
 
 
 @functools.cache
@@ -285,7 +287,7 @@ def _run_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     results: list[torch.Tensor] = []
     for part in _operators.split_foreach(args, pager.window):
         results += page_results(pager, _run(operator, part, kwargs)) or ()
-    return results if operator._schema.returns else None
+    return results if _torch.schema(operator).returns else None
 
 
 def page_results(pager: Pager, result: Any) -> Any:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from mtier import _cuda
-from mtier._client import BankRef
+from mtier import _cuda, _torch
+from mtier.bank_info import BankRef
 from mtier.remote import RemoteTensor
-from mtier.tensors import offload_holding
+from mtier.tensors import offload_many
 from mtier.training import _allocator, _mapping, _stash, _storage
 from mtier.training._buckets import in_buckets
 from mtier.training._fence import DeviceFence
@@ -35,9 +35,8 @@ class PagedStorage(_stash.Stash):
     """Its bytes are those of `memory` if it has any, else of `cast`, else of `remote`."""
 
     def __init__(self, pager: Pager, device: torch.device, size: int) -> None:
-        super().__init__(None, pager.stats)
+        super().__init__(device, pager.stats)
         self.pager = pager
-        self.device = device
         self.size = size
         #: It may have been written. `remote` is None once that is certain.
         self.memory: Storage | None = None
@@ -126,13 +125,15 @@ class Pager:
     def add(self, remote: RemoteTensor, device: torch.device) -> PagedStorage:
         """`remote` has no gaps."""
         paged = PagedStorage(self, device, remote.size)
-        paged.remote, remote._device = remote, device
+        paged.remote = remote
         return paged
 
     def adopt(self, memory: Storage) -> PagedStorage:
         """It leaves once no ordinary tensor views it."""
         with self.lock:
-            paged = self._resident.get(memory._cdata) or PagedStorage(self, memory.device, 0)
+            paged = self._resident.get(_torch.storage_key(memory)) or PagedStorage(
+                self, memory.device, 0
+            )
             self.keep(paged, memory)
             return paged
 
@@ -157,8 +158,8 @@ class Pager:
             paged.cast, paged.offered, paged.claim = None, False, _storage.flat(memory)
             paged.drop()
             if before is not None:
-                self._resident.pop(before._cdata, None)
-            self._resident[memory._cdata] = paged
+                self._resident.pop(_torch.storage_key(before), None)
+            self._resident[_torch.storage_key(memory)] = paged
 
     def use(self, used: Sequence[PagedStorage]) -> list[Storage]:
         """For one operation. Any may be written, as an optimizer's own kernels do unannounced."""
@@ -187,7 +188,7 @@ class Pager:
                 self._send([paged])
                 self._land()
             if to_save and paged.memory is None and paged.remote and paged.size:
-                self.keep(paged, _mapping.of(paged.remote))
+                self.keep(paged, _mapping.of(paged.remote, paged.device))
                 paged.mapped, paged.borrowed = True, paged.device != _cuda.CPU
             elif not to_save or paged.memory is None:
                 self._settle([paged])
@@ -254,7 +255,7 @@ class Pager:
     def _forget(self, paged: PagedStorage) -> None:
         if paged.memory is not None:
             memory, paged.claim, paged.memory = paged.memory, None, None
-            self._resident.pop(memory._cdata, None)
+            self._resident.pop(_torch.storage_key(memory), None)
 
     def _settle(self, used: Iterable[PagedStorage]) -> None:
         """Afterwards none is being sent, and any memory that they have is on their devices."""
@@ -292,7 +293,8 @@ class Pager:
                 return
             stream = fence.stream
         try:
-            remotes = offload_holding([_storage.flat(p.get()) for p in leaving], self.bank, stream)
+            flats = (_storage.flat(paged.get()) for paged in leaving)
+            remotes = offload_many(flats, self.bank, True, stream, hold=True)
         except NO_ROOM as error:
             self.stats.refused_bytes += sum(paged.size for paged in leaving)
             self.complaint.make(error)
@@ -311,7 +313,7 @@ class Pager:
                 for paged, remote in list(writes.items()):
                     try:
                         remote.wait()
-                        paged.remote, paged.size, remote._device = remote, remote.size, paged.device
+                        paged.remote, paged.size = remote, remote.size
                         self._forget(paged)
                     except NO_ROOM as error:
                         failure = type(error)(str(error))  # without the frames that it holds

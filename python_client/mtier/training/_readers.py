@@ -9,17 +9,10 @@ from __future__ import annotations
 
 import weakref
 
-import torch
-
+from mtier import _torch
 from mtier.training import _storage
 from mtier.training._fence import DeviceFence
 from mtier.training._storage import Storage
-
-
-def _in_custom_function() -> bool:
-    kind = type(torch._C._current_autograd_node())
-    built_in = getattr(torch._C._functions, kind.__name__, None) is kind
-    return not built_in and kind.__name__ != "CompiledFunctionBackward"
 
 
 def _free_behind(storage: Storage, fence: DeviceFence) -> None:
@@ -36,8 +29,8 @@ class UnseenReaders:
 
     def note(self, storage: Storage) -> None:
         """It is about to be given to the function that backward is running."""
-        if _in_custom_function():
-            self._storages[storage._cdata] = storage
+        if _torch.in_custom_backward():
+            self._storages[_torch.storage_key(storage)] = storage
 
     def release(self, *, held_too: bool = False) -> None:
         """Lets go of those that the program is done with; with `held_too`, of all."""
@@ -48,4 +41,4 @@ class UnseenReaders:
             for storage in done:
                 if storage.device == device:
                     _free_behind(storage, fence)
-                    del self._storages[storage._cdata]
+                    del self._storages[_torch.storage_key(storage)]

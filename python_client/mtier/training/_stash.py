@@ -2,50 +2,58 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
 
-from mtier import _cuda
-from mtier._batch import Pending, Reads
+from mtier import _cuda, _torch
+from mtier.errors import MTierError
 from mtier.remote import RemoteTensor
+from mtier.tensors import prefetch_many
 from mtier.training import _pages, _storage
 from mtier.training._storage import Storage
 from mtier.training.stats import TransferStats, stalling
 
 
 class Load:
-    """One read of a remote tensor into new memory. Dropping it abandons the read."""
+    """One read of a remote tensor into new memory."""
 
-    __slots__ = ("_pending", "_stream", "_tensor")
+    __slots__ = ("_remote", "_stream", "target")
 
-    def __init__(self, remote: RemoteTensor, reads: Reads) -> None:
-        """It begins with `reads.start()`."""
-        with _storage.inference_mode(False):  # it may outlast the mode
-            self._tensor = _pages.passing_target(remote)
-        self._stream = _cuda.current_stream_of(self._tensor.device)
-        self._pending: Pending = reads.add(remote._stored(), self._tensor)
+    def __init__(self, remote: RemoteTensor, device: torch.device) -> None:
+        with _torch.inference_mode(False):  # it may outlast the mode
+            self.target = _pages.passing_target(remote, device)
+        self._stream = _cuda.current_stream_of(device)
+        #: None once the read has ended.
+        self._remote: RemoteTensor | None = remote
 
-    def settle(self) -> None:
-        """Waits until nothing but this keeps its memory."""
-        if self._pending.transfer is not None:
-            self._pending.transfer.settle()
+    def wait(self) -> None:
+        if self._remote is not None:
+            self._remote.wait()
+            self._remote = None
+
+    def abandon(self) -> None:
+        """The remote tensor keeps a target until it is waited for, so this takes its memory."""
+        if self._remote is not None:
+            self.target.data = _storage.nothing_like(self.target)
 
     def tensor(self, stats: TransferStats) -> torch.Tensor:
         """Waits for it. It is then safe on the current stream, which may be another by now."""
         with stalling(stats):
-            self._pending.wait()
-        stream = _cuda.current_stream_of(self._tensor.device)
+            self.wait()
+        stream = _cuda.current_stream_of(self.target.device)
         if stream is not None and stream != self._stream:
-            self._tensor.record_stream(stream)
-        return self._tensor
+            self.target.record_stream(stream)
+        return self.target
 
 
 class Stash:
     """For one thread at a time."""
 
-    def __init__(self, remote: RemoteTensor | None, stats: TransferStats) -> None:
-        self.remote = remote
+    def __init__(self, device: torch.device, stats: TransferStats) -> None:
+        self.device = device
+        self.remote: RemoteTensor | None = None
         self._stats = stats
         self._load: Load | None = None
 
@@ -66,21 +74,24 @@ class Stash:
 
     def drop(self) -> None:
         """Lets go of what was loaded."""
-        self._load = None
+        load, self._load = self._load, None
+        if load is not None:
+            load.abandon()
 
     def evict(self) -> None:
         """The same, and its memory is free on return."""
         if self._load is not None:
-            self._load.settle()
+            with contextlib.suppress(MTierError):
+                self._load.wait()
         self.drop()
 
 
 def start_loading(stashes: Iterable[Stash]) -> None:
     """As one transfer."""
     if due := [(each, each.remote) for each in stashes if each.remote and not each.is_loaded()]:
-        reads = Reads(None, blocking=False)
-        loads = [Load(remote, reads) for _, remote in due]
-        reads.start()
+        loads = [Load(remote, stash.device) for stash, remote in due]
+        targets = [load.target for load in loads]
+        prefetch_many([remote for _, remote in due], targets, reuse=True, non_blocking=True)
         for (stash, remote), load in zip(due, loads):
             stash._load = load
             stash._stats.prefetched_bytes += remote.size

@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
+from mtier import _torch
 from mtier._lazy import LazyDict
 from mtier._replace import replace_data
 from mtier.training import _storage
@@ -142,7 +142,7 @@ class Lender:
                 return part
             return part.on(*part.paged.pager.own([part.paged]))
 
-        with _storage.inference_mode(False):  # it may outlast the mode
+        with _torch.inference_mode(False):  # it may outlast the mode
             dict.__setitem__(own, key, _storage.map_parts(load, dict.__getitem__(own, key)))
 
     def _page_out(self, own: dict[Any, Any], key: Any) -> int:
@@ -155,7 +155,7 @@ class Lender:
         if not (size := sum(part.nbytes for part in filter(self._can_page, _storage.parts(value)))):
             return 0
         original = weakref.ref(value)
-        with _storage.inference_mode(False):
+        with _torch.inference_mode(False):
             dict.__setitem__(own, key, _storage.map_parts(page, value))
         del value
         if (value := original()) is None:
@@ -251,5 +251,4 @@ class SavedState(dict[Any, Any]):
         return _reduce_to(collections.OrderedDict, (), self)
 
 
-# PyTorch walks containers by their exact types.
-_pytree.SUPPORTED_NODES[SavedState] = _pytree.SUPPORTED_NODES[dict]
+_torch.walk_like(SavedState, dict)

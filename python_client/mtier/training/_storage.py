@@ -8,22 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mtier import _aliases, _layout
+from mtier import _aliases, _layout, _torch
 from mtier.errors import MTierUnsupportedError
 
 Storage = torch.UntypedStorage
 T = TypeVar("T", bound=torch.Tensor)
-
-# Before PyTorch 2.1 there is none.
-_use_count = getattr(torch._C, "_storage_Use_Count", None)
-CAN_COUNT = _use_count is not None
-# Before 2.2 a storage's Python object, and so its finalizer, may end while the memory is in use.
-CAN_FINALIZE = not torch.__version__.startswith(("2.0.", "2.1."))
-
-_IMPOSSIBLE_BYTES = 1 << 62
-
-#: A Ctrl-C within the Python of `torch.inference_mode` can leave the dispatcher's state wrong.
-inference_mode: Any = torch._C._InferenceMode if CAN_COUNT else torch.inference_mode
 
 
 def require_recent_pytorch(helper: str) -> None:
@@ -55,21 +44,13 @@ def bytes_of(value: Any) -> int:
     if not isinstance(value, torch.Tensor):
         return 0
     local: Any = value
-    local = local._local_tensor if _layout.is_distributed(local) else local
+    local = _torch.local_shard(local) if _layout.is_distributed(local) else local
     return int(local.numel() * local.element_size())
 
 
 def is_foreign(storage: Storage) -> bool:
     """Whether the memory is another's, such as NumPy's or a file's, who may use it unseen."""
-    if hasattr(storage, "resizable"):
-        return not storage.resizable()
-    # An older PyTorch tells only in how it refuses a size. On a GPU, that would empty its cache.
-    if storage.device.type == "cpu":
-        try:
-            storage.resize_(_IMPOSSIBLE_BYTES)
-        except RuntimeError as refusal:
-            return "not resizable" in str(refusal)
-    return False
+    return not storage.resizable()
 
 
 def is_shared(storage: Storage) -> bool:
@@ -106,19 +87,22 @@ def is_pageable(tensor: torch.Tensor) -> bool:
 def is_set_to(tensor: torch.Tensor, storage: Storage, like: torch.Tensor) -> bool:
     """Whether it views that storage, in the way of `like`."""
     places = [(each.storage_offset(), each.shape, each.stride()) for each in (tensor, like)]
-    return tensor.untyped_storage()._cdata == storage._cdata and places[0] == places[1]
+    return (
+        _torch.storage_key(tensor.untyped_storage()) == _torch.storage_key(storage)
+        and places[0] == places[1]
+    )
 
 
 def with_bits_of(like: torch.Tensor, tensor: T) -> T:
     """Those by which PyTorch puts off conjugating and negating."""
-    torch._C._set_conj(tensor, like.is_conj())
-    torch._C._set_neg(tensor, like.is_neg())
+    _torch.set_conj(tensor, like.is_conj())
+    _torch.set_neg(tensor, like.is_neg())
     return tensor
 
 
 def holders(storage: Storage) -> int:
-    """The tensors over it, or 0 if PyTorch cannot tell."""
-    return 0 if _use_count is None else int(_use_count(storage._cdata)) - 1
+    """The tensors over it."""
+    return _torch.storage_use_count(_torch.storage_key(storage)) - 1
 
 
 def view(
@@ -168,11 +152,10 @@ class Weak:
         self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
 
     def get(self) -> Storage | None:
-        found: Storage | None = Storage._new_with_weak_ptr(self._reference.cdata)
-        return found
+        return _torch.storage_from_weak(self._reference.cdata)
 
 
 def nothing_like(tensor: torch.Tensor) -> torch.Tensor:
     """What `tensor.data` can be set to, so that it has no memory."""
-    with torch.inference_mode(tensor.is_inference()):
+    with _torch.inference_mode(tensor.is_inference()):
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device)

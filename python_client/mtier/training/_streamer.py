@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from mtier._client import BankRef
+from mtier import _torch
+from mtier.bank_info import BankRef
 from mtier.errors import MTierError
 from mtier.training import _allocator, _pages
 from mtier.training._pager import PagedStorage, Pager
@@ -78,7 +79,7 @@ class Streamer(Pager):
         with self.lock:
             self._settle([paged])
             if paged.memory is None and (remote := paged.remote) is not None:
-                target = remote.prefetch(_pages.lasting_target(remote), reuse=True)
+                target = remote.prefetch(_pages.lasting_target(remote, paged.device), reuse=True)
                 self.keep(paged, target.untyped_storage())
             elif paged.mapped and not paged.is_viewed():
                 self.keep(paged, paged.get().clone())  # type: ignore[no-untyped-call]
@@ -121,7 +122,7 @@ class Streamer(Pager):
             self._latest = self._latest[1], number
 
     def _guess(self) -> list[PagedStorage]:
-        step = -1 if torch._C._current_graph_task_id() >= 0 else 1
+        step = -1 if _torch.backward_id() >= 0 else 1
         coming: list[PagedStorage] = []
         pair, room = self._latest, self.window
         for _ in range(len(self._weights) - 1):

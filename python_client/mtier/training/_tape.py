@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from mtier import _torch
 from mtier.errors import MTierError
 from mtier.training import _allocator
 from mtier.training._outbox import Outbox, Settings
@@ -86,7 +87,7 @@ class Tape:
 
     def add(self, tensor: torch.Tensor, storage: Storage, *, computed: bool) -> Activation:
         with self._lock:
-            key = storage._cdata, storage.nbytes()
+            key = _torch.storage_key(storage), storage.nbytes()
             activation = self._unsent.get(key)
             self._saves += 1
             if activation is None or activation.remote is not None:
@@ -131,7 +132,7 @@ class Tape:
     def use(self, activation: Activation) -> Storage:
         with self._lock:
             self._unwound = True
-            task = torch._C._current_graph_task_id()
+            task = _torch.backward_id()
             if task < 0:  # the program is looking at the graph
                 storage = activation.get()
                 activation.drop()
@@ -181,8 +182,7 @@ class Tape:
         if self._backward is not None:  # it raised, or this is nested in it
             self._backward.end()
         self._backward = _Backward(task, order, self._live, self._settings.in_flight_bytes)
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(self._end_backward)
+        _torch.after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
         with self._lock:

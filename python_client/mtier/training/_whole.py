@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from mtier import _dynamo
+from mtier import _dynamo, _torch
 from mtier.training import _known, _operators, _storage
 from mtier.training._paged import page_results
 from mtier.training._pager import Pager
@@ -26,7 +26,7 @@ Function = Callable[..., Any]
 
 # These use an address only during the call that takes it.
 _BRIEF_USERS = ("mtier", "torch", "triton", "bitsandbytes")
-_FOREACH = [name for name in dir(torch) if name.startswith("_foreach_") and not name.endswith("_")]
+_FOREACH = [name for name in _torch.FOREACH_FUNCTIONS if not name.endswith("_")]
 
 
 class Step(NamedTuple):

@@ -14,18 +14,61 @@ from typing import Any, Callable, Union
 
 import torch
 
-from mtier import _client, _dtypes, _layout, bank_info
-from mtier._client import BankRef
+from mtier import _dtypes, _layout, _torch
 from mtier._dtypes import StoredDtype
-from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
+from mtier.bank_info import BankRef, memory_allocated, parse_size
+from mtier.errors import MTierInvalidArgumentError
 from mtier.training import _originals, _storage
 from mtier.training._originals import Original
 from mtier.training._outbox import Settings
-from mtier.training._saved import SavedView, refuse_changed
+from mtier.training._saved import Activation
 from mtier.training._tape import History, Tape
 from mtier.training.stats import TransferStats
 
 Excluded = Union[torch.nn.Module, torch.Tensor, Callable[[torch.Tensor], object]]
+
+
+def refuse_changed(dtype: torch.dtype, shape: object, now: int, then: int) -> RuntimeError:
+    """Hooks switch PyTorch's own check off. Programs look for its words."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of {dtype} and {shape} is at version {now}; expected version {then} "
+        "instead. To find the operation, run once with torch.autograd.set_detect_anomaly(True) and "
+        "without mtier.offload_activations"
+    )
+
+
+class SavedView:
+    """One saved tensor over an Activation."""
+
+    __slots__ = ("_activation", "_bits", "_place", "_tape", "_version", "_witness")
+
+    def __init__(self, tensor: torch.Tensor, activation: Activation, tape: Tape) -> None:
+        self._activation = activation
+        self._tape = tape
+        self._place = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        self._bits = tensor.is_conj(), tensor.is_neg()
+        self._version = _torch.version(tensor)
+        # It shares the tensor's version counter, and none of its bytes.
+        self._witness = tensor.detach()
+        self._witness.data = _storage.nothing_like(tensor)
+
+    def restore(self) -> torch.Tensor:
+        dtype, offset, shape, strides = self._place
+        if _torch.version(self._witness) != self._version:
+            raise refuse_changed(dtype, shape, _torch.version(self._witness), self._version)
+        storage = self._tape.use(self._activation)
+        if storage.nbytes() < self._activation.size:
+            raise RuntimeError("the storage of a tensor saved for backward has been shrunk")
+        tensor = _storage.view(storage, dtype, offset, shape, strides)
+        _torch.set_conj(tensor, self._bits[0])
+        _torch.set_neg(tensor, self._bits[1])
+        # With the original's version counter, so that a change in backward is noticed too.
+        restored = self._witness.detach()
+        restored.data = tensor
+        return restored
+
+
 #: A tensor that has moved, or one that stays with its version; and the object that was saved.
 _Packed = tuple[Union[SavedView, tuple[torch.Tensor, int]], Union[Original, torch.Tensor]]
 
@@ -41,9 +84,9 @@ def _unpack(packed: _Packed) -> torch.Tensor:
     if type(saved) is SavedView:
         return saved.restore()
     tensor, version = saved  # type: ignore[misc]
-    if tensor._version != version:
+    if _torch.version(tensor) != version:
         shape = "no shape" if tensor.is_nested else tensor.shape
-        raise refuse_changed(tensor.dtype, shape, tensor._version, version)
+        raise refuse_changed(tensor.dtype, shape, _torch.version(tensor), version)
     return tensor
 
 
@@ -92,7 +135,10 @@ class _Exclusions:
         owns = map(_storage.of, self._tensors)
         return (
             self._is_inside()
-            or any(own is not None and own._cdata == storage._cdata for own in owns)
+            or any(
+                own is not None and _torch.storage_key(own) == _torch.storage_key(storage)
+                for own in owns
+            )
             or any(test(tensor) for test in self._tests)
         )
 
@@ -127,17 +173,17 @@ class ActivationOffloader:
 
     def _pack(self, tensor: torch.Tensor) -> _Packed:
         if tensor.numel() * tensor.element_size() >= self._min_bytes:
-            base = tensor if tensor._base is None else tensor._base
+            base = tensor if (viewed := _torch.base(tensor)) is None else viewed
             if not isinstance(base, torch.nn.Parameter) and (saved := self._move(tensor, base)):
                 return saved, Original(tensor, exact=base.is_leaf or self._settings.dtype is None)
         if tensor.is_leaf:
-            return (tensor, tensor._version), tensor
+            return (tensor, _torch.version(tensor)), tensor
         # A result that held itself would keep its graph alive for ever.
-        return (tensor.detach(), tensor._version), Original(tensor)
+        return (tensor.detach(), _torch.version(tensor)), Original(tensor)
 
     def _move(self, tensor: torch.Tensor, base: torch.Tensor) -> SavedView | None:
         # What backward itself saves, as when it recomputes, is needed at once.
-        if type(tensor) not in _layout.PLAIN_TYPES or torch._C._current_graph_task_id() >= 0:
+        if type(tensor) not in _layout.PLAIN_TYPES or _torch.backward_id() >= 0:
             return None
         storage = _storage.of(tensor)
         if (
@@ -147,11 +193,6 @@ class ActivationOffloader:
             or self._exclusions.cover(tensor, storage)
         ):
             return None
-        if tensor.is_cuda and not _storage.CAN_FINALIZE:
-            raise MTierUnsupportedError(
-                "offload_activations needs PyTorch 2.2 or later for CUDA tensors, and this is "
-                f"{torch.__version__}, where a second stream could get wrong gradients. Upgrade it"
-            )
         tape = self._tape
         if tape is None or not tape.is_open():
             tape = self._tape = Tape(self._settings, self._history, self.stats)
@@ -160,7 +201,7 @@ class ActivationOffloader:
 
 def _resident(given: int | str) -> tuple[int, float]:
     if not (isinstance(given, str) and "%" in given):
-        return bank_info.parse_size(given), 0
+        return parse_size(given), 0
     percent = re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]*)?)\s*%\s*", given)
     if percent is None or float(percent[1]) > 100:
         raise MTierInvalidArgumentError(
@@ -196,12 +237,13 @@ def offload_activations(
         dtype: Store floating tensors in this narrower type, or as `mtier.scaled_fp8`. That does
             change the gradients.
     """
+    _storage.require_recent_pytorch("offload_activations")
     _dtypes.narrowed(torch.float64, dtype)
-    window = bank_info.parse_size(in_flight_bytes)
+    window = parse_size(in_flight_bytes)
     settings = Settings(bank_id, dtype, window, *_resident(resident_bytes))
-    least, exclusions = bank_info.parse_size(min_bytes), _Exclusions(exclude)
-    bank_info.usage(bank_id)  # so that a wrong bank, or no daemon, is an error and not a warning
+    least, exclusions = parse_size(min_bytes), _Exclusions(exclude)
+    memory_allocated(bank_id)  # so that a wrong bank, or no daemon, is an error and not a warning
     # The call is made anew for each step, so what backward did is remembered by where it stands.
     caller: Any = sys._getframe(1)
-    place = caller.f_code.co_filename, caller.f_lineno, _client.current().boot_id, settings, least
+    place = caller.f_code.co_filename, caller.f_lineno, settings, least
     return ActivationOffloader(settings, least, exclusions, _history(*place))

@@ -12,8 +12,8 @@ from typing import Any, Callable
 import torch
 from torch.optim import Optimizer
 
-from mtier import _graphs, bank_info
-from mtier._client import BankRef
+from mtier import _graphs, _torch
+from mtier.bank_info import BankRef, memory_allocated, parse_size
 from mtier.errors import MTierError, MTierInvalidArgumentError
 from mtier.training import _guards, _known, _pages, _storage, _whole
 from mtier.training._buckets import Bucket, Counters, Groups, in_buckets
@@ -26,7 +26,6 @@ _BUCKETS = 32
 _LEAST_BUCKET = 64 << 10
 _LARGEST_BUCKET = 128 << 20
 
-_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # GradScaler sets these for the step of a fused optimizer.
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
@@ -87,8 +86,8 @@ class OffloadOptimizer(Optimizer):
         _check(optimizer)
         if not unrelated_graphs:
             _graphs.check_none_on(_where_capturable(optimizer))
-        self._bucket_bytes = None if bucket_bytes is None else bank_info.parse_size(bucket_bytes)
-        bank_info.usage(bank_id)  # so that a wrong bank, or no daemon, is an error now
+        self._bucket_bytes = None if bucket_bytes is None else parse_size(bucket_bytes)
+        memory_allocated(bank_id)  # so that a wrong bank, or no daemon, is an error now
         self._per_parameter = per_parameter
         self._pager = Pager(bank_id, "some of the optimizer's state stays resident")
         self._lender = Lender(self._pager)
@@ -132,7 +131,7 @@ class OffloadOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """As the wrapped optimizer's. If it raises, some parameters may have stepped."""
         inner, args = self.optimizer, () if closure is None else (closure,)
-        inner._opt_called = True  # type: ignore[attr-defined]  # for its own schedulers
+        _torch.note_stepped(inner)
         self._pager.start_round()
         self._pager.window = self._bucket_size()
         known = len(self.state)
@@ -261,9 +260,9 @@ class OffloadOptimizer(Optimizer):
 def _in_parts(optimizer: Optimizer) -> Iterator[None]:
     """Its groups may be replaced. A subclass's call of `super().step` runs no hook."""
     own = vars(optimizer)
-    before = {name: own[name] for name in ("param_groups", *_STEP_HOOKS)}
+    before = {name: own[name] for name in ("param_groups", *_torch.STEP_HOOKS)}
     try:
-        own.update({name: collections.OrderedDict() for name in _STEP_HOOKS})
+        own.update({name: collections.OrderedDict() for name in _torch.STEP_HOOKS})
         yield
     finally:
         own.update(before)

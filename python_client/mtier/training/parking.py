@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mtier import _aliases, _graphs, _layout
-from mtier._client import BankRef
+from mtier import _aliases, _graphs, _layout, _torch
+from mtier.bank_info import BankRef
 from mtier.errors import MTierInvalidArgumentError
 from mtier.remote import RemoteTensor
 from mtier.tensors import offload_many, prefetch_many
@@ -57,19 +57,8 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, torch.Tensor):
         yield value
         yield from _tensors_in(
-            [_storage.wrapped(value), value._base, value.grad if value.is_leaf else None]
+            [_storage.wrapped(value), _torch.base(value), value.grad if value.is_leaf else None]
         )
-
-
-def _flat_shards(module: nn.Module) -> list[torch.Tensor]:
-    """FSDP2 keeps a second view of each shard, and may have the weights gathered."""
-    if not hasattr(module, "_get_fsdp_state"):
-        return []
-    sharded: Any = module
-    sharded.reshard()
-    state = sharded._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [each._sharded_param_data for group in groups if group for each in group.fsdp_params]
 
 
 def _modules(models: list[nn.Module]) -> list[nn.Module]:
@@ -78,7 +67,7 @@ def _modules(models: list[nn.Module]) -> list[nn.Module]:
 
 def _by_storage(models: list[nn.Module], optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:
     modules = _modules(models)
-    own: list[Any] = [_flat_shards(module) for module in modules]
+    own: list[Any] = [_torch.fsdp_flat_shards(module) for module in modules]
     own += [[*module.parameters(False), *module.buffers(False)] for module in modules]
     own += [(each.state, [group["params"] for group in each.param_groups]) for each in optimizers]
     found: dict[int, _aliases.Held] = {}
@@ -94,8 +83,8 @@ def _by_storage(models: list[nn.Module], optimizers: list[Optimizer]) -> list[li
             storage = _storage.of(tensor)
             if storage is None or tensor.is_conj() or tensor.is_neg():
                 continue
-            if leads or storage._cdata in groups:
-                groups.setdefault(storage._cdata, {})[id(tensor)] = tensor
+            if leads or _torch.storage_key(storage) in groups:
+                groups.setdefault(_torch.storage_key(storage), {})[id(tensor)] = tensor
     for pager in pagers:
         pager.flush()
     listed = (list(group.values()) for group in groups.values())
@@ -127,10 +116,8 @@ class Parked:
             # So a backward pass that saved them raises now, and works after the restore.
             counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
             for tensor in counted:
-                undo.enter_context(
-                    torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
-                )
-            _layout.mark_written(counted)
+                undo.enter_context(_torch.preserving_version(tensor))
+            _torch.mark_written(counted)
             for tensor in tensors:
                 tensor.data = _storage.nothing_like(tensor)
                 _guards.guard_tensor(tensor, undo)
@@ -170,9 +157,12 @@ class Parked:
         """Brings it all back. If that fails, all is still parked. A second call does nothing."""
         gone = self._stored()
         with torch.inference_mode(False):
-            targets = {number: _pages.lasting_target(remote) for number, remote in gone.items()}
+            targets = {
+                number: _pages.lasting_target(remote, remote.device)
+                for number, remote in gone.items()
+            }
         fetched = prefetch_many(gone, targets, reuse=True)
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.no_subclass_functions():
             for number, (source, views) in enumerate(self._lots):
                 stored = isinstance(source, RemoteTensor)
                 storage: Any = fetched[number].untyped_storage() if stored else source

@@ -8,14 +8,20 @@ import time
 import warnings
 from collections.abc import Iterator
 
-from mtier import errors
+from mtier.errors import (
+    MTierDataLossError,
+    MTierOutOfMemoryError,
+    MTierServiceUnavailableError,
+    MTierTimeoutError,
+    MTierWarning,
+)
 
 #: Trouble with a bank that a helper rides out, by keeping the tensor where it is.
 NO_ROOM = (
-    errors.MTierOutOfMemoryError,
-    errors.MTierServiceUnavailableError,
-    errors.MTierTimeoutError,
-    errors.MTierDataLossError,
+    MTierOutOfMemoryError,
+    MTierServiceUnavailableError,
+    MTierTimeoutError,
+    MTierDataLossError,
 )
 
 
@@ -54,7 +60,7 @@ class Complaint:
         if not self._made:
             self._made = True
             message = f"{self._subject}, and the results are unchanged: {error}"
-            warnings.warn(message, errors.MTierWarning, stacklevel=2)
+            warnings.warn(message, MTierWarning, stacklevel=2)
 
     def start_round(self) -> None:
         self._made, self._due = self._due, False

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from mtier import _aliases, _cuda, _graphs, _layout, _tree, bank_info, sharing
+from mtier import _aliases, _cuda, _graphs, _layout, _torch
 from mtier._aliases import Held
 from mtier._assign import Assignment
-from mtier._client import BankRef
 from mtier._replace import replace_data
+from mtier.bank_info import BankRef, parse_size
 from mtier.errors import MTierInvalidArgumentError
+from mtier.remote import RemoteTensor
+from mtier.sharing import attach_remote
 from mtier.tensors import offload
 from mtier.training import _guards, _pages, _staying, _storage
 from mtier.training._fence import await_gpus
@@ -42,7 +45,7 @@ def _tensors(model: nn.Module) -> list[Held]:
 def _keep_kind(tensor: torch.Tensor, kind: type) -> None:
     if issubclass(kind, nn.Parameter) and kind is not nn.Parameter and type(tensor) is PagedTensor:
         tensor.__class__ = paged_kind(kind)
-        del vars(tensor)["_is_param"]
+        del vars(tensor)[_torch.IS_PARAM]
 
 
 def _make_paged(held: Held, paged: PagedStorage) -> None:
@@ -58,7 +61,7 @@ def _make_ordinary(streamer: Streamer, tensors: list[Held]) -> None:
         if isinstance(tensor := held.tensor, PagedTensor) and tensor.paged.pager is streamer:
             data = tensor.on(streamer.take(tensor.paged))
             if isinstance(tensor, nn.Parameter):
-                data = torch.Tensor._make_subclass(tensor.kind, data)
+                data = _torch.make_subclass(tensor.kind, data)
             replace_data(tensor, data, held.places)
 
 
@@ -82,7 +85,7 @@ def _layer_bytes(model: nn.Module) -> int:
 
 class _StateDictHook:
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-        for name in (*module._parameters.keys(), *module._buffers.keys()):
+        for name in (*_torch.parameters(module).keys(), *_torch.buffers(module).keys()):
             value = state.get(prefix + name)
             if isinstance(value, PagedTensor) and value is not getattr(module, name):
                 state[prefix + name] = value.for_state_dict()
@@ -198,12 +201,18 @@ def _store(
 ) -> None:
     """Stores all before it changes the model. Tensors that share a storage still do."""
     groups: dict[int, list[Held]] = {
-        storage._cdata: [] for part in choice.parts() if (storage := _storage.of(part)) is not None
+        _torch.storage_key(storage): []
+        for part in choice.parts()
+        if (storage := _storage.of(part)) is not None
     }
     for held in _tensors(model):
         storage = _storage.of(held.tensor)
-        if storage is not None and storage._cdata in groups and choice.is_frozen(held.tensor):
-            groups[storage._cdata].append(held)
+        if (
+            storage is not None
+            and _torch.storage_key(storage) in groups
+            and choice.is_frozen(held.tensor)
+        ):
+            groups[_torch.storage_key(storage)].append(held)
     storage = None
     remotes = []
     try:
@@ -225,6 +234,16 @@ def _store(
             streamer.keep(paged, viewed)
 
 
+def _replace_remotes(change: Callable[[RemoteTensor], object], value: Any) -> Any:
+    """Dicts and lists are changed in place, so they keep their kinds and attributes."""
+    if isinstance(value, (dict, list)):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            value[key] = _replace_remotes(change, value[key])
+    elif isinstance(value, tuple) and not isinstance(value, torch.Size):
+        return tuple.__new__(type(value), (_replace_remotes(change, item) for item in value))
+    return change(value) if isinstance(value, RemoteTensor) else value
+
+
 def _load_share(
     model: nn.Module,
     choice: _Choice,
@@ -234,14 +253,15 @@ def _load_share(
     device: torch.device,
     strict: bool,
 ) -> None:
-    remotes, tree = sharing.hold_remotely(name, device)
     storages: dict[tuple[int, int], PagedStorage] = {}
-    tensors: dict[int, PagedTensor] = {}
-    for remote in remotes.values():
-        paged = storages.setdefault((remote._offset, remote.size), streamer.add(remote, device))
-        like = torch.empty_strided(remote.shape, remote._strides, dtype=remote.dtype, device="meta")
-        tensors.setdefault(id(remote), PagedTensor.over(paged, like))
-    state = _tree.unflatten({key: tensors[id(remote)] for key, remote in remotes.items()}, tree)
+
+    @functools.cache
+    def page(remote: RemoteTensor) -> PagedTensor:
+        paged = storages.setdefault((remote.offset, remote.size), streamer.add(remote, device))
+        like = torch.empty_strided(remote.shape, remote.stride(), dtype=remote.dtype, device="meta")
+        return PagedTensor.over(paged, like)
+
+    state = _replace_remotes(page, attach_remote(name, device))
     kinds = [(parameter, type(parameter)) for parameter in model.parameters()]
     Assignment(model).apply(state, lambda tensor: strict and choice.is_frozen(tensor))
     for parameter, kind in kinds:
@@ -288,8 +308,8 @@ def offload_weights(
     _storage.require_recent_pytorch("offload_weights")
     if share is not None and bank_id is not None:
         raise MTierInvalidArgumentError("a share is in a bank already. Give share or bank_id")
-    choice = _Choice(model, bank_info.parse_size(min_bytes), exclude)
-    ahead = None if ahead_bytes is None else bank_info.parse_size(ahead_bytes)
+    choice = _Choice(model, parse_size(min_bytes), exclude)
+    ahead = None if ahead_bytes is None else parse_size(ahead_bytes)
     where = None if device is None else _cuda.resolve(device)
     if not unrelated_graphs:
         _graphs.check_none_on(p.device for p in model.parameters())
