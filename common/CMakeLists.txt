@@ -3,7 +3,7 @@ add_library(mtier_common STATIC cgroups.cc checksums.cc failure.cc file_io.cc gp
                                 unix_socket.cc)
 target_compile_definitions(mtier_common PUBLIC MTIER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(mtier_common PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_LIBS}
-                                   PRIVATE PkgConfig::xxhash)
+                                   PRIVATE PkgConfig::xxhash ${UNISTRING})
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_source_files_properties(places.cc PROPERTIES COMPILE_DEFINITIONS MTIER_BIN_TO_LIB="${bin_to_lib}")
 

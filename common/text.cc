@@ -1,9 +1,9 @@
 #include "common/text.h"
 
 #include <fmt/core.h>
+#include <unistr.h>
 
-#include <array>
-#include <bit>
+#include <algorithm>
 #include <cstdlib>
 
 namespace mtier {
@@ -16,22 +16,10 @@ struct Character {
   size_t length = 0;  // 0 where the text is not UTF-8
 };
 
-bool IsContinuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) == 0x80; }
-
 Character Decode(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length == 0) return {lead, 1};
-  if (length == 1 || length > 4 || length > text.size()) return {};
-  char32_t value = lead & (0x7FU >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if (!IsContinuation(byte)) return {};
-    value = value << 6 | (static_cast<unsigned char>(byte) & 0x3FU);
-  }
-  constexpr std::array<char32_t, 5> kLeast = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = value >= 0xD800 && value <= 0xDFFF;
-  if (value < kLeast.at(length) || value > 0x10FFFF || surrogate) return {};
-  return {value, length};
+  ucs4_t value = 0;
+  const int length = u8_mbtoucr(&value, reinterpret_cast<const uint8_t*>(text.data()), text.size());
+  return {value, length < 0 ? 0 : static_cast<size_t>(length)};
 }
 
 bool MovesText(char32_t value) {
@@ -94,8 +82,12 @@ std::string Quote(std::string_view text) {
 
 std::string_view Prefix(std::string_view text, size_t limit) {
   if (text.size() <= limit) return text;
-  for (int step = 0; step < 3 && limit > 0 && IsContinuation(text[limit]); ++step) --limit;
-  return text.substr(0, limit);
+  size_t end = 0;
+  for (size_t next = 0; next <= limit;
+       next += std::max<size_t>(Decode(text.substr(next)).length, 1)) {
+    end = next;
+  }
+  return text.substr(0, end);
 }
 
 std::string Environment(const char* name) {

@@ -13,7 +13,7 @@ add_library(mtier_banks STATIC banks/bank.cc banks/gpu/probe.cc banks/host/host_
                                banks/host/pager.cc banks/host/reserve.cc banks/inherited.cc
                                banks/memory_budget.cc banks/open.cc banks/record.cc)
 target_link_libraries(mtier_banks PUBLIC mtier_config mtier_proto PRIVATE PkgConfig::numa
-                                                                PkgConfig::sodium)
+                                                                PkgConfig::gnutls)
 if(MTIER_HAS_CUDA)
   target_sources(mtier_banks PRIVATE banks/gpu/gpu_bank.cc banks/gpu/segments.cc)
 else()

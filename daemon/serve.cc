@@ -14,7 +14,6 @@
 #include "daemon/agent/server.h"
 #include "daemon/banks/open.h"
 #include "daemon/loop/listeners.h"
-#include "daemon/loop/timer.h"
 #include "daemon/metrics/metrics.h"
 #include "daemon/service/gpu_opener.h"
 #include "daemon/service/grpc_server.h"
@@ -106,7 +105,8 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   const std::optional<agent::Settings> agent = ReadAgent(config);
   std::signal(SIGPIPE, SIG_IGN);
   // Before any thread starts, so that all inherit the mask.
-  const Fd signals = CatchSignals({SIGTERM, SIGINT, SIGHUP}, "catch signals");
+  const sigset_t signals = SignalSet({SIGTERM, SIGINT, SIGHUP});
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::optional<SocketLock> lock;
   if (!GoesWithoutSocket(config, flags)) lock.emplace(config.socket);
   Catalog catalog = OpenCatalog(config, true);
@@ -133,22 +133,23 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   std::optional<Sockets> sockets;
   if (lock) sockets.emplace(loop, config, side, grpc);
 
-  const EventLoop::Watch signal_watch(loop, signals.get(), [&] {
-    NextSignal(signals) == SIGHUP ? reloader.ReloadInBackground() : loop.Stop();
-  });
-  std::optional<EventLoop::Watch> supervisor_watch;
-  if (supervisor >= 0) supervisor_watch.emplace(loop, supervisor, [&] { loop.Stop(); });
-  std::optional<Timer> publishers;
+  const auto stop = [&] { loop.Stop(); };
+  const auto on_terminate = loop.OnSignal(SIGTERM, stop);
+  const auto on_interrupt = loop.OnSignal(SIGINT, stop);
+  const auto on_hangup = loop.OnSignal(SIGHUP, [&] { reloader.ReloadInBackground(); });
+  EventLoop::Source supervisor_watch;
+  if (supervisor >= 0) supervisor_watch = loop.OnReadable(supervisor, stop);
+  EventLoop::Source publishers;
   if (!store.was_empty()) {
-    publishers.emplace(loop, Timer::Kind::kOnce, Broker::kPublisherWait,
-                       [&] { broker.StopAwaitingPublishers(); });
+    publishers = loop.After(Broker::kPublisherWait, [&] { broker.StopAwaitingPublishers(); });
   }
-  std::optional<Timer> watchdog;
+  EventLoop::Source watchdog;
   if (const auto interval = WatchdogInterval()) {
-    watchdog.emplace(loop, Timer::Kind::kRepeating, *interval, [&] {
+    watchdog = loop.After(*interval, [&, interval] {
       // This shows that the loop turns, and that the broker's lock can be had.
       ReportStatus(catalog, broker);
       sd_notify(0, "WATCHDOG=1");
+      watchdog.Restart(*interval);
     });
   }
 
@@ -165,7 +166,7 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   sd_notify(0, "STOPPING=1");
   spdlog::info("stopping");
   gpus.Stop();
-  if (lock) lock->Bequeath(!flags.temporary && broker.HasHolders());
+  if (lock) lock->KeepFile(!flags.temporary && broker.HasHolders());
   sockets.reset();
   side.HangUp();
 }

@@ -41,7 +41,7 @@ void AgentLink::Keep() {
   for (auto pause = kFirstRedialPause; !stopping_;
        pause = std::min(2 * pause, kLongestRedialPause)) {
     const uint64_t epoch = epoch_;
-    const wire::Patience patience = wire::PatienceWithin(grace_);
+    const wire::Timeout patience = wire::TimeoutForGrace(grace_);
     auto stale = std::exchange(idle_, {});
     lock.unlock();
     stale.clear();
@@ -66,7 +66,7 @@ void AgentLink::Dial(AgentSocket& anchor, uint64_t epoch) {
   if (stopping_) throw wire::Broken("the client is closing");
   dialling_ = &anchor;
   lock.unlock();
-  v1::AgentWelcome welcome = anchor.Open(ticket_, v1::ROLE_ANCHOR, epoch, false);
+  v1::AgentWelcome welcome = anchor.Open(ticket_, v1::ROLE_CONTROL, epoch, false);
   const std::set<uint64_t> alive(welcome.lease_ids().begin(), welcome.lease_ids().end());
   lock.lock();
   dialling_ = nullptr;

@@ -39,7 +39,7 @@ class AgentLink::Lane {
       idle.erase(fit);
     } else {
       if (link.busy_.size() + idle.size() >= depth()) idle.pop_back();
-      socket_ = std::make_unique<AgentSocket>(link.where_, wire::PatienceWithin(link.grace_));
+      socket_ = std::make_unique<AgentSocket>(link.where_, wire::TimeoutForGrace(link.grace_));
     }
     link.busy_.insert(socket_.get());
   }
@@ -59,7 +59,7 @@ class AgentLink::Lane {
   /// Throws wire::Broken if another lane might do better.
   void Run(const std::function<void(wire::Wire&)>& exchange) {
     try {
-      if (!open_) socket_->Open(ticket_, v1::ROLE_LANE, epoch_, over_ucx_);
+      if (!open_) socket_->Open(ticket_, v1::ROLE_DATA, epoch_, over_ucx_);
       open_ = true;
       exchange(socket_->wire());
     } catch (const std::exception& error) {
@@ -92,7 +92,7 @@ AgentLink::AgentLink(const v1::Ticket& ticket, Handlers handlers)
       wake_(NewEventFd("connect to an agent")),
       grace_(ticket.grace_ms()),
       // The daemon has just reached the agent. If this process cannot, it most likely never will.
-      give_up_(Clock::now() + wire::PatienceWithin(grace_) + kSlack),
+      give_up_(Clock::now() + wire::TimeoutForGrace(grace_) + kSlack),
       keeper_(StartThread("mtier-anchor", [this] { Keep(); })) {
   try {
     answerer_ = StartThread("mtier-notice", [this] { Answer(); });
@@ -176,7 +176,7 @@ void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wir
     Lane lane(*this, ticket);
     try {
       return lane.Run(exchange);
-    } catch (const wire::Garbled& garbled) {
+    } catch (const wire::Corrupted& garbled) {
       Fail(Code::kDataLoss,
            "data to or from the agent at {} is damaged on the way: {}. Check the network",
            address(), garbled.what());
@@ -189,7 +189,7 @@ void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wir
       }
       const Lock lock(mutex_);
       // The caller's further tries make that up to a grace period.
-      if (!deadline) deadline = began + wire::PatienceWithin(grace_);
+      if (!deadline) deadline = began + wire::TimeoutForGrace(grace_);
     }
   }
 }

@@ -6,7 +6,7 @@ namespace mtier::client {
 namespace {
 
 // Short, so that a network that has come back is found soon. It allows for one lost packet.
-constexpr wire::Patience kConnectPatience(1500);
+constexpr wire::Timeout kConnectPatience(1500);
 
 PrivateFd NewPrivateSocket(const wire::Address& address) {
   const NoFork no_fork;
@@ -15,7 +15,7 @@ PrivateFd NewPrivateSocket(const wire::Address& address) {
 
 }  // namespace
 
-AgentSocket::AgentSocket(const wire::Address& address, wire::Patience patience)
+AgentSocket::AgentSocket(const wire::Address& address, wire::Timeout patience)
     : address_(address), patience_(patience), socket_(NewPrivateSocket(address)) {}
 
 v1::AgentWelcome AgentSocket::Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch,

@@ -28,13 +28,13 @@ std::string ReceiveFrame(Wire& wire, size_t limit) {
   Prefix prefix{};
   wire.Receive(std::as_writable_bytes(std::span(&prefix, 1)));
   if (prefix.magic != kMagic || prefix.length != ~prefix.inverted_length) {
-    throw Garbled("what came is not one of mtier's frames");
+    throw Corrupted("what came is not one of mtier's frames");
   }
-  if (prefix.length > limit) throw Garbled(fmt::format("a frame is over {} bytes", limit));
+  if (prefix.length > limit) throw Corrupted(fmt::format("a frame is over {} bytes", limit));
   std::string message(prefix.length, '\0');
   const auto bytes = std::as_writable_bytes(std::span(message));
   if (!bytes.empty()) wire.Receive(bytes);
-  if (Hash(bytes) != prefix.hash) throw Garbled("a frame was damaged on the way");
+  if (Hash(bytes) != prefix.hash) throw Corrupted("a frame was damaged on the way");
   return message;
 }
 

@@ -15,7 +15,7 @@ inline constexpr size_t kMaxLargeFrameBytes = 2 * kMaxManifestBytes;
 inline constexpr size_t kMaxFrameBytes = size_t{256} << 10;
 
 void SendFrame(Wire& wire, std::string_view message, std::span<const std::byte> payload);
-/// Throws Garbled on a bad frame, or on one over `limit`.
+/// Throws Corrupted on a bad frame, or on one over `limit`.
 std::string ReceiveFrame(Wire& wire, size_t limit);
 
 /// `payload` follows the frame as it is.
@@ -28,7 +28,7 @@ template <typename Message>
 Message Receive(Wire& wire, size_t limit = kMaxFrameBytes) {
   Message message;
   if (!message.ParseFromString(ReceiveFrame(wire, limit))) {
-    throw Garbled("a message could not be read");
+    throw Corrupted("a message could not be read");
   }
   return message;
 }

@@ -17,7 +17,7 @@ inline void ThrowIfRefusal(const auto& reply) {
 
 inline void RequireSameVersion(const v1::Challenge& challenge) {
   const uint32_t version = challenge.protocol_version();
-  if (version == 0) throw Garbled("what answers is not an agent");
+  if (version == 0) throw Corrupted("what answers is not an agent");
   if (version == kAgentProtocolVersion) return;
   Fail(Code::kUnsupported,
        "the agent speaks agent protocol version {}, and this node speaks version {}. Upgrade "
@@ -36,7 +36,7 @@ inline TlsSession ShakeHands(Wire& wire, TlsSession session) {
     if (session.established()) return session;
     records = session.Handshake(message.records());
   }
-  throw Garbled("what answers is not an agent");
+  throw Corrupted("what answers is not an agent");
 }
 
 struct Greeted {

@@ -28,8 +28,8 @@ void SetOption(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
 }
 
-[[noreturn]] void FailSilent(Patience patience) {
-  throw Broken(fmt::format("no answer for {:.1f} s", static_cast<double>(patience.count()) / 1e3));
+[[noreturn]] void FailSilent(Timeout timeout) {
+  throw Broken(fmt::format("no answer for {:.1f} s", static_cast<double>(timeout.count()) / 1e3));
 }
 
 bool IsNameCharacter(char c) {
@@ -112,25 +112,25 @@ Fd NewSocket(const Address& address) {
   return made;
 }
 
-void Connect(int socket, const Address& address, Patience patience) {
+void Connect(int socket, const Address& address, Timeout timeout) {
   int error = connect(socket, address.get(), address.length) == 0 ? 0 : errno;
   if (error == EINPROGRESS || error == EINTR) {
-    if (!AwaitFd(socket, POLLOUT, Clock::now() + patience)) FailSilent(patience);
+    if (!AwaitFd(socket, POLLOUT, Clock::now() + timeout)) FailSilent(timeout);
     socklen_t size = sizeof error;
     getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size);
   }
   if (error != 0) throw Broken(ErrnoText(error));
 }
 
-void KeepAlive(int socket, Patience patience) {
-  const auto seconds = static_cast<int>(std::chrono::ceil<std::chrono::seconds>(patience).count());
+void KeepAlive(int socket, Timeout timeout) {
+  const auto seconds = static_cast<int>(std::chrono::ceil<std::chrono::seconds>(timeout).count());
   SetOption(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   SetOption(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
   SetOption(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  SetOption(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(2 * patience.count()));
+  SetOption(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(2 * timeout.count()));
 }
 
-TcpWire::TcpWire(int socket, Patience patience) : socket_(socket), patience_(patience) {
+TcpWire::TcpWire(int socket, Timeout timeout) : socket_(socket), timeout_(timeout) {
   SetOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
@@ -171,7 +171,7 @@ bool TcpWire::Await(Deadline deadline) { return AwaitFd(socket_, POLLIN, deadlin
 void TcpWire::Pause(int error, short events) const {
   if (error == EINTR) return;
   if (error != EAGAIN) throw Broken(ErrnoText(error));
-  if (!AwaitFd(socket_, events, Clock::now() + patience_)) FailSilent(patience_);
+  if (!AwaitFd(socket_, events, Clock::now() + timeout_)) FailSilent(timeout_);
 }
 
 }  // namespace mtier::wire

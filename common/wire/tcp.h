@@ -36,16 +36,16 @@ std::vector<Address> Resolve(const HostPort& where);
 /// Does not block, and is not connected yet. Throws Failure.
 Fd NewSocket(const Address& address);
 /// Throws Broken.
-void Connect(int socket, const Address& address, Patience patience);
+void Connect(int socket, const Address& address, Timeout timeout);
 
 /// Has the kernel end the connection once the peer's machine has been silent for about twice
-/// `patience`. A peer that is only stopped still answers.
-void KeepAlive(int socket, Patience patience);
+/// `timeout`. A peer that is only stopped still answers.
+void KeepAlive(int socket, Timeout timeout);
 
 /// Over a connected socket that does not block, and that it does not own.
 class TcpWire final : public Wire {
  public:
-  TcpWire(int socket, Patience patience);
+  TcpWire(int socket, Timeout timeout);
 
   void Send(std::initializer_list<std::span<const std::byte>> parts) override;
   void Receive(std::span<std::byte> part) override;
@@ -55,7 +55,7 @@ class TcpWire final : public Wire {
   void Pause(int error, short events) const;
 
   int socket_;
-  Patience patience_;
+  Timeout timeout_;
 };
 
 }  // namespace mtier::wire

@@ -217,8 +217,8 @@ void TlsWire::Receive(std::span<std::byte> part) {
     if (got > 0) {
       part = part.subspan(got);
     } else if (got != GNUTLS_E_AGAIN) {
-      throw Garbled(fmt::format("a TLS record was damaged on the way ({})",
-                                gnutls_strerror(static_cast<int>(got))));
+      throw Corrupted(fmt::format("a TLS record was damaged on the way ({})",
+                                  gnutls_strerror(static_cast<int>(got))));
     } else if (state.wanted > 0) {
       Fill(part.size());
     }

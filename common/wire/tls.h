@@ -57,7 +57,7 @@ class TlsSession {
   std::unique_ptr<State> state_;
 };
 
-/// An established session over TCP. A record that was changed on the way is Garbled.
+/// An established session over TCP. A record that was changed on the way is Corrupted.
 ///
 /// It reads no further than the record in which a part ends. So between messages, polling the
 /// socket tells whether another has come, and the connection can go on without TLS.

@@ -15,8 +15,8 @@ void Check(ucx::Error error) {
 
 class PluginWire final : public UcxWire {
  public:
-  PluginWire(int socket, Patience patience) : plugin_(ucx::LoadPlugin()) {
-    Check(plugin_.open(socket, patience.count(), &link_));
+  PluginWire(int socket, Timeout timeout) : plugin_(ucx::LoadPlugin()) {
+    Check(plugin_.open(socket, timeout.count(), &link_));
   }
   PluginWire(const PluginWire&) = delete;
   PluginWire& operator=(const PluginWire&) = delete;
@@ -59,10 +59,10 @@ class PluginWire final : public UcxWire {
 
 }  // namespace
 
-std::unique_ptr<UcxWire> OpenUcxWire(int socket, Patience patience) {
+std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout) {
   const SignalsBlocked blocked;
   try {
-    return std::make_unique<PluginWire>(socket, patience);
+    return std::make_unique<PluginWire>(socket, timeout);
   } catch (const Failure& failure) {
     Fail(Code::kUnsupported, "cannot use UCX: {}. Or use transport=tcp", failure.what());
   }

@@ -20,7 +20,7 @@ class UcxWire : public Wire {
 /// `socket` is a TCP connection to the peer, and outlives the wire. Once Connect has been called
 /// nothing more travels on it, and its end, from either side, breaks the wire.
 /// Throws Failure with kUnsupported, saying why, where UCX cannot be used.
-std::unique_ptr<UcxWire> OpenUcxWire(int socket, Patience patience);
+std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout);
 
 /// Whether the plug-in and UCX are installed. Loads neither.
 bool HasUcx();

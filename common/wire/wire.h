@@ -18,20 +18,20 @@ class Broken : public Failure {
 };
 
 /// Its bytes did not match their checksum.
-class Garbled : public Broken {
+class Corrupted : public Broken {
  public:
   using Broken::Broken;
 };
 
-using Patience = std::chrono::milliseconds;
+using Timeout = std::chrono::milliseconds;
 
 /// How long a peer may be silent in the middle of something, given the agent's grace period.
-constexpr Patience PatienceWithin(std::chrono::milliseconds grace) {
-  return std::max(grace / 4, Patience(1000));
+constexpr Timeout TimeoutForGrace(std::chrono::milliseconds grace) {
+  return std::max(grace / 4, Timeout(1000));
 }
 
 /// One thread may use it at a time. Every call throws Broken, also when nothing has moved for the
-/// wire's patience, and no memory that it was given is touched once it has returned or thrown.
+/// wire's timeout, and no memory that it was given is touched once it has returned or thrown.
 /// Any thread can break it with shutdown(2) on its TCP socket.
 class Wire {
  public:
@@ -41,7 +41,7 @@ class Wire {
   virtual void Send(std::initializer_list<std::span<const std::byte>> parts) = 0;
   virtual void Receive(std::span<std::byte> part) = 0;
 
-  /// Whether something has come by `deadline`, which may lie beyond the wire's patience.
+  /// Whether something has come by `deadline`, which may lie beyond the wire's timeout.
   virtual bool Await(Deadline deadline) = 0;
 
   /// Whether a part may lie in a GPU's memory, on a thread where that GPU's context is current.

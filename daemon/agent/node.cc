@@ -45,8 +45,8 @@ class Observer {
 
 class Call {
  public:
-  Call(Commons& commons, const v1::AgentRequest& request, int socket)
-      : commons_(commons), request_(request), holder_(request.holder()), socket_(socket) {}
+  Call(Context& context, const v1::AgentRequest& request, int socket)
+      : context_(context), request_(request), holder_(request.holder()), socket_(socket) {}
 
   v1::AgentReply Answer() {
     v1::AgentReply reply;
@@ -55,7 +55,7 @@ class Call {
         *reply.mutable_find_bank() = FindBank(request_.find_bank());
         break;
       case v1::AgentRequest::kLease:
-        RequireServed(commons_.catalog.Find(std::to_string(request_.lease().bank_id())));
+        RequireServed(context_.catalog.Find(std::to_string(request_.lease().bank_id())));
         *reply.mutable_lease() = Visit().tenancy().Lease(request_.lease());
         break;
       case v1::AgentRequest::kPublish:
@@ -71,10 +71,10 @@ class Call {
         *reply.mutable_list_shares() = ListShares(request_.list_shares());
         break;
       case v1::AgentRequest::kRelease:
-        commons_.holders.Release(IdOf(holder_), request_.release());
+        context_.clients.Release(IdOf(holder_), request_.release());
         break;
       case v1::AgentRequest::kFarewell:
-        commons_.holders.Dismiss(IdOf(holder_));
+        context_.clients.Dismiss(IdOf(holder_));
         break;
       default:
         FailMisplaced(request_, "a daemon");
@@ -83,10 +83,12 @@ class Call {
   }
 
  private:
-  Holders::Visit Visit() const { return {commons_.holders, IdOf(holder_), IdentityOf(holder_)}; }
+  RemoteClientTable::ActiveCall Visit() const {
+    return {context_.clients, IdOf(holder_), IdentityOf(holder_)};
+  }
 
   bool Serves(BankId bank) const {
-    const v1::BankKind kind = commons_.catalog.bank(bank).facts().kind;
+    const v1::BankKind kind = context_.catalog.bank(bank).facts().kind;
     return kind == v1::BANK_KIND_HOST || kind == v1::BANK_KIND_DISK;
   }
 
@@ -95,18 +97,18 @@ class Call {
     Fail(Code::kUnsupported,
          "the agent serves only its host and disk banks, and {} is neither. Choose another "
          "remote_bank",
-         Quote(commons_.catalog.name(bank)));
+         Quote(context_.catalog.name(bank)));
   }
 
   v1::FindBankResponse FindBank(const v1::FindBankRequest& request) const {
-    const Observer observer(commons_.broker, holder_);
+    const Observer observer(context_.broker, holder_);
     v1::FindBankRequest asked;  // a node's NUMA numbers mean nothing here
     asked.set_bank(request.bank());
-    v1::FindBankResponse chain = commons_.broker.FindBank(observer.token(), asked);
+    v1::FindBankResponse chain = context_.broker.FindBank(observer.token(), asked);
     if (request.bank().empty() && !Serves(chain.banks(0).id())) {
-      const auto first = commons_.catalog.Choose({}, [this](BankId bank) { return Serves(bank); });
+      const auto first = context_.catalog.Choose({}, [this](BankId bank) { return Serves(bank); });
       asked.set_bank(std::to_string(first.value()));
-      chain = commons_.broker.FindBank(observer.token(), asked);
+      chain = context_.broker.FindBank(observer.token(), asked);
     }
     RequireServed(chain.banks(0).id());
     v1::FindBankResponse served;
@@ -122,7 +124,7 @@ class Call {
   }
 
   v1::Share Publish(const v1::PublishRequest& request) const {
-    const std::shared_ptr<Tenancy> tenancy = commons_.holders.Find(IdOf(holder_));
+    const std::shared_ptr<Tenancy> tenancy = context_.clients.Find(IdOf(holder_));
     if (!tenancy) {
       Fail(Code::kNotFound,
            "cannot publish {}: the agent has no lease for this client. It was out of reach for "
@@ -134,23 +136,23 @@ class Call {
 
   v1::AttachResponse Attach(const v1::AttachRequest& request) {
     return Visit().tenancy().Attach(request, [this](size_t manifest_bytes) {
-      room_.emplace(commons_.replies, socket_, manifest_bytes, Clock::now() + kReplyRoomWait,
+      room_.emplace(context_.replies, socket_, manifest_bytes, Clock::now() + kReplyRoomWait,
                     [this] { return HasEnded(socket_); });
     });
   }
 
   void Unpublish(const std::string& name) const {
-    const Observer observer(commons_.broker, holder_);
+    const Observer observer(context_.broker, holder_);
     v1::ListSharesRequest named;
     named.set_name(name);
-    const v1::ListSharesResponse found = commons_.broker.ListShares(observer.client(), named);
+    const v1::ListSharesResponse found = context_.broker.ListShares(observer.client(), named);
     for (const v1::Share& share : found.shares()) RequireServed(share.bank_id());
-    commons_.broker.Unpublish(observer.client(), name);
+    context_.broker.Unpublish(observer.client(), name);
   }
 
   v1::ListSharesResponse ListShares(const v1::ListSharesRequest& request) const {
-    const Observer observer(commons_.broker, holder_);
-    v1::ListSharesResponse all = commons_.broker.ListShares(observer.client(), request);
+    const Observer observer(context_.broker, holder_);
+    v1::ListSharesResponse all = context_.broker.ListShares(observer.client(), request);
     v1::ListSharesResponse served;
     for (v1::Share& share : *all.mutable_shares()) {
       if (Serves(share.bank_id())) *served.add_shares() = std::move(share);
@@ -159,7 +161,7 @@ class Call {
     return served;
   }
 
-  Commons& commons_;
+  Context& context_;
   const v1::AgentRequest& request_;
   const v1::Holder& holder_;
   int socket_;
@@ -168,19 +170,19 @@ class Call {
 
 }  // namespace
 
-void ServeDaemon(Commons& commons, wire::Wire& wire, int socket) {
+void ServeDaemon(Context& context, wire::Wire& wire, int socket) {
   while (true) {
     const v1::AgentRequest request = NextRequest(wire, wire::kMaxLargeFrameBytes);
     // It lay here while the agent stood still, and may undo what has been asked since.
     if (WasReset(socket)) throw wire::Broken("it gave up its request");
     // Its bytes follow, so the connection cannot go on.
     if (request.has_write()) FailMisplaced(request, "a daemon");
-    Call call(commons, request, socket);
+    Call call(context, request, socket);
     v1::AgentReply reply;
     try {
       reply = call.Answer();
     } catch (const Failure& failure) {
-      reply = Refusing(failure);
+      reply = RefusalOf(failure);
     }
     wire::Send(wire, reply);
   }

@@ -2,8 +2,8 @@
 // connection's thread until it throws: Broken, or a Failure that the caller is to be told last.
 #pragma once
 
-#include "daemon/agent/holders.h"
-#include "daemon/agent/quiet_log.h"
+#include "daemon/agent/rate_limited_log.h"
+#include "daemon/agent/remote_clients.h"
 #include "daemon/agent/settings.h"
 #include "daemon/agent/staging.h"
 #include "daemon/policy/allowance.h"
@@ -11,21 +11,23 @@
 namespace mtier::daemon::agent {
 
 /// What all connections share.
-struct Commons {
+struct Context {
   const Settings& settings;
   const Catalog& catalog;
   Broker& broker;
-  Holders holders{broker, settings};
-  Staging staging{settings.staging / settings.chunk, settings.chunk};
-  Turnstile workers{settings.workers};
+  RemoteClientTable clients{broker, settings};
+  StagingPool staging{settings.staging / settings.chunk, settings.chunk};
+  FairSemaphore workers{settings.workers};
   /// For the copies of manifests that replies hold.
   Allowance replies{8 * kMaxManifestBytes, kMaxManifestBytes};
-  QuietLog log;
+  RateLimitedLog log;
 };
 
-[[noreturn]] void ServeDaemon(Commons& commons, wire::Wire& wire, int socket);
-[[noreturn]] void ServeAnchor(Commons& commons, wire::Wire& wire, Holders::Link& link);
-[[noreturn]] void ServeLane(Commons& commons, wire::Wire& wire, Holders::Link& link);
+[[noreturn]] void ServeDaemon(Context& context, wire::Wire& wire, int socket);
+[[noreturn]] void ServeControlConnection(Context& context, wire::Wire& wire,
+                                         RemoteClientTable::Connection& link);
+[[noreturn]] void ServeDataConnection(Context& context, wire::Wire& wire,
+                                      RemoteClientTable::Connection& link);
 
 /// For a request that belongs to another role, or to a later version.
 [[noreturn]] inline void FailMisplaced(const v1::AgentRequest& request, std::string_view role) {

@@ -22,8 +22,8 @@ void Examine(const v1::AgentHello& hello, const std::string& key_name, bool encr
          hello.protocol_version(), MTIER_VERSION, kAgentProtocolVersion);
   }
   const bool daemon = hello.role() == v1::ROLE_DAEMON;
-  const bool lane = hello.role() == v1::ROLE_LANE;
-  if ((!daemon && !lane && hello.role() != v1::ROLE_ANCHOR) ||
+  const bool lane = hello.role() == v1::ROLE_DATA;
+  if ((!daemon && !lane && hello.role() != v1::ROLE_CONTROL) ||
       hello.holder_id().size() != (daemon ? 0 : kHolderIdBytes) ||
       (!hello.ucx_address().empty() && !(lane && hello.in_clear()))) {
     Fail(Code::kInvalidArgument,
@@ -42,13 +42,13 @@ void Examine(const v1::AgentHello& hello, const std::string& key_name, bool encr
 
 // Sends it over `wire`, which then becomes the one that the hello asked for.
 void SendWelcome(std::unique_ptr<wire::Wire>& wire, int socket, const v1::AgentHello& hello,
-                 v1::AgentReply reply, wire::Patience patience) {
+                 v1::AgentReply reply, wire::Timeout timeout) {
   if (hello.ucx_address().empty()) {
     wire::Send(*wire, reply);
-    if (hello.in_clear()) wire = std::make_unique<wire::TcpWire>(socket, patience);
+    if (hello.in_clear()) wire = std::make_unique<wire::TcpWire>(socket, timeout);
     return;
   }
-  std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(socket, patience);
+  std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(socket, timeout);
   reply.mutable_welcome()->set_ucx_address(ucx->address());
   reply.mutable_welcome()->set_ucx_tag(RandomId());
   wire::Send(*wire, reply);
@@ -63,13 +63,13 @@ Server::Server(EventLoop& loop, const Settings& settings, const Catalog& catalog
     : boot_id_(std::move(boot_id)),
       has_ucx_(wire::HasUcx()),
       has_rdma_(has_ucx_ && wire::HasRdma()),
-      commons_{settings, catalog, broker},
-      lobby_(loop, settings.token, [this](Caller& caller) { Admit(caller); }) {
-  const Door door = {
-      kHeadroom, [this](Fd socket) { lobby_.Adopt(std::move(socket)); },
-      [this](const Fd& socket, const Failure& why) { lobby_.TurnAway(socket, why); }};
+      context_{settings, catalog, broker},
+      handshakes_(loop, settings.token, [this](IncomingConnection& caller) { Admit(caller); }) {
+  const AcceptPolicy policy = {
+      kHeadroom, [this](Fd socket) { handshakes_.Adopt(std::move(socket)); },
+      [this](const Fd& socket, const Failure& why) { handshakes_.Reject(socket, why); }};
   for (Port& port : OpenPorts(settings)) {
-    acceptors_.emplace_back(loop, std::move(port.socket), door);
+    acceptors_.emplace_back(loop, std::move(port.socket), policy);
     spdlog::info("agent listening on {} ({})", port.address, settings.Summary());
   }
 }
@@ -77,15 +77,15 @@ Server::Server(EventLoop& loop, const Settings& settings, const Catalog& catalog
 Server::~Server() {
   acceptors_.clear();
   std::unique_lock lock(mutex_);
-  for (const Connection& connection : connections_) Cut(connection.caller.socket.get());
+  for (const Connection& connection : connections_) ShutDown(connection.caller.socket.get());
   lock.unlock();
-  commons_.holders.Stop();
+  context_.clients.Stop();
   lock.lock();
   emptied_.wait(lock, [this] { return connections_.empty(); });
   if (last_finished_.joinable()) last_finished_.join();
 }
 
-void Server::Admit(Caller& caller) {
+void Server::Admit(IncomingConnection& caller) {
   const std::lock_guard lock(mutex_);
   if (connections_.size() >= kMaxConnections) {
     Fail(Code::kUnavailable,
@@ -103,30 +103,30 @@ void Server::Admit(Caller& caller) {
 }
 
 void Server::Run(ConnectionRef connection) {
-  Caller& caller = connection->caller;
-  const wire::Patience patience = commons_.settings.patience();
-  wire::KeepAlive(caller.socket.get(), patience);
+  IncomingConnection& caller = connection->caller;
+  const wire::Timeout timeout = context_.settings.timeout();
+  wire::KeepAlive(caller.socket.get(), timeout);
   try {
-    wire::TcpWire tcp(caller.socket.get(), patience);
+    wire::TcpWire tcp(caller.socket.get(), timeout);
     wire::Send(tcp, v1::Handshake());
     const std::string key_name = caller.tls->key_name();
     std::unique_ptr<wire::Wire> wire = std::make_unique<wire::TlsWire>(std::move(*caller.tls), tcp);
     try {
       const auto hello = wire::Receive<v1::AgentHello>(*wire, kMaxHelloBytes);
-      Examine(hello, key_name, commons_.settings.encrypt);
+      Examine(hello, key_name, context_.settings.encrypt);
       Serve(caller.socket.get(), hello, wire);
     } catch (const wire::Broken&) {
       throw;
     } catch (const Failure& failure) {
-      commons_.log.Warn(fmt::format("refused {}: {}", caller.address, failure.what()));
-      wire::Send(*wire, Refusing(failure));
+      context_.log.Warn(fmt::format("refused {}: {}", caller.address, failure.what()));
+      wire::Send(*wire, RefusalOf(failure));
     }
-  } catch (const wire::Garbled& garbled) {
-    commons_.log.Warn(fmt::format("dropped {}: {}", caller.address, garbled.what()));
+  } catch (const wire::Corrupted& corrupted) {
+    context_.log.Warn(fmt::format("dropped {}: {}", caller.address, corrupted.what()));
   } catch (const wire::Broken& broken) {
     spdlog::debug("agent: {} has gone: {}", caller.address, Printable(broken.what()));
   } catch (const std::exception& error) {
-    commons_.log.Warn(fmt::format("dropped {}: {}", caller.address, error.what()));
+    context_.log.Warn(fmt::format("dropped {}: {}", caller.address, error.what()));
   }
 
   std::unique_lock lock(mutex_);
@@ -140,31 +140,31 @@ void Server::Run(ConnectionRef connection) {
 void Server::Serve(int socket, const v1::AgentHello& hello, std::unique_ptr<wire::Wire>& wire) {
   v1::AgentReply reply = Welcome();
   const auto welcome = [&] {
-    SendWelcome(wire, socket, hello, reply, commons_.settings.patience());
+    SendWelcome(wire, socket, hello, reply, context_.settings.timeout());
   };
   if (hello.role() == v1::ROLE_DAEMON) {
     welcome();
-    ServeDaemon(commons_, *wire, socket);
+    ServeDaemon(context_, *wire, socket);
   }
-  Holders::Link link(commons_.holders, hello, socket);
-  if (hello.role() == v1::ROLE_ANCHOR) {
+  RemoteClientTable::Connection link(context_.clients, hello, socket);
+  if (hello.role() == v1::ROLE_CONTROL) {
     if (const std::shared_ptr<Tenancy> tenancy = link.tenancy()) {
       for (const LeaseId lease : tenancy->Leases()) reply.mutable_welcome()->add_lease_ids(lease);
     }
     welcome();
-    ServeAnchor(commons_, *wire, link);
+    ServeControlConnection(context_, *wire, link);
   }
   welcome();
-  ServeLane(commons_, *wire, link);
+  ServeDataConnection(context_, *wire, link);
 }
 
 v1::AgentReply Server::Welcome() const {
   v1::AgentReply reply;
   v1::AgentWelcome& welcome = *reply.mutable_welcome();
   welcome.set_boot_id(boot_id_);
-  welcome.set_grace_ms(static_cast<uint32_t>(commons_.settings.grace.count()));
-  welcome.set_chunk_bytes(commons_.settings.chunk);
-  welcome.set_queue_depth(commons_.settings.queue_depth);
+  welcome.set_grace_ms(static_cast<uint32_t>(context_.settings.grace.count()));
+  welcome.set_chunk_bytes(context_.settings.chunk);
+  welcome.set_queue_depth(context_.settings.queue_depth);
   welcome.set_has_ucx(has_ucx_);
   welcome.set_has_rdma(has_rdma_);
   return reply;

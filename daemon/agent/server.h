@@ -8,7 +8,7 @@
 #include <string>
 #include <thread>
 
-#include "daemon/agent/lobby.h"
+#include "daemon/agent/handshake_queue.h"
 #include "daemon/agent/port.h"
 #include "daemon/agent/roles.h"
 #include "daemon/loop/listeners.h"
@@ -28,12 +28,12 @@ class Server {
 
  private:
   struct Connection {
-    Caller caller;
+    IncomingConnection caller;
     std::thread thread;
   };
   using ConnectionRef = std::list<Connection>::iterator;
 
-  void Admit(Caller& caller);
+  void Admit(IncomingConnection& caller);
   void Run(ConnectionRef connection);
   /// `wire` becomes the one that the caller listens on.
   [[noreturn]] void Serve(int socket, const v1::AgentHello& hello,
@@ -43,13 +43,13 @@ class Server {
   const std::string boot_id_;
   const bool has_ucx_;
   const bool has_rdma_;
-  Commons commons_;
+  Context context_;
   std::mutex mutex_;
   std::condition_variable emptied_;
   std::list<Connection> connections_;
   /// Each thread that finishes joins the one before it.
   std::thread last_finished_;
-  Lobby lobby_;
+  HandshakeQueue handshakes_;
   std::list<Acceptor> acceptors_;
 };
 

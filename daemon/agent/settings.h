@@ -14,7 +14,7 @@ struct Settings {
   /// `config` has an agent. Reads the token. Throws Failure, naming the file and line or the flag.
   static Settings Read(const Config& config);
 
-  wire::Patience patience() const { return wire::PatienceWithin(grace); }
+  wire::Timeout timeout() const { return wire::TimeoutForGrace(grace); }
   /// The tuning, in words.
   std::string Summary() const;
 

@@ -4,44 +4,45 @@
 
 #include "common/checksums.h"
 #include "common/mapping.h"
-#include "daemon/agent/caller.h"
+#include "daemon/agent/sockets.h"
 
 namespace mtier::daemon::agent {
 
-Turnstile::Pass::Pass(Turnstile& turnstile, const GivenUp& given_up) : turnstile_(turnstile) {
-  std::unique_lock lock(turnstile.mutex_);
-  auto& queue = turnstile.queue_;
+FairSemaphore::Permit::Permit(FairSemaphore& semaphore, const GivenUp& given_up)
+    : semaphore_(semaphore) {
+  std::unique_lock lock(semaphore.mutex_);
+  auto& queue = semaphore.queue_;
   const auto place = queue.emplace(queue.end());
   bool wanted = true;
-  while (wanted && (place != queue.begin() || turnstile.free_ == 0)) {
+  while (wanted && (place != queue.begin() || semaphore.free_ == 0)) {
     place->wait_for(lock, kWaitSlice);
     wanted = !given_up();
   }
   queue.erase(place);
-  if (wanted) --turnstile.free_;
-  turnstile.WakeNext();
+  if (wanted) --semaphore.free_;
+  semaphore.WakeNext();
   if (!wanted) throw wire::Broken("the request was given up");
 }
 
-Turnstile::Pass::~Pass() {
-  const std::lock_guard lock(turnstile_.mutex_);
-  ++turnstile_.free_;
-  turnstile_.WakeNext();
+FairSemaphore::Permit::~Permit() {
+  const std::lock_guard lock(semaphore_.mutex_);
+  ++semaphore_.free_;
+  semaphore_.WakeNext();
 }
 
-void Turnstile::WakeNext() {
+void FairSemaphore::WakeNext() {
   if (free_ > 0 && !queue_.empty()) queue_.front().notify_one();
 }
 
-Staging::Buffer::Buffer(Staging& staging, const GivenUp& given_up)
-    : staging_(staging), pass_(staging.turnstile_, given_up), memory_(staging.Take()) {}
+StagingPool::Buffer::Buffer(StagingPool& staging, const GivenUp& given_up)
+    : staging_(staging), permit_(staging.semaphore_, given_up), memory_(staging.Take()) {}
 
-Staging::Buffer::~Buffer() {
+StagingPool::Buffer::~Buffer() {
   const std::lock_guard lock(staging_.mutex_);
   staging_.idle_.push_back(std::move(memory_));
 }
 
-Staging::Memory Staging::Take() {
+StagingPool::Memory StagingPool::Take() {
   const std::lock_guard lock(mutex_);
   if (!idle_.empty()) {
     Memory memory = std::move(idle_.back());

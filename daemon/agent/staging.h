@@ -16,21 +16,21 @@ namespace mtier::daemon::agent {
 using GivenUp = std::function<bool()>;
 
 /// Lets so many threads through at once, in the order that they came.
-class Turnstile {
+class FairSemaphore {
  public:
-  class Pass {
+  class Permit {
    public:
     /// Waits. Throws Broken once `given_up`.
-    Pass(Turnstile& turnstile, const GivenUp& given_up);
-    Pass(const Pass&) = delete;
-    Pass& operator=(const Pass&) = delete;
-    ~Pass();
+    Permit(FairSemaphore& semaphore, const GivenUp& given_up);
+    Permit(const Permit&) = delete;
+    Permit& operator=(const Permit&) = delete;
+    ~Permit();
 
    private:
-    Turnstile& turnstile_;
+    FairSemaphore& semaphore_;
   };
 
-  explicit Turnstile(size_t passes) : free_(passes) {}
+  explicit FairSemaphore(size_t permits) : free_(permits) {}
 
  private:
   void WakeNext();
@@ -41,14 +41,14 @@ class Turnstile {
 };
 
 /// Page-aligned buffers of one size, made when first needed. Thread-safe.
-class Staging {
+class StagingPool {
   using Memory = std::unique_ptr<std::byte, decltype(&std::free)>;
 
  public:
   class Buffer {
    public:
     /// Waits. Throws Broken once `given_up`, or if there is no memory.
-    Buffer(Staging& staging, const GivenUp& given_up);
+    Buffer(StagingPool& staging, const GivenUp& given_up);
     Buffer(const Buffer&) = delete;
     Buffer& operator=(const Buffer&) = delete;
     ~Buffer();
@@ -56,17 +56,17 @@ class Staging {
     std::byte* data() const { return memory_.get(); }
 
    private:
-    Staging& staging_;
-    Turnstile::Pass pass_;
+    StagingPool& staging_;
+    FairSemaphore::Permit permit_;
     Memory memory_;
   };
 
-  Staging(size_t buffers, size_t buffer_bytes) : turnstile_(buffers), bytes_(buffer_bytes) {}
+  StagingPool(size_t buffers, size_t buffer_bytes) : semaphore_(buffers), bytes_(buffer_bytes) {}
 
  private:
   Memory Take();
 
-  Turnstile turnstile_;
+  FairSemaphore semaphore_;
   const size_t bytes_;
   std::mutex mutex_;
   /// The last is the likeliest to be in cache.

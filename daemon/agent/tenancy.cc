@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "daemon/agent/caller.h"
+#include "daemon/agent/sockets.h"
 
 namespace mtier::daemon::agent {
 namespace {
@@ -202,7 +202,7 @@ void Tenancy::Close(Held& held, Deadline cut_lanes_at) {
   const std::unique_ptr<const Region> region = std::move(held.region);
   const auto unused = [&] { return held.users.empty(); };
   if (!changed_.wait_until(lock, cut_lanes_at, unused)) {
-    for (const int socket : held.users) Cut(socket);
+    for (const int socket : held.users) ShutDown(socket);
     changed_.wait(lock, unused);
   }
   lock.unlock();  // unmapping is slow

@@ -1,48 +1,54 @@
+// sd-event, with C++ handlers. One thread uses it.
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <unordered_map>
+#include <systemd/sd-event.h>
 
-#include "common/fd.h"
+#include <chrono>
+#include <functional>
+#include <memory>
 
 namespace mtier::daemon {
 
-/// Calls handlers as descriptors become readable, on the one thread that uses it. It has no timer,
-/// so an idle daemon sleeps.
 class EventLoop {
  public:
-  /// Stops the watching when it goes, which a handler may cause for its own or another's.
-  class Watch {
-   public:
-    /// `fd` outlives this. `handler` does not throw, and is called again while data is left.
-    Watch(EventLoop& loop, int fd, std::function<void()> handler);
-    Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
-    ~Watch();
+  /// Must not throw. It may destroy any Source, its own included.
+  using Handler = std::function<void()>;
 
-    /// While set, the handler is called only for new data: it cannot take what is there.
-    void SetStuck(bool stuck);
+  /// Its handler is called for as long as this lives.
+  class Source {
+   public:
+    void Reset() { source_.reset(); }
+    /// For a timer: calls the handler once more, after `delay`.
+    void Restart(std::chrono::microseconds delay) const;
+    /// For OnNewData: calls the handler again if data is left.
+    void Rearm() const;
 
    private:
-    EventLoop& loop_;
-    int fd_;
-    uint64_t id_;
-    bool stuck_ = false;
+    friend class EventLoop;
+    std::unique_ptr<sd_event_source, decltype(&sd_event_source_unref)> source_{
+        nullptr, sd_event_source_unref};
   };
 
   EventLoop();
 
+  /// Calls the handler for as long as data is left. `fd` outlives the Source.
+  [[nodiscard]] Source OnReadable(int fd, Handler handler);
+  /// Calls the handler when data arrives, and not for what it has left unread.
+  [[nodiscard]] Source OnNewData(int fd, Handler handler);
+  /// `signal` must be blocked in every thread.
+  [[nodiscard]] Source OnSignal(int signal, Handler handler);
+  /// Calls the handler once.
+  [[nodiscard]] Source After(std::chrono::microseconds delay, Handler handler);
+
   void Run();
-  /// From a handler: makes Run return.
-  void Stop() { stopping_ = true; }
+  /// Makes Run return, for good.
+  void Stop() { sd_event_exit(event_.get(), 0); }
 
  private:
-  Fd epoll_;
-  // By id and not by descriptor, whose number may be reused within one batch of events.
-  std::unordered_map<uint64_t, std::function<void()>> handlers_;
-  uint64_t last_id_ = 0;
-  bool stopping_ = false;
+  /// `add` is one of sd_event_add_*, and `arguments` are its own, up to the callback.
+  Source Add(Handler handler, auto add, auto... arguments);
+
+  std::unique_ptr<sd_event, decltype(&sd_event_unref)> event_{nullptr, sd_event_unref};
 };
 
 }  // namespace mtier::daemon

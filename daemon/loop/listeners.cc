@@ -81,7 +81,7 @@ SocketLock::SocketLock(const std::string& socket_path) : path_(socket_path + ".l
            Quote(socket_path));
     }
   } while (!IsStillAt(file_, path_));
-  bequeathed_ = inherited_;
+  keep_file_ = inherited_;
 }
 
 bool SocketLock::IsLeftAt(const std::string& socket_path) {
@@ -89,19 +89,19 @@ bool SocketLock::IsLeftAt(const std::string& socket_path) {
 }
 
 SocketLock::~SocketLock() {
-  if (!bequeathed_ && IsStillAt(file_, path_)) unlink(path_.c_str());
+  if (!keep_file_ && IsStillAt(file_, path_)) unlink(path_.c_str());
 }
 
-Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door)
-    : path_(std::move(path)), acceptor_(loop, ListenAt(path_, type, mode), std::move(door)) {}
+Listener::Listener(EventLoop& loop, std::string path, int type, unsigned mode, AcceptPolicy policy)
+    : path_(std::move(path)), acceptor_(loop, ListenAt(path_, type, mode), std::move(policy)) {}
 
 Listener::~Listener() { unlink(path_.c_str()); }
 
-Acceptor::Acceptor(EventLoop& loop, Fd socket, Door door)
-    : door_(std::move(door)),
+Acceptor::Acceptor(EventLoop& loop, Fd socket, AcceptPolicy policy)
+    : policy_(std::move(policy)),
       socket_(std::move(socket)),
       spare_(OpenSpare()),
-      watch_(loop, socket_.get(), [this] { Accept(); }) {}
+      watch_(loop.OnNewData(socket_.get(), [this] { Accept(); })) {}
 
 void Acceptor::Accept() {
   const auto accept = [this] {
@@ -114,24 +114,24 @@ void Acceptor::Accept() {
     connection = accept();
   }
   // Even the spare may not do: another thread can take its place. A connection left in the queue
-  // would wake the loop for ever.
-  watch_.SetStuck(!connection && errno != EAGAIN);
+  // would wake the loop for ever, so it then waits for the next to arrive.
+  if (connection) watch_.Rearm();
 
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   // Descriptors are numbered lowest first.
   if (connection &&
-      (full || static_cast<rlim_t>(connection.get()) + door_.headroom >= files.rlim_cur)) {
+      (full || static_cast<rlim_t>(connection.get()) + policy_.headroom >= files.rlim_cur)) {
     const Failure why(
         Code::kUnavailable,
         fmt::format("mtierd is near its limit of {} open files. Raise its LimitNOFILE",
                     files.rlim_cur));
-    if (door_.turned_away) door_.turned_away(connection, why);
+    if (policy_.rejected) policy_.rejected(connection, why);
     connection.Reset();
   }
   if (!spare_) spare_ = OpenSpare();
   try {
-    if (connection) door_.accepted(std::move(connection));
+    if (connection) policy_.accepted(std::move(connection));
   } catch (const std::exception& error) {
     spdlog::debug("dropped a connection: {}", error.what());
   }

@@ -21,45 +21,45 @@ class SocketLock {
   /// Whether the last daemon left its file behind: it was killed, or had clients that hold memory.
   static bool IsLeftAt(const std::string& socket_path);
   bool inherited() const { return inherited_; }
-  /// Until this is called, the file stays if it was inherited.
-  void Bequeath(bool wanted) { bequeathed_ = wanted; }
+  /// Whether the file stays after this daemon. By default it does if it was inherited.
+  void KeepFile(bool keep) { keep_file_ = keep; }
 
  private:
   std::string path_;
   Fd file_;
   bool inherited_ = false;
-  bool bequeathed_ = false;
+  bool keep_file_ = false;
 };
 
 /// What becomes of the connections to a listening socket.
-struct Door {
-  /// Newcomers are turned away this far short of the descriptor limit, so that the clients
+struct AcceptPolicy {
+  /// New connections are rejected this far short of the descriptor limit, so that the clients
   /// already here can go on leasing.
   unsigned headroom = 0;
   /// Gets each connection, non-blocking, and may throw to drop it.
   std::function<void(Fd)> accepted;
   /// If set, tells a connection why it is about to be closed.
-  std::function<void(const Fd&, const Failure&)> turned_away;
+  std::function<void(const Fd&, const Failure&)> rejected;
 };
 
 /// Accepts on a listening socket that does not block, even when descriptors have run out.
 class Acceptor {
  public:
-  Acceptor(EventLoop& loop, Fd socket, Door door);
+  Acceptor(EventLoop& loop, Fd socket, AcceptPolicy policy);
 
  private:
   void Accept();
 
-  Door door_;
+  AcceptPolicy policy_;
   Fd socket_;
   Fd spare_;
-  EventLoop::Watch watch_;
+  EventLoop::Source watch_;
 };
 
 /// Listens at a path that a SocketLock covers, and removes the file when it goes.
 class Listener {
  public:
-  Listener(EventLoop& loop, std::string path, int type, unsigned mode, Door door);
+  Listener(EventLoop& loop, std::string path, int type, unsigned mode, AcceptPolicy policy);
   ~Listener();
 
  private:

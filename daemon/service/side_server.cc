@@ -98,12 +98,12 @@ void SideServer::Adopt(Fd socket) {
     std::erase(groups, unmapped_gid_);
     peer->identity = {.pid = static_cast<uint32_t>(caller.pid),
                       .credentials = {caller.uid, std::move(groups)}};
-    peer->socket_watch.emplace(loop_, peer->socket->get(), [this, peer] { Read(peer); });
+    peer->socket_watch = loop_.OnReadable(peer->socket->get(), [this, peer] { Read(peer); });
     // A child may inherit the socket and keep it open. Where there is no pidfd, the socket must do.
     peer->process = OpenProcess(caller.pid);
     if (!peer->process && errno == ESRCH) return Drop(peer);
     if (peer->process) {
-      peer->process_watch.emplace(loop_, peer->process.get(), [this, peer] { Drop(peer); });
+      peer->process_watch = loop_.OnReadable(peer->process.get(), [this, peer] { Drop(peer); });
     }
   } catch (...) {
     Drop(peer);

@@ -34,8 +34,8 @@ class SideServer {
     Fd process;
     Identity identity;
     std::optional<ClientId> client;  // from its Hello on
-    std::optional<EventLoop::Watch> socket_watch;
-    std::optional<EventLoop::Watch> process_watch;
+    EventLoop::Source socket_watch;
+    EventLoop::Source process_watch;
   };
   using PeerRef = std::list<Peer>::iterator;
 

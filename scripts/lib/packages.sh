@@ -4,9 +4,9 @@
 # shellcheck disable=SC2034
 build_packages=(
   ccache cmake g++ ninja-build pkgconf python3-venv
-  libcli11-dev libgnutls28-dev libgrpc++-dev libnghttp2-dev libnuma-dev libprotobuf-dev libsodium-dev
-  libspdlog-dev libsystemd-dev libtomlplusplus-dev libucx-dev libxxhash-dev nlohmann-json3-dev
-  prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
+  libcli11-dev libgnutls28-dev libgrpc++-dev libnghttp2-dev libnuma-dev libprotobuf-dev
+  libspdlog-dev libsystemd-dev libtomlplusplus-dev libucx-dev libunistring-dev libxxhash-dev
+  nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 )
 packaging_packages=(dpkg-dev patchelf)
 # shellcheck disable=SC2034

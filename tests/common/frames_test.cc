@@ -50,7 +50,7 @@ TEST(Frames, EveryFlippedBitIsGarbledAndNotWaitedOut) {
     for (size_t bit = 0; bit < good.bytes.size() * 8; ++bit) {
       Tape tape = good;
       tape.bytes[bit / 8] = static_cast<char>(tape.bytes[bit / 8] ^ 1 << bit % 8);
-      EXPECT_THROW(wire::ReceiveFrame(tape, wire::kMaxFrameBytes), wire::Garbled) << bit;
+      EXPECT_THROW(wire::ReceiveFrame(tape, wire::kMaxFrameBytes), wire::Corrupted) << bit;
     }
   }
 }
@@ -71,7 +71,7 @@ TEST(Frames, AMessageThatDoesNotParseIsGarbled) {
   Tape good = Recorded("good");
   EXPECT_NO_THROW(wire::Receive<Choosy>(good));
   Tape bad = Recorded("bad");
-  EXPECT_THROW(wire::Receive<Choosy>(bad), wire::Garbled);
+  EXPECT_THROW(wire::Receive<Choosy>(bad), wire::Corrupted);
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ TEST(Tls, ARecordIsUnreadableAndCannotBeChangedOrRepeated) {
     wire::TcpWire(wires.sockets.far.get(), kLongPatience).Send({record, record});
     Bytes part(secret.size());
     if (!changed) wires.near->Receive(part);
-    EXPECT_THROW(wires.near->Receive(part), wire::Garbled);
+    EXPECT_THROW(wires.near->Receive(part), wire::Corrupted);
     EXPECT_TRUE(part == (changed ? Bytes(secret.size()) : secret));
   }
 }

@@ -9,7 +9,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr wire::Patience kShortPatience(200);
+constexpr wire::Timeout kShortPatience(200);
 
 class WireContract : public testing::TestWithParam<const char*> {};
 
@@ -219,7 +219,7 @@ TEST_P(WireContract, WhatWasSentBeforeTheEndStillArrives) {
 
 TEST_P(WireContract, BrokenWiresLeaveNoDescriptors) {
   const auto use = [] {
-    const Wires wires(GetParam(), wire::Patience(1));
+    const Wires wires(GetParam(), wire::Timeout(1));
     Bytes part(1 << 20);
     EXPECT_TRUE(Breaks([&] { wires.near->Receive(part); }));
   };

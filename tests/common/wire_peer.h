@@ -11,7 +11,7 @@
 
 namespace mtier::test {
 
-inline constexpr wire::Patience kLongPatience(120'000);
+inline constexpr wire::Timeout kLongPatience(120'000);
 inline constexpr uint64_t kTag = 0xfedcba9876543210;
 /// More than the kernel buffers, so that a peer is nearly always in the middle of one.
 inline constexpr size_t kStreamPartBytes = size_t{16} << 20;
@@ -34,13 +34,13 @@ inline wire::TlsSession ShakeHands(wire::Wire& plain) {
 
 /// `transport` is "Tcp", "Tls" or "Ucx". The other end does the same, at the same time.
 inline std::unique_ptr<wire::Wire> OpenWire(std::string_view transport, int socket,
-                                            wire::Patience patience) {
-  if (transport == "Tcp") return std::make_unique<wire::TcpWire>(socket, patience);
+                                            wire::Timeout timeout) {
+  if (transport == "Tcp") return std::make_unique<wire::TcpWire>(socket, timeout);
   wire::TcpWire plain(socket, kLongPatience);
   if (transport == "Tls") {
-    return std::make_unique<wire::TlsWire>(ShakeHands(plain), wire::TcpWire(socket, patience));
+    return std::make_unique<wire::TlsWire>(ShakeHands(plain), wire::TcpWire(socket, timeout));
   }
-  auto ucx = wire::OpenUcxWire(socket, patience);
+  auto ucx = wire::OpenUcxWire(socket, timeout);
   wire::SendFrame(plain, ucx->address(), {});
   ucx->Connect(wire::ReceiveFrame(plain, wire::kMaxFrameBytes), kTag);
   return ucx;

@@ -30,7 +30,7 @@ Sockets::Sockets(const std::string& host) {
   far.Reset(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
-Wires::Wires(std::string_view transport, wire::Patience near_patience) {
+Wires::Wires(std::string_view transport, wire::Timeout near_patience) {
   auto other =
       std::async(std::launch::async, OpenWire, transport, sockets.far.get(), kLongPatience);
   near = OpenWire(transport, sockets.near.get(), near_patience);

@@ -25,7 +25,7 @@ struct Sockets {
 
 /// Both ends of a wire, in this process.
 struct Wires {
-  explicit Wires(std::string_view transport, wire::Patience near_patience = kLongPatience);
+  explicit Wires(std::string_view transport, wire::Timeout near_patience = kLongPatience);
 
   Sockets sockets;
   std::unique_ptr<wire::Wire> near;

@@ -126,7 +126,7 @@ void ReadAndWrite(const Handle& handle, uint64_t size, const Visit& visit) {
   const Fd socket = wire::NewSocket(address);
   wire::Connect(socket.get(), address, kPatience);
   v1::AgentHello hello;
-  hello.set_role(v1::ROLE_LANE);
+  hello.set_role(v1::ROLE_DATA);
   hello.set_holder_id(ticket.holder_id());
   const auto greeted = wire::Greet({socket.get(), kPatience}, {ticket.holder_key()}, hello);
   wire::Wire& lane = *greeted.wire;

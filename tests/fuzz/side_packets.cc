@@ -32,7 +32,7 @@ void Parse(std::string_view input) {
   }
   shutdown(client.get(), SHUT_WR);
 
-  const daemon::EventLoop::Watch replies(loop, client.get(), [&] {
+  const auto replies = loop.OnReadable(client.get(), [&] {
     const Packet packet = ReceivePacket(client.get(), false);
     if (packet.state == Packet::State::kClosed) loop.Stop();
     Require(v1::DaemonPacket().ParseFromString(packet.bytes), "an answer can be read");

@@ -147,7 +147,7 @@ def test_a_user_trains_on_a_machine_with_no_compiler_cuda_or_libraries(wheel, tm
         (machine.mnt / "train.py").write_text(TRAIN)
         machine.run(
             "rm /usr/bin/cc /usr/bin/c++ /usr/bin/*gcc* /usr/bin/*g++*;"
-            "for name in grpc gpr absl proto nghttp2 fmt spdlog sodium toml prometheus ucp ucs;"
+            "for name in grpc gpr absl proto nghttp2 fmt spdlog toml prometheus ucp ucs;"
             "do rm -f /usr/lib/*/lib$name*.so*; done;"
             "for cuda in /usr/local/cuda*/; do [ ! -d $cuda ] || mount -t tmpfs none $cuda; done"
         )

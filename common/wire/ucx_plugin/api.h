@@ -25,7 +25,7 @@ struct Plugin {
   /// First in every version.
   const char* version;
 
-  Error (*open)(int socket, int64_t patience_ms, Link** link);
+  Error (*open)(int socket, int64_t timeout_ms, Link** link);
   void (*close)(Link* link);
   Bytes (*address)(const Link* link);
   bool (*takes_gpu_memory)(const Link* link);

@@ -106,7 +106,7 @@ void SetDefaults(ucp_config_t* config, const Interface& interface) {
   set("TLS", "^sm,self");
   // The wire's own socket tells of a dead peer, and a timer would wake an idle wire.
   set("KEEPALIVE_INTERVAL", "inf");
-  // A connect that blocked would outlast any patience.
+  // A connect that blocked would outlast any timeout.
   set_tcp("CONN_NB", "y");
   set_tcp("RX_SEG_SIZE", SegmentSize());
   set_tcp("TX_SEG_SIZE", SegmentSize());

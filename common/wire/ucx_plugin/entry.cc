@@ -52,14 +52,14 @@ Error Guarded(const Action& action) noexcept {
   }
 }
 
-Error Open(int socket, int64_t patience_ms, Link** opened) {
+Error Open(int socket, int64_t timeout_ms, Link** opened) {
   return Guarded([&] {
     const std::lock_guard lock(registry.mutex);
     if (registry.exiting) Fail(Code::kUnavailable, "the process is exiting");
     const Context& context = ContextFor(socket);
     // Only now, so that it runs before the handlers of the drivers that UCX has just loaded.
     if (!registry.hooked) registry.hooked = std::atexit(StopAll) == 0;
-    auto link = std::make_unique<Link>(context, socket, Patience(patience_ms));
+    auto link = std::make_unique<Link>(context, socket, Timeout(timeout_ms));
     registry.links.insert(link.get());
     *opened = link.release();
   });
@@ -91,7 +91,7 @@ Error Receive(Link* link, void* data, size_t size) {
 }
 
 Error Await(Link* link, int milliseconds, bool* came) {
-  return Guarded([&] { *came = link->Await(Clock::now() + Patience(milliseconds)); });
+  return Guarded([&] { *came = link->Await(Clock::now() + Timeout(milliseconds)); });
 }
 
 constexpr Plugin kPlugin = {kPluginVersion, Open, Close,   Address, TakesGpuMemory,

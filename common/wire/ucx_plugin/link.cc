@@ -26,8 +26,8 @@ bool InProgress(void* request) { return ucp_request_check_status(request) == UCS
 
 }  // namespace
 
-Link::Link(const Context& context, int socket, Patience patience)
-    : context_(context), socket_(socket), patience_(patience) {
+Link::Link(const Context& context, int socket, Timeout timeout)
+    : context_(context), socket_(socket), timeout_(timeout) {
   const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};
   ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
@@ -145,7 +145,7 @@ void Link::Track(ucs_status_ptr_t request) {
 
 // Waits for all of requests_.
 void Link::Finish() {
-  Deadline deadline = Clock::now() + patience_;
+  Deadline deadline = Clock::now() + timeout_;
   while (!requests_.empty()) {
     const ucs_status_t status = ucp_request_check_status(requests_.back());
     if (status == UCS_OK) {
@@ -159,9 +159,9 @@ void Link::Finish() {
     const bool late = Clock::now() >= deadline;
     const Step step = Advance(deadline);
     if (step == Step::kEnded) Break(kClosed);
-    if (step == Step::kMoved) deadline = Clock::now() + patience_;
+    if (step == Step::kMoved) deadline = Clock::now() + timeout_;
     if (step == Step::kWoke && late) {
-      Break(fmt::format("no answer for {:.1f} s", static_cast<double>(patience_.count()) / 1e3));
+      Break(fmt::format("no answer for {:.1f} s", static_cast<double>(timeout_.count()) / 1e3));
     }
   }
 }

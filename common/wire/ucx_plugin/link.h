@@ -23,7 +23,7 @@ namespace mtier::wire::ucx {
 /// The calls are those of UcxWire, and throw Failure.
 class Link {
  public:
-  Link(const Context& context, int socket, Patience patience);
+  Link(const Context& context, int socket, Timeout timeout);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   ~Link() { Stop(); }
@@ -53,7 +53,7 @@ class Link {
 
   const Context& context_;
   const int socket_;
-  const Patience patience_;
+  const Timeout timeout_;
   std::string address_;
   std::atomic<bool> stopping_ = false;
 

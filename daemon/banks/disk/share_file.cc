@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sodium/crypto_hash_sha256.h>
+#include <gnutls/crypto.h>
 #include <sys/stat.h>
 
 #include <array>
@@ -18,6 +18,7 @@ namespace mtier::daemon {
 namespace {
 
 constexpr uint64_t kMaxRecordBytes = kMaxManifestBytes + kMiB;
+constexpr size_t kSha256Bytes = 32;
 constexpr std::string_view kSuffix = ".share";
 constexpr std::array<char, 8> kMagic = {'m', 't', 'i', 'e', 'r', 's', 'h', 'r'};
 
@@ -69,9 +70,10 @@ std::pair<Footer, uint64_t> ReadFooter(const Fd& file) {
 }  // namespace
 
 std::string ShareFileName(uint32_t uid, std::string_view name) {
-  std::array<unsigned char, crypto_hash_sha256_BYTES> digest{};
-  crypto_hash_sha256(digest.data(), reinterpret_cast<const unsigned char*>(name.data()),
-                     name.size());
+  std::array<unsigned char, kSha256Bytes> digest{};
+  if (gnutls_hash_fast(GNUTLS_DIG_SHA256, name.data(), name.size(), digest.data()) != 0) {
+    Fail(Code::kInternal, "cannot name a share's file: GnuTLS refuses SHA-256");
+  }
   return fmt::format("{}-{:02x}{}", uid, fmt::join(digest, ""), kSuffix);
 }
 
@@ -79,7 +81,7 @@ bool IsShareFileName(std::string_view name) {
   const size_t dash = name.find_first_not_of("0123456789");
   if (dash == 0 || !name.ends_with(kSuffix) || name[dash] != '-') return false;
   const std::string_view digest = name.substr(dash + 1, name.size() - kSuffix.size() - dash - 1);
-  return digest.size() == size_t{2} * crypto_hash_sha256_BYTES &&
+  return digest.size() == 2 * kSha256Bytes &&
          digest.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 

@@ -24,7 +24,7 @@ void AgentConnection::Open(const wire::Security& security) {
   welcome_ = std::move(greeted.welcome);
   wire_ = std::move(greeted.wire);
   welcome_.set_grace_ms(std::min(welcome_.grace_ms(), kMaxGraceMs));
-  wire::KeepAlive(socket(), wire::PatienceWithin(std::chrono::milliseconds(welcome_.grace_ms())));
+  wire::KeepAlive(socket(), wire::TimeoutForGrace(std::chrono::milliseconds(welcome_.grace_ms())));
 }
 
 v1::AgentReply AgentConnection::Exchange(const v1::AgentRequest& request,

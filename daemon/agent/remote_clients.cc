@@ -1,4 +1,4 @@
-#include "daemon/agent/holders.h"
+#include "daemon/agent/remote_clients.h"
 
 #include <sys/eventfd.h>
 
@@ -19,24 +19,25 @@ constexpr std::chrono::seconds kTimeToReturn{2};
 
 }  // namespace
 
-bool Holders::Holder::Anchored() const {
-  return std::ranges::any_of(links,
-                             [](const Link* link) { return link->role_ == v1::ROLE_ANCHOR; });
+bool RemoteClientTable::Holder::Anchored() const {
+  return std::ranges::any_of(
+      links, [](const Connection* link) { return link->role_ == v1::ROLE_CONTROL; });
 }
 
-void Holders::Holder::RingAnchors() const {
-  for (const Link* link : links) {
+void RemoteClientTable::Holder::RingAnchors() const {
+  for (const Connection* link : links) {
     if (link->bell_) eventfd_write(link->bell(), 1);
   }
 }
 
-Holders::Link::Link(Holders& holders, const v1::AgentHello& hello, int socket)
+RemoteClientTable::Connection::Connection(RemoteClientTable& holders, const v1::AgentHello& hello,
+                                          int socket)
     : holders_(holders),
       holder_id_(hello.holder_id()),
       socket_(socket),
       role_(hello.role()),
       epoch_(hello.epoch()) {
-  if (role_ == v1::ROLE_ANCHOR) {
+  if (role_ == v1::ROLE_CONTROL) {
     bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!bell_) Fail(Code::kUnavailable, "the agent cannot take an anchor: {}", ErrnoText(errno));
   }
@@ -46,7 +47,7 @@ Holders::Link::Link(Holders& holders, const v1::AgentHello& hello, int socket)
   holder_->epoch = epoch_;
   Supersede();
   holder_->links.push_back(this);
-  while (std::ranges::any_of(holder_->links, &Link::cut_)) {
+  while (std::ranges::any_of(holder_->links, &Connection::cut_)) {
     if (cut_ || HasEnded(socket_)) {
       Leave();
       FailSuperseded();
@@ -55,45 +56,46 @@ Holders::Link::Link(Holders& holders, const v1::AgentHello& hello, int socket)
   }
 }
 
-Holders::Link::~Link() {
+RemoteClientTable::Connection::~Connection() {
   const Lock lock(holders_.mutex_);
   Leave();
 }
 
-void Holders::Link::Supersede() {
-  const auto cut = [](Link* link) {
+void RemoteClientTable::Connection::Supersede() {
+  const auto cut = [](Connection* link) {
     link->cut_ = true;
-    Cut(link->socket_);
+    ShutDown(link->socket_);
   };
-  std::vector<Link*> rivals;
-  for (Link* link : holder_->links) {
+  std::vector<Connection*> rivals;
+  for (Connection* link : holder_->links) {
     if (link->epoch_ < epoch_) cut(link);
     if (!link->cut_ && link->role_ == role_) rivals.push_back(link);
   }
-  if (rivals.size() < (role_ == v1::ROLE_LANE ? holders_.settings_.queue_depth : kMaxAnchors)) {
+  if (rivals.size() < (role_ == v1::ROLE_DATA ? holders_.settings_.queue_depth : kMaxAnchors)) {
     return;
   }
-  // The holder has closed one, though word of that may never come. Refusing would lock it out.
-  cut(std::ranges::min(rivals, {}, [](const Link* link) {
+  // The holder has closed one, though word of that may never come. RefusalOf would lock it out.
+  cut(std::ranges::min(rivals, {}, [](const Connection* link) {
     return HasEnded(link->socket_) ? Deadline::min() : link->heard_.load();
   }));
 }
 
-void Holders::Link::Leave() {
+void RemoteClientTable::Connection::Leave() {
   holder_->links.remove(this);
   // With no tenancy, what is kept for a while is the epoch.
-  if (role_ == v1::ROLE_ANCHOR || !holder_->tenancy) holders_.StartGrace(*holder_);
+  if (role_ == v1::ROLE_CONTROL || !holder_->tenancy) holders_.StartGrace(*holder_);
   holders_.link_left_.notify_all();
 }
 
-std::shared_ptr<Tenancy> Holders::Link::tenancy() const {
+std::shared_ptr<Tenancy> RemoteClientTable::Connection::tenancy() const {
   const Lock lock(holders_.mutex_);
   return holder_->tenancy;
 }
 
-std::atomic<uint64_t>& Holders::Link::stalls() const { return holder_->stalls; }
+std::atomic<uint64_t>& RemoteClientTable::Connection::stalls() const { return holder_->stalls; }
 
-Holders::Visit::Visit(Holders& holders, const std::string& id, const Identity& identity)
+RemoteClientTable::ActiveCall::ActiveCall(RemoteClientTable& holders, const std::string& id,
+                                          const Identity& identity)
     : holders_(holders) {
   const Lock lock(holders.mutex_);
   holder_ = &holders.FindOrMake(id);
@@ -107,7 +109,7 @@ Holders::Visit::Visit(Holders& holders, const std::string& id, const Identity& i
   ++holder_->visits;
 }
 
-Holders::Visit::~Visit() {
+RemoteClientTable::ActiveCall::~ActiveCall() {
   const Lock lock(holders_.mutex_);
   --holder_->visits;
   // A holder that had nothing had no need of an anchor, and can only now learn where to make one.
@@ -115,29 +117,29 @@ Holders::Visit::~Visit() {
   holders_.Schedule(*holder_);
 }
 
-Holders::Holders(Broker& broker, const Settings& settings)
+RemoteClientTable::RemoteClientTable(Broker& broker, const Settings& settings)
     : broker_(broker),
       settings_(settings),
       expirer_(StartThread("agent-expiry", [this] { Expire(); })) {}
 
-Holders::~Holders() {
+RemoteClientTable::~RemoteClientTable() {
   Stop();
   expirer_.join();
 }
 
-std::shared_ptr<Tenancy> Holders::Find(const std::string& id) const {
+std::shared_ptr<Tenancy> RemoteClientTable::Find(const std::string& id) const {
   const Lock lock(mutex_);
   const auto found = holders_.find(id);
   return found == holders_.end() ? nullptr : found->second.tenancy;
 }
 
-void Holders::Release(const std::string& id, const v1::ReleaseRequest& request) const {
+void RemoteClientTable::Release(const std::string& id, const v1::ReleaseRequest& request) const {
   if (const std::shared_ptr<Tenancy> tenancy = Find(id)) {
     for (const LeaseId lease : request.lease_ids()) tenancy->Release(lease);
   }
 }
 
-void Holders::Dismiss(const std::string& id) {
+void RemoteClientTable::Dismiss(const std::string& id) {
   Lock lock(mutex_);
   const auto found = holders_.find(id);
   if (found == holders_.end()) return;
@@ -147,7 +149,7 @@ void Holders::Dismiss(const std::string& id) {
   if (tenancy) tenancy->End();
 }
 
-void Holders::Stop() {
+void RemoteClientTable::Stop() {
   Lock lock(mutex_);
   stopping_ = true;
   expiry_changed_.notify_one();
@@ -158,7 +160,7 @@ void Holders::Stop() {
   for (const std::string& id : ids) Dismiss(id);
 }
 
-Holders::Holder& Holders::FindOrMake(const std::string& id) {
+RemoteClientTable::Holder& RemoteClientTable::FindOrMake(const std::string& id) {
   if (stopping_) Fail(Code::kUnavailable, "the agent is stopping");
   if (const auto found = holders_.find(id); found != holders_.end()) return found->second;
   if (holders_.size() >= kMaxHolders) {
@@ -175,23 +177,23 @@ Holders::Holder& Holders::FindOrMake(const std::string& id) {
   return made;
 }
 
-void Holders::StartGrace(Holder& holder) {
+void RemoteClientTable::StartGrace(Holder& holder) {
   holder.expiry = Clock::now() + settings_.grace + kTimeToReturn;
   Schedule(holder);
 }
 
-void Holders::Schedule(const Holder& holder) {
+void RemoteClientTable::Schedule(const Holder& holder) {
   if (holder.expiry >= next_expiry_ || holder.Anchored()) return;
   next_expiry_ = holder.expiry;
   expiry_changed_.notify_one();
 }
 
-void Holders::RingAnchors(const std::string& id) const {
+void RemoteClientTable::RingAnchors(const std::string& id) const {
   const Lock lock(mutex_);
   if (const auto found = holders_.find(id); found != holders_.end()) found->second.RingAnchors();
 }
 
-void Holders::Expire() {
+void RemoteClientTable::Expire() {
   Lock lock(mutex_);
   while (!stopping_) {
     const Deadline now = Clock::now();

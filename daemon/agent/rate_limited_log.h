@@ -9,7 +9,7 @@ namespace mtier::daemon::agent {
 
 /// Warnings that peers can cause as often as they like: a few each minute are logged, and the rest
 /// counted. Thread-safe.
-class QuietLog {
+class RateLimitedLog {
  public:
   void Warn(std::string_view text);
 

@@ -8,7 +8,8 @@
 namespace mtier::daemon::agent {
 namespace {
 
-void Obey(Holders& holders, const Holders::Link& link, const v1::AgentRequest& request) {
+void Obey(RemoteClientTable& holders, const RemoteClientTable::Connection& link,
+          const v1::AgentRequest& request) {
   switch (request.body_case()) {
     case v1::AgentRequest::kRelease:
       return holders.Release(link.holder_id(), request.release());
@@ -26,7 +27,8 @@ void Obey(Holders& holders, const Holders::Link& link, const v1::AgentRequest& r
 
 }  // namespace
 
-void ServeAnchor(Commons& commons, wire::Wire& wire, Holders::Link& link) {
+void ServeControlConnection(Context& context, wire::Wire& wire,
+                            RemoteClientTable::Connection& link) {
   std::shared_ptr<Tenancy> tenancy;
   uint64_t sent = 0;
   while (true) {
@@ -50,7 +52,7 @@ void ServeAnchor(Commons& commons, wire::Wire& wire, Holders::Link& link) {
     eventfd_t rings = 0;
     eventfd_read(link.bell(), &rings);
     if (watched[0].revents != 0) {
-      Obey(commons.holders, link, wire::Receive<v1::AgentRequest>(wire));
+      Obey(context.clients, link, wire::Receive<v1::AgentRequest>(wire));
       link.HeardFrom();
     }
   }

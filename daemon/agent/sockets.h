@@ -15,7 +15,7 @@
 namespace mtier::daemon::agent {
 
 /// A connection that has proved its key, and has yet to be told so.
-struct Caller {
+struct IncomingConnection {
   Fd socket;
   std::string address;
   std::optional<wire::TlsSession> tls;
@@ -28,10 +28,10 @@ inline bool HasEnded(int socket) { return AwaitFd(socket, POLLRDHUP, Clock::now(
 inline bool WasReset(int socket) { return AwaitFd(socket, POLLHUP, Clock::now()); }
 
 /// Ends a connection that another thread is serving, which then lets go of it.
-inline void Cut(int socket) { shutdown(socket, SHUT_RDWR); }
+inline void ShutDown(int socket) { shutdown(socket, SHUT_RDWR); }
 
 template <typename Reply = v1::AgentReply>
-Reply Refusing(const Failure& failure) {
+Reply RefusalOf(const Failure& failure) {
   Reply reply;
   reply.mutable_refusal()->set_code(static_cast<uint32_t>(failure.code()));
   reply.mutable_refusal()->set_message(ValidUtf8(failure.what()));

@@ -12,12 +12,12 @@ namespace {
 
 class Lane {
  public:
-  Lane(Commons& commons, wire::Wire& wire, Holders::Link& link)
-      : commons_(commons), wire_(wire), link_(link) {}
+  Lane(Context& context, wire::Wire& wire, RemoteClientTable::Connection& link)
+      : context_(context), wire_(wire), link_(link) {}
 
   void Write(const v1::DataRequest& request) {
     // Too many bytes cannot be taken in, so that refusal ends the connection.
-    const uint64_t total = TotalOf(request, commons_.settings.chunk);
+    const uint64_t total = TotalOf(request, context_.settings.chunk);
     v1::AgentReply reply;
     bool received = false;
     try {
@@ -49,7 +49,7 @@ class Lane {
 
   void Read(const v1::DataRequest& request) {
     try {
-      const uint64_t total = TotalOf(request, commons_.settings.chunk);
+      const uint64_t total = TotalOf(request, context_.settings.chunk);
       const Tenancy::Use use(link_.tenancy(), request.lease_id(), link_.socket());
       const Region& region = use.region();
       const std::vector<Run> runs = RunsOf(request, region.size());
@@ -77,13 +77,13 @@ class Lane {
   // those that are waiting with it.
   std::span<std::byte> Stage(uint64_t total) {
     const uint64_t stalls = link_.stalls();
-    buffer_.emplace(commons_.staging,
+    buffer_.emplace(context_.staging,
                     [&] { return link_.stalls() != stalls || HasEnded(link_.socket()); });
     return {buffer_->data(), total};
   }
 
   void NotingStalls(const auto& transfer) {
-    const Deadline stalled_by = Clock::now() + commons_.settings.patience();
+    const Deadline stalled_by = Clock::now() + context_.settings.timeout();
     try {
       transfer();
     } catch (const wire::Broken&) {
@@ -98,9 +98,9 @@ class Lane {
 
   // Between the buffer and the region, by Region::Read or Region::Write.
   void CopyRuns(const Region& region, const std::vector<Run>& runs, auto copy) {
-    std::optional<Turnstile::Pass> worker;
+    std::optional<FairSemaphore::Permit> worker;
     if (region.memory() == nullptr) {
-      worker.emplace(commons_.workers, [this] { return HasEnded(link_.socket()); });
+      worker.emplace(context_.workers, [this] { return HasEnded(link_.socket()); });
     }
     std::byte* next = buffer_->data();
     for (const Run& run : runs) {
@@ -125,22 +125,22 @@ class Lane {
   v1::AgentReply Refuse(const Failure& failure) {
     // These tell of the network or the drives, and the rest only of the caller.
     if (failure.code() == Code::kDataLoss || failure.code() == Code::kOutOfMemory) {
-      commons_.log.Warn(failure.what());
+      context_.log.Warn(failure.what());
     }
-    return Refusing(failure);
+    return RefusalOf(failure);
   }
 
-  Commons& commons_;
+  Context& context_;
   wire::Wire& wire_;
-  Holders::Link& link_;
-  std::optional<Staging::Buffer> buffer_;  // only during a request
+  RemoteClientTable::Connection& link_;
+  std::optional<StagingPool::Buffer> buffer_;  // only during a request
   std::vector<Checksum> checksums_;
 };
 
 }  // namespace
 
-void ServeLane(Commons& commons, wire::Wire& wire, Holders::Link& link) {
-  Lane lane(commons, wire, link);
+void ServeDataConnection(Context& context, wire::Wire& wire, RemoteClientTable::Connection& link) {
+  Lane lane(context, wire, link);
   while (true) {
     const v1::AgentRequest request = NextRequest(wire);
     link.HeardFrom();

@@ -1,4 +1,4 @@
-#include "daemon/agent/quiet_log.h"
+#include "daemon/agent/rate_limited_log.h"
 
 #include <spdlog/spdlog.h>
 
@@ -13,7 +13,7 @@ constexpr size_t kMaxLineBytes = 1024;
 
 }  // namespace
 
-void QuietLog::Warn(std::string_view text) {
+void RateLimitedLog::Warn(std::string_view text) {
   const std::lock_guard lock(mutex_);
   if (const Deadline now = Clock::now(); now >= period_ends_) {
     if (in_period_ > kLinesInPeriod) {

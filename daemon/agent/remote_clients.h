@@ -11,15 +11,15 @@
 #include <string>
 #include <thread>
 
-#include "daemon/agent/caller.h"
-#include "daemon/agent/quiet_log.h"
+#include "daemon/agent/rate_limited_log.h"
 #include "daemon/agent/settings.h"
+#include "daemon/agent/sockets.h"
 #include "daemon/agent/tenancy.h"
 
 namespace mtier::daemon::agent {
 
 /// Thread-safe. Refusals are thrown as Failure.
-class Holders {
+class RemoteClientTable {
   struct Holder;
 
  public:
@@ -27,14 +27,14 @@ class Holders {
   static constexpr size_t kMaxAnchors = 4;
 
   /// An anchor or a lane, for as long as it is served.
-  class Link {
+  class Connection {
    public:
     /// Returns once the connections that this one supersedes have been let go: those of a lower
     /// epoch and, if the holder is at its limit, the one likeliest to be dead.
-    Link(Holders& holders, const v1::AgentHello& hello, int socket);
-    Link(const Link&) = delete;
-    Link& operator=(const Link&) = delete;
-    ~Link();
+    Connection(RemoteClientTable& holders, const v1::AgentHello& hello, int socket);
+    Connection(const Connection&) = delete;
+    Connection& operator=(const Connection&) = delete;
+    ~Connection();
 
     int socket() const { return socket_; }
     const std::string& holder_id() const { return holder_id_; }
@@ -47,12 +47,12 @@ class Holders {
     void HeardFrom() { heard_ = Clock::now(); }
 
    private:
-    friend class Holders;
+    friend class RemoteClientTable;
 
     void Supersede();
     void Leave();
 
-    Holders& holders_;
+    RemoteClientTable& holders_;
     const std::string holder_id_;
     const int socket_;
     const v1::Role role_;
@@ -64,25 +64,25 @@ class Holders {
   };
 
   /// A lease or an attach in progress. It makes the holder if need be, and keeps it from expiring.
-  class Visit {
+  class ActiveCall {
    public:
-    Visit(Holders& holders, const std::string& id, const Identity& identity);
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
-    ~Visit();
+    ActiveCall(RemoteClientTable& holders, const std::string& id, const Identity& identity);
+    ActiveCall(const ActiveCall&) = delete;
+    ActiveCall& operator=(const ActiveCall&) = delete;
+    ~ActiveCall();
 
     Tenancy& tenancy() const { return *tenancy_; }
 
    private:
-    Holders& holders_;
+    RemoteClientTable& holders_;
     Holder* holder_ = nullptr;
     std::shared_ptr<Tenancy> tenancy_;
     bool first_ = false;
   };
 
-  Holders(Broker& broker, const Settings& settings);
-  /// Comes after Stop, and after every Link and Visit has gone.
-  ~Holders();
+  RemoteClientTable(Broker& broker, const Settings& settings);
+  /// Comes after Stop, and after every Connection and ActiveCall has gone.
+  ~RemoteClientTable();
 
   /// Null if the holder has none.
   std::shared_ptr<Tenancy> Find(const std::string& id) const;
@@ -100,7 +100,7 @@ class Holders {
     void RingAnchors() const;
 
     uint64_t epoch = 0;
-    std::list<Link*> links;
+    std::list<Connection*> links;
     std::shared_ptr<Tenancy> tenancy;
     size_t visits = 0;
     Deadline expiry;  // meaningful while it has no anchor and no visit
@@ -117,7 +117,7 @@ class Holders {
 
   Broker& broker_;
   const Settings& settings_;
-  QuietLog log_;
+  RateLimitedLog log_;
   mutable std::mutex mutex_;
   std::condition_variable link_left_;
   std::condition_variable expiry_changed_;
