@@ -46,7 +46,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 @dataclasses.dataclass(eq=False)
-class Held:
+class ModelTensor:
     """One tensor object of a model."""
 
     tensor: torch.Tensor
@@ -56,12 +56,22 @@ class Held:
     places: list[Place] = dataclasses.field(default_factory=list)
 
 
-class Slot(NamedTuple):
-    """One place where a module holds a tensor."""
+class Attribute(NamedTuple):
+    """An attribute of a module that holds a tensor."""
 
     owner: nn.Module
-    attribute: str
-    held: Held
+    name: str
+    target: ModelTensor
+
+    def is_saved(self) -> bool:
+        """Whether `state_dict` has it."""
+        owner, name, _ = self
+        is_buffer = name in _torch.buffers(owner) and name not in _torch.unsaved_buffers(owner)
+        return is_buffer or name in _torch.parameters(owner)
+
+    def is_recomputed(self) -> bool:
+        """Whether a hook may set it before each forward pass, as weight_norm and pruning do."""
+        return self.name in vars(self.owner) and bool(getattr(self.owner, _torch.FORWARD_PRE_HOOKS))
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -75,28 +85,29 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     return (m for m in members if type(m) not in _SCALARS and isinstance(m, torch.Tensor))
 
 
-def find(model: nn.Module, found: dict[int, Held]) -> dict[str, Slot]:
-    """The model's slots, by name. Their tensors, and those one step further, join `found` by id."""
-    slots: dict[str, Slot] = {}
+def find(model: nn.Module, found: dict[int, ModelTensor]) -> dict[str, Attribute]:
+    """The model's tensor attributes, by path.
+
+    Their tensors are added to `found`, by id. So are those in a list, dict or object that a module
+    has as an attribute.
+    """
+    attributes: dict[str, Attribute] = {}
     for path, owner in model.named_modules(remove_duplicate=False):
+        registered = *_torch.parameters(owner).items(), *_torch.buffers(owner).items()
         others = [item for item in vars(owner).items() if item[0] not in _OF_EVERY_MODULE]
-        for attribute, value in (
-            *_torch.parameters(owner).items(),
-            *_torch.buffers(owner).items(),
-            *others,
-        ):
+        for attribute, value in (*registered, *others):
             if type(value) in _SCALARS:
                 continue
             name = f"{path}.{attribute}" if path else attribute
             if isinstance(value, torch.Tensor):
-                held = found.setdefault(id(value), Held(value, name))
-                held.places.append((owner, attribute))
-                slots[name] = Slot(owner, attribute, held)
+                target = found.setdefault(id(value), ModelTensor(value, name))
+                target.places.append((owner, attribute))
+                attributes[name] = Attribute(owner, attribute, target)
                 if is_wrapper(value):
                     continue
             for tensor in _tensors_in(value):
-                found.setdefault(id(tensor), Held(tensor, name))
-    return slots
+                found.setdefault(id(tensor), ModelTensor(tensor, name))
+    return attributes
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -105,15 +116,15 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start * size, (start + _layout.extent(tensor.shape, tensor.stride())) * size
 
 
-class Aliases:
+class AliasGroup:
     """Tensors of a model whose memory overlaps. Most are alone."""
 
-    def __init__(self, first: Held) -> None:
+    def __init__(self, first: ModelTensor) -> None:
         self.members = [first]
 
     @functools.cached_property
     def _bounds(self) -> tuple[int, int]:
-        """The first element that any has in the storage, and how many there are to the last."""
+        """The group's first element in the storage, and the count from there to its last."""
         tensors = [member.tensor for member in self.members]
         if len({tensor.dtype for tensor in tensors}) > 1:
             raise MTierInvalidArgumentError(
@@ -124,13 +135,13 @@ class Aliases:
         size = tensors[0].element_size()
         return min(starts) // size, (max(ends) - min(starts)) // size
 
-    def _view(self, member: Held, memory: torch.Tensor) -> torch.Tensor:
+    def _view(self, member: ModelTensor, memory: torch.Tensor) -> torch.Tensor:
         own = member.tensor
         offset = memory.storage_offset() + own.storage_offset() - self._bounds[0]
         return memory.as_strided(own.shape, own.stride(), offset)
 
-    def covered_by(self, loaded: list[Held]) -> list[Held]:
-        """The members all of whose elements are elements of those."""
+    def covered_by(self, loaded: list[ModelTensor]) -> list[ModelTensor]:
+        """The members that get every element once `loaded` are written."""
         rest = [member for member in self.members if member not in loaded]
         if not (rest and loaded):
             return loaded
@@ -141,20 +152,20 @@ class Aliases:
             self._view(member, written).fill_(True)
         return loaded + [member for member in rest if self._view(member, written).all()]
 
-    def _spans_all(self, member: Held) -> bool:
+    def _spans_all(self, member: ModelTensor) -> bool:
         start, end = _span(member.tensor)
         spans = (_span(each.tensor) for each in self.members)
         return is_dense(member.tensor) and all(start <= s and e <= end for s, e in spans)
 
     def lay_out(
         self,
-        values: dict[Held, torch.Tensor],
+        values: dict[ModelTensor, torch.Tensor],
         take: Callable[[torch.Tensor], torch.Tensor],
-    ) -> dict[Held, torch.Tensor]:
+    ) -> dict[ModelTensor, torch.Tensor]:
         """New data for every member, which overlaps as theirs does.
 
-        `values` has the values of some, and the rest keep theirs. One that can serve as the memory
-        of all is passed through `take`.
+        Members that are not in `values` keep their values. If one of `values` can be the memory of
+        the whole group, `take` is given it, and returns it or a copy.
         """
         if len(self.members) == 1:
             return {member: take(value) for member, value in values.items()}
@@ -171,22 +182,22 @@ class Aliases:
         return {member: self._view(member, memory) for member in self.members}
 
 
-def group(tensors: Iterable[Held]) -> dict[Held, Aliases]:
+def group(tensors: Iterable[ModelTensor]) -> dict[ModelTensor, AliasGroup]:
     """The group of each."""
-    by_memory: dict[int, list[Held]] = {}
-    for held in tensors:
-        by_memory.setdefault(memory_of(held.tensor), []).append(held)
-    groups: dict[Held, Aliases] = {}
-    for sharers in by_memory.values():
-        if len(sharers) == 1:
-            groups[sharers[0]] = Aliases(sharers[0])
+    by_memory: dict[int, list[ModelTensor]] = {}
+    for target in tensors:
+        by_memory.setdefault(memory_of(target.tensor), []).append(target)
+    groups: dict[ModelTensor, AliasGroup] = {}
+    for same_memory in by_memory.values():
+        if len(same_memory) == 1:
+            groups[same_memory[0]] = AliasGroup(same_memory[0])
             continue
         reach = 0
-        for held in sorted(sharers, key=lambda held: _span(held.tensor)):
-            start, end = _span(held.tensor)
+        for target in sorted(same_memory, key=lambda target: _span(target.tensor)):
+            start, end = _span(target.tensor)
             if start >= reach:
-                aliases = Aliases(held)
+                aliases = AliasGroup(target)
             else:
-                aliases.members.append(held)
-            groups[held], reach = aliases, max(reach, end)
+                aliases.members.append(target)
+            groups[target], reach = aliases, max(reach, end)
     return groups

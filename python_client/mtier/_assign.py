@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from mtier import _aliases, _layout, _torch
-from mtier._aliases import Aliases, Held, Slot, is_strided
-from mtier._loading import Loading, has_loading_logic
-from mtier._writer import Writer
+from mtier._aliases import AliasGroup, Attribute, ModelTensor, is_strided
+from mtier._load_recorder import LoadRecorder, has_loading_logic
+from mtier._writer import TensorWriter
 from mtier.errors import MTierError, MTierInvalidArgumentError
 
 T = TypeVar("T")
@@ -21,14 +21,15 @@ T = TypeVar("T")
 _MOST_NAMED = 5
 
 Required = Callable[[torch.Tensor], bool]
+Groups = dict[ModelTensor, AliasGroup]
 
 
-def _some(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(f"{name!r:.120}" for name in names[:_MOST_NAMED]) + more
 
 
-def _extra_part(longer: list[str], shorter: list[str]) -> str | None:
+def _wrapper_prefix(longer: list[str], shorter: list[str]) -> str | None:
     """What a wrapper, such as torch.compile's or an adapter's, has added to one side's names."""
     wanted = set(shorter)
     for name in longer[:100]:
@@ -40,13 +41,13 @@ def _extra_part(longer: list[str], shorter: list[str]) -> str | None:
 
 
 def _mismatch(missing: list[str], unused: list[str], why: str) -> MTierInvalidArgumentError:
-    text = f"the share has nothing for {_some(missing)}, which would be left {why}"
+    text = f"the share has nothing for {_listed(missing)}, which would be left {why}"
     if unused:
-        text += f"; it has {_some(unused)}, which the model lacks"
-    if part := _extra_part(missing, unused):
+        text += f"; it has {_listed(unused)}, which the model lacks"
+    if part := _wrapper_prefix(missing, unused):
         remedy = f"The model's names have {part!r:.120} and the share's do not. Attach before "
         remedy += "wrapping the model, or into the module inside"
-    elif part := _extra_part(unused, missing):
+    elif part := _wrapper_prefix(unused, missing):
         remedy = f"The share's names have {part!r:.120} and the model's do not. Publish the module "
         remedy += "inside the wrapper, or wrap this one too"
     elif why == "on meta":
@@ -55,21 +56,6 @@ def _mismatch(missing: list[str], unused: list[str], why: str) -> MTierInvalidAr
         remedy = "Publish a module that is built like this one. To keep only some tensors as they "
         remedy += "are, such as adapters, pass strict=False"
     return MTierInvalidArgumentError(f"{text}. {remedy}")
-
-
-def _is_saved(slot: Slot) -> bool:
-    """Whether `state_dict` has it."""
-    owner, attribute, _ = slot
-    return attribute in _torch.parameters(owner) or (
-        attribute in _torch.buffers(owner) and attribute not in _torch.unsaved_buffers(owner)
-    )
-
-
-def _is_recomputed(slot: Slot) -> bool:
-    """As weight_norm and pruning compute `weight` before each forward pass."""
-    return slot.attribute in vars(slot.owner) and bool(
-        getattr(slot.owner, _torch.FORWARD_PRE_HOOKS)
-    )
 
 
 def _check_shape(name: str, own: torch.Tensor, offered: object) -> None:
@@ -87,7 +73,7 @@ class _Model:
 
     def __init__(self, module: nn.Module, keys: tuple[object, ...]) -> None:
         self.module = module
-        self.slots: dict[str, Slot] = {}
+        self.attributes: dict[str, Attribute] = {}
         self._keys = keys
         self._missing: list[str] | None = None
         self._unused: dict[str, Any] = {}
@@ -100,43 +86,45 @@ class _Model:
         setattr(part, _torch.METADATA, getattr(state, _torch.METADATA, {}))
         return part  # type: ignore[no-any-return]
 
-    def match(self, state: Any, loading: Loading, *, runs_logic: bool) -> None:
-        """Tells `loading` which value each tensor is to get."""
+    def match(self, state: Any, recorder: LoadRecorder, *, runs_logic: bool) -> None:
+        """Tells `recorder` which value each tensor is to get."""
         part = self._part_of(state)
-        for name, slot in self.slots.items():
-            # A share also has the buffers that `state_dict` leaves out.
-            by_name = not runs_logic if _is_saved(slot) else not _is_recomputed(slot)
+        for name, each in self.attributes.items():
+            # `load_state_dict` passes over non-persistent buffers, which a share also has.
+            by_name = not (runs_logic if each.is_saved() else each.is_recomputed())
             if by_name and isinstance(offered := part.get(name), torch.Tensor):
-                _check_shape(name, slot.held.tensor, offered)
-                loading.put_off(slot.held, offered)
-        result = self._load(part, loading) if runs_logic else None
+                _check_shape(name, each.target.tensor, offered)
+                recorder.defer(each.target, offered)
+        result = self._load(part, recorder) if runs_logic else None
         self._missing = getattr(result, "missing_keys", None)
         unexpected = getattr(result, "unexpected_keys", part)
-        self._unused = {key: part.get(key) for key in unexpected if key not in self.slots}
+        self._unused = {key: part.get(key) for key in unexpected if key not in self.attributes}
 
-    def _load(self, part: dict[str, Any], loading: Loading) -> object:
+    def _load(self, part: dict[str, Any], recorder: LoadRecorder) -> object:
         try:
-            return loading.load(self.module, part)
+            return recorder.load(self.module, part)
         except MTierError:
             raise
         except RuntimeError as error:
-            for name, slot in self.slots.items():
-                _check_shape(name, slot.held.tensor, part.get(name))
+            for name, each in self.attributes.items():
+                _check_shape(name, each.target.tensor, part.get(name))
             raise MTierInvalidArgumentError(f"the model refuses the share: {error}") from error
 
-    def check(self, loaded: set[Held], required: Required) -> None:
+    def check(self, loaded: set[ModelTensor], required: Required) -> None:
         """Raises if a tensor would be left as it was."""
-        slots, unused = self.slots, list(self._unused)
-        left = {name: slot for name, slot in slots.items() if slot.held not in loaded}
-        if names := [n for n, s in left.items() if s.held.tensor.is_meta and not _is_recomputed(s)]:
+        attributes, unused = self.attributes, list(self._unused)
+        left = {name: each for name, each in attributes.items() if each.target not in loaded}
+        on_meta = (name for name, each in left.items() if each.target.tensor.is_meta)
+        if names := [name for name in on_meta if not attributes[name].is_recomputed()]:
             raise _mismatch(names, unused, "on meta")
-        saved = [name for name, slot in slots.items() if _is_saved(slot)]
+        saved = [name for name, each in attributes.items() if each.is_saved()]
         lacking = set(saved if self._missing is None else self._missing)
         missing = [name for name in left if name in lacking]
         if len(missing) < len(saved):  # if nothing matches, the names must be wrong
-            missing = [name for name in missing if required(slots[name].held.tensor)]
-        extra_state = sorted(lacking.difference(slots))
-        if extra_state and (not slots or any(required(s.held.tensor) for s in slots.values())):
+            missing = [name for name in missing if required(attributes[name].target.tensor)]
+        extra_state = sorted(lacking.difference(attributes))
+        tensors = (each.target.tensor for each in attributes.values())
+        if extra_state and (not attributes or any(map(required, tensors))):
             missing += extra_state
         if missing:
             raise _mismatch(missing, unused, "unloaded")
@@ -170,21 +158,23 @@ def _models(into: object, keys: tuple[object, ...]) -> Iterator[_Model]:
         )
 
 
-def _by_group(groups: dict[Held, Aliases], items: dict[Held, T]) -> dict[Aliases, dict[Held, T]]:
-    grouped: dict[Aliases, dict[Held, T]] = {}
-    for held, item in items.items():
-        grouped.setdefault(groups[held], {})[held] = item
+def _by_group(
+    groups: Groups, items: dict[ModelTensor, T]
+) -> dict[AliasGroup, dict[ModelTensor, T]]:
+    grouped: dict[AliasGroup, dict[ModelTensor, T]] = {}
+    for target, item in items.items():
+        grouped.setdefault(groups[target], {})[target] = item
     return grouped
 
 
-def _covered(groups: dict[Held, Aliases], loaded: list[Held]) -> set[Held]:
-    """Those, and the tensors that get their values through a tie with them."""
+def _covered(groups: Groups, loaded: list[ModelTensor]) -> set[ModelTensor]:
+    """The loaded tensors, and those that get their values through a tie with them."""
     grouped = _by_group(groups, dict.fromkeys(loaded))
-    return {held for aliases, some in grouped.items() for held in aliases.covered_by(list(some))}
+    return {each for group, some in grouped.items() for each in group.covered_by(list(some))}
 
 
-class Assignment:
-    """To a module, or a dict of modules."""
+class ModelLoader:
+    """Loads a share's state into a module, or a dict of modules."""
 
     def __init__(self, into: object) -> None:
         self._models = list(_models(into, ()))
@@ -212,46 +202,46 @@ class Assignment:
 
         Args:
             state: What was published.
-            required: Whether the share must have a tensor of the model. One on meta it must.
+            required: Whether the share must have this tensor. It must have each that is on meta.
             copy: Write into the model's tensors.
             moves: Tensors on a GPU also go to the device that the share's are on.
 
         Returns:
-            For each memory of `state` that the model now has, the tensors by which it got it.
+            For each storage of `state` that the model took, the tensors that it was offered as.
         """
-        held: dict[int, Held] = {}
-        groups = self._survey(held)
+        by_id: dict[int, ModelTensor] = {}
+        groups = self._find_tensors(by_id)
         if sharded := [each.name for each in groups if _layout.is_distributed(each.tensor)]:
             raise MTierInvalidArgumentError(f"{sharded[0]!r} is a DTensor. Attach before sharding")
         on_gpu = any(each.tensor.is_cuda for each in groups)
-        writer = Writer(copy=copy, keeps_devices=on_gpu and not moves)
-        loading = Loading(held, groups, writer.write_copies)
+        writer = TensorWriter(copy=copy, keeps_devices=on_gpu and not moves)
+        recorder = LoadRecorder(by_id, groups, writer.write_copies)
         modules = self.modules()
-        # Without any, names alone decide, which takes half the time.
+        # If no module has its own logic, matching by name gives the same result in half the time.
         has_logic = any(map(has_loading_logic, modules))
-        with torch.inference_mode(False), loading.undo:
+        with torch.inference_mode(False), recorder.undo:
             for module in modules if has_logic else ():
-                loading.back_up(module)
+                recorder.snapshot(module)
             for model in self._models:
-                model.match(state, loading, runs_logic=has_logic)
+                model.match(state, recorder, runs_logic=has_logic)
             if has_logic:  # it may have made new tensors, or views of the old
-                groups = self._survey({id(each.tensor): each for each in groups})
-            loaded = _covered(groups, [*loading.pending, *loading.written])
+                groups = self._find_tensors({id(each.tensor): each for each in groups})
+            loaded = _covered(groups, [*recorder.pending, *recorder.written])
             for model in self._models:
                 model.check(loaded, required)
             with torch.no_grad():
-                values = loading.pending if copy else {**loading.unchanged(), **loading.pending}
+                values = recorder.pending if copy else {**recorder.unchanged(), **recorder.pending}
                 # Wrappers are first, since only their writes can still be refused.
                 ordered = dict(sorted(values.items(), key=lambda v: is_strided(v[0].tensor)))
                 steps = [writer.prepare(*each) for each in _by_group(groups, ordered).items()]
-                loading.undo.pop_all()
+                recorder.undo.pop_all()
                 for step in steps:
                     step()
         return writer.taken
 
-    def _survey(self, held: dict[int, Held]) -> dict[Held, Aliases]:
-        for each in held.values():
+    def _find_tensors(self, by_id: dict[int, ModelTensor]) -> Groups:
+        for each in by_id.values():
             each.places.clear()
         for model in self._models:
-            model.slots = _aliases.find(model.module, held)
-        return _aliases.group(held.values())
+            model.attributes = _aliases.find(model.module, by_id)
+        return _aliases.group(by_id.values())

@@ -25,17 +25,18 @@ _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.sp
 _WRITE_NO_ELEMENT = {"requires_grad_", "detach_", "share_memory_"}
 
 
-class _Share(NamedTuple):
+class _AttachedShare(NamedTuple):
     addresses: range
     attached_at: float
 
 
-_shares: weakref.WeakKeyDictionary[Block, _Share] = weakref.WeakKeyDictionary()
+# These are not `weakref`'s dictionaries, whose callbacks are Python and can swallow a Ctrl-C.
+_shares: dict[weakref.ref[Block], _AttachedShare] = {}
 #: By storage and then by id, the tensors that must get one copy together.
-_known: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
+_views: dict[int, dict[int, weakref.ref[torch.Tensor]]] = {}
 
 
-def _share_of(tensor: object) -> _Share | None:
+def _share_of(tensor: object) -> _AttachedShare | None:
     with _torch.no_torch_functions():
         if not (isinstance(tensor, torch.Tensor) and tensor.is_cuda and is_strided(tensor)):
             return None
@@ -43,15 +44,16 @@ def _share_of(tensor: object) -> _Share | None:
             address = tensor.data_ptr()
         except RuntimeError:  # it is wrapped by a transform
             return None
-    return next((share for share in _shares.values() if address in share.addresses), None)
+    return next((share for share in _shares.copy().values() if address in share.addresses), None)
 
 
-def note_view(tensor: torch.Tensor) -> bool:
+def track_view(tensor: torch.Tensor) -> bool:
     """Whether it views a share. If so, it will be copied together with its aliases."""
     if not (_shares and _share_of(tensor)):
         return False
     with _torch.no_torch_functions():
-        _known.setdefault(memory_of(tensor), weakref.WeakValueDictionary())[id(tensor)] = tensor
+        views = _views.setdefault(memory_of(tensor), {})
+    views[id(tensor)] = weakref.ref(tensor, functools.partial(views.pop, id(tensor)))
     return True
 
 
@@ -65,15 +67,17 @@ def copy_view(tensor: Any) -> None:
             "copy=True before capturing"
         )
     with _torch.no_torch_functions():
-        note_view(tensor)
+        track_view(tensor)
         memory, own = memory_of(tensor), tensor.untyped_storage().clone()
-        for alias in list(_known.pop(memory).values()):
-            if memory_of(alias) == memory:
+        views = _views.pop(memory)
+        for alias in [reference() for reference in views.copy().values()]:
+            if alias is not None and memory_of(alias) == memory:
                 with torch.inference_mode(alias.is_inference()):
                     place = own, alias.storage_offset(), alias.shape, alias.stride()
                     alias.data = alias.new_empty(0).set_(*place)
                 if type(alias) is ShareView:
                     alias.__class__ = torch.Tensor  # type: ignore[assignment]
+        views.clear()  # `swap_tensors` refuses a tensor that has a weak reference
     torch.cuda.current_stream(tensor.device).synchronize()  # its next use may be on any stream
 
 
@@ -145,7 +149,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def guard(view: Any) -> Any:
     """Makes a `ShareView` of a new plain tensor, if it views a share."""
-    if type(view) is torch.Tensor and not _torch.in_dispatch_mode() and note_view(view):
+    if type(view) is torch.Tensor and not _torch.in_dispatch_mode() and track_view(view):
         view.__class__ = ShareView
     return view
 
@@ -153,8 +157,9 @@ def guard(view: Any) -> Any:
 def add_share(block: Block, views: Iterable[torch.Tensor]) -> None:
     """`block` is a share in a gpu bank, which has just been attached."""
     info = block.describe()
-    _shares[block] = _Share(range(info.address, info.address + info.bytes), time.monotonic())
-    for memory in [memory for memory, tensors in _known.items() if not tensors]:
-        del _known[memory]
+    addresses = range(info.address, info.address + info.bytes)
+    _shares[weakref.ref(block, _shares.pop)] = _AttachedShare(addresses, time.monotonic())
+    for memory in [memory for memory, tensors in _views.items() if not tensors]:
+        del _views[memory]
     for view in views:
         guard(view)

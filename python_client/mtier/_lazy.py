@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, Callable
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
 
 from mtier import _torch
 
 
-class Later:
+class LazyValue:
     """A value that is made when first asked for. Every thread gets the same one."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
@@ -29,7 +29,7 @@ class LazyDict(dict[Any, Any]):  # noqa: PLW1641 (no dict has a hash)
 
     def __getitem__(self, key: Any) -> Any:
         value = super().__getitem__(key)
-        if type(value) is Later:
+        if type(value) is LazyValue:
             value = self[key] = value.get()
         return value
 
@@ -78,30 +78,30 @@ _torch.walk_like(LazyOrderedDict, collections.OrderedDict)
 def _is_unread(value: Any) -> bool:
     if isinstance(value, (dict, list, tuple)):
         return any(map(_is_unread, value.values() if isinstance(value, dict) else value))
-    return type(value) is Later
+    return type(value) is LazyValue
 
 
-def reveal(value: Any) -> Any:
-    """`value` with no `Later` in sight: those in dicts wait for their keys to be used."""
-    if type(value) is Later:
+def as_lazy_state(value: Any) -> Any:
+    """Hides each `LazyValue`: one in a dict is read when its key is used, and any other now."""
+    if type(value) is LazyValue:
         return value.get()
     if not _is_unread(value):
         return value
     if type(value) in _LAZY_FORMS:
-        lazy = _LAZY_FORMS[type(value)]((key, _put_off(item)) for key, item in value.items())
+        lazy = _LAZY_FORMS[type(value)]((key, _deferred(item)) for key, item in value.items())
         vars(lazy).update(getattr(value, "__dict__", ()))
         return lazy
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), map(reveal, value))
+        return tuple.__new__(type(value), map(as_lazy_state, value))
     if isinstance(value, list):
-        return list(map(reveal, value))
-    revealed = value.copy()  # a Counter or a defaultdict
-    dict.update(revealed, {key: reveal(item) for key, item in value.items()})
-    return revealed
+        return list(map(as_lazy_state, value))
+    filled = value.copy()  # a Counter or a defaultdict
+    dict.update(filled, {key: as_lazy_state(item) for key, item in value.items()})
+    return filled
 
 
-def _put_off(value: Any) -> Any:
-    if type(value) is Later:
+def _deferred(value: Any) -> Any:
+    if type(value) is LazyValue:
         return value
     waits = type(value) not in _LAZY_FORMS and _is_unread(value)
-    return Later(functools.partial(reveal, value)) if waits else reveal(value)
+    return LazyValue(functools.partial(as_lazy_state, value)) if waits else as_lazy_state(value)

@@ -12,7 +12,7 @@ from mtier._aliases import Place, is_wrapper
 
 
 def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those that the program gave it. A wrapper's class declares its own."""
+    """The attributes that the program gave it, without those that a wrapper's class declares."""
     own = {_torch.IS_PARAM}
     if is_wrapper(tensor):
         own.update(*(vars(kind).get("__annotations__", ()) for kind in type(tensor).__mro__))
@@ -21,7 +21,7 @@ def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
-def _successor(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def _replacement(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """A new object, with the class and the attributes that `tensor` is to have."""
     new = data.detach()
     if is_wrapper(data):
@@ -50,10 +50,9 @@ def _can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 def _put(tensor: torch.Tensor, places: list[Place]) -> None:
     for owner, attribute in places:
         # The slow way is needed only by modules that watch their attributes, as RNNs do.
-        if type(owner).__setattr__ is nn.Module.__setattr__ and attribute in _torch.parameters(
-            owner
-        ):
-            _torch.parameters(owner)[attribute] = tensor
+        parameters = _torch.parameters(owner)
+        if type(owner).__setattr__ is nn.Module.__setattr__ and attribute in parameters:
+            parameters[attribute] = tensor
         else:
             setattr(owner, attribute, tensor)
 
@@ -65,17 +64,17 @@ def replace_data(tensor: torch.Tensor, data: torch.Tensor, places: list[Place]) 
     hooks, gradient and `requires_grad` stay. So does its class, unless either is a wrapper or
     `data` is a Parameter.
     """
-    can_learn = data.is_floating_point() or data.is_complex()
-    learns = tensor.requires_grad and can_learn
+    can_have_grad = data.is_floating_point() or data.is_complex()
+    needs_grad = tensor.requires_grad and can_have_grad
     grad = tensor.grad if tensor.is_leaf else None
     if _can_set_data(tensor, data):
         # TorchScript and DDP hold what lies behind the object, and only this way keeps that.
-        if not can_learn:
+        if not can_have_grad:
             tensor.requires_grad_(False)
         tensor.data = data
     else:
         hooks = {name: getattr(tensor, name, None) for name in _torch.GRADIENT_HOOKS}
-        new = _successor(tensor, data)
+        new = _replacement(tensor, data)
         if _torch.swap_contents is None:
             tensor = new
         else:
@@ -83,11 +82,11 @@ def replace_data(tensor: torch.Tensor, data: torch.Tensor, places: list[Place]) 
             tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
             _torch.swap_contents(tensor, new)
         for name, registered in hooks.items():
-            if registered is not None and can_learn:
+            if registered is not None and can_have_grad:
                 setattr(tensor.requires_grad_(), name, registered)
-        tensor.requires_grad_(learns)
+        tensor.requires_grad_(needs_grad)
         _put(tensor, places)
     if grad is not None:
-        fits = can_learn and not grad.is_meta and grad.shape == data.shape
+        fits = can_have_grad and not grad.is_meta and grad.shape == data.shape
         tensor.grad = grad.to(data.device, data.dtype) if fits else None
     return tensor

@@ -3,7 +3,7 @@
 In the text, null, booleans, strings, numbers and lists stand for themselves. Anything else is an
 object with one key, which says what it is: {"tensor": "its.name"}, {"dict": [[key, value], ...]},
 {"tuple": [...]}, {"int": hex}, {"float": repr}, {"complex": [real, imag]} or {"bytes": base64}.
-A second text says which of the dicts and tuples are of a more special kind. See `_kinds`.
+A second text says which of the dicts and tuples are of a more special kind. See `_container_kinds`.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ import itertools
 import json
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any, Callable, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from mtier import _kinds, _layout, _torch
+from mtier import _container_kinds, _layout, _torch
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
 
 _MAX_DEPTH = 64
@@ -30,7 +30,7 @@ Path = tuple[object, ...]
 
 
 class Tree(NamedTuple):
-    #: None if the tensors alone say it all.
+    #: None for a flat dict of tensors.
     structure: str | None
     #: None if every dict and tuple is a plain one.
     kinds: str | None
@@ -46,21 +46,22 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
     return state
 
 
-def _describe(path: Path) -> str:
-    return f"the value at {'.'.join(map(str, path))!r:.200}" if path else "the value"
+def _refusal(path: Path, why: str) -> MTierInvalidArgumentError:
+    where = f" at {'.'.join(map(str, path))!r:.200}" if path else ""
+    return MTierInvalidArgumentError(f"the value{where} {why}")
 
 
 class _Flattener:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         #: For each dict and tuple, in the order in which they end.
-        self.kinds: list[_kinds.Kind | None] = []
+        self.kinds: list[_container_kinds.Kind | None] = []
         self._values = 0
 
     def encode(self, value: object, path: Path) -> Any:
         self._values += 1
         if len(path) > _MAX_DEPTH or self._values > _MAX_VALUES:
-            self._refuse(
+            raise _refusal(
                 path[:8],
                 f"passes the limit of {_MAX_DEPTH} levels or {_MAX_VALUES:,} values. "
                 "Does it contain itself? Put long lists of numbers in tensors",
@@ -78,7 +79,7 @@ class _Flattener:
         return self._scalar(value, path)
 
     def _container(self, value: object, tag: str, items: list[Any]) -> Any:
-        self.kinds.append(_kinds.of(value))
+        self.kinds.append(_container_kinds.of(value))
         return {tag: items}
 
     def _key(self, key: object, path: Path) -> Any:
@@ -97,16 +98,15 @@ class _Flattener:
             return {"complex": [self._scalar(part, path) for part in (value.real, value.imag)]}
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
-        self._refuse(
+        raise _refusal(
             path,
             f"is a {type(value).__name__}, and nothing is pickled. Give tensors, modules, dicts, "
             "lists, tuples, numbers, text, bytes or None; for an optimizer, its state_dict()",
         )
-        return None
 
     def _add(self, tensor: torch.Tensor, path: Path) -> str:
         if _layout.is_distributed(tensor):
-            self._refuse(path, "is a DTensor. Publish each rank's to_local() under its own name")
+            raise _refusal(path, "is a DTensor. Publish each rank's to_local() under its own name")
         name = wanted = ".".join(map(str, path))
         # libmtier takes only clean, distinct names; the text keeps the real keys.
         name = name.replace("\0", "\\0").encode(errors="backslashreplace").decode()
@@ -114,9 +114,6 @@ class _Flattener:
             name += f"#{len(self.tensors)}"
         self.tensors[name] = _layout.plain(tensor, f"the tensor {wanted!r:.200}")
         return name
-
-    def _refuse(self, path: Path, why: str) -> NoReturn:
-        raise MTierInvalidArgumentError(f"{_describe(path)} {why}")
 
 
 def _text(value: object) -> str:
@@ -154,7 +151,7 @@ def _read(tensors: Mapping[str, object], tree: Tree) -> Any:
 
     def container(plain: object) -> object:
         kind = kinds.get(next(counter))
-        return plain if kind is None else _kinds.make(plain, *kind)
+        return plain if kind is None else _container_kinds.make(plain, *kind)
 
     if tree.structure is None:
         return container(tensors)

@@ -1,9 +1,9 @@
-"""Stands where a write to a model's tensor begins, in a process that views a share on a GPU.
+"""Hooks that run before a write to a model's tensor, in a process that views a share on a GPU.
 
-That is at a parameter's in-place methods and aliases, and where PyTorch is about to write: at a
+They are on a parameter's in-place methods and aliases, and where PyTorch is about to write: at a
 gradient, a step, the start of training, a load, and DDP's start. A model's tensors keep their
-classes, and a module in eval mode has no hook. Either would slow inference, or keep the model from
-being compiled, scripted or pickled.
+classes, and a module in eval mode has no hook. A subclass or a hook would slow inference, or keep
+the model from being compiled, scripted or pickled.
 """
 
 from __future__ import annotations
@@ -11,27 +11,18 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, Callable
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mtier import _torch
-from mtier._copy_on_write import ShareView, copy_view, copy_views, guard, is_in_place, note_view
+from mtier._copy_on_write import ShareView, copy_view, copy_views, guard, is_in_place, track_view
 from mtier._dynamo import is_tracing
 
-_VIEW_METHODS = (
-    "__getitem__",
-    "detach",
-    "diagonal",
-    "flatten",
-    "narrow",
-    "reshape",
-    "select",
-    "view",
-)
+_VIEW_METHODS = "__getitem__ detach diagonal flatten narrow reshape select view"
 
 _is_suspended = contextvars.ContextVar("is_suspended", default=False)
 
@@ -61,7 +52,7 @@ def _before_train(module: nn.Module, mode: bool = True) -> None:
 
 
 def _before_first_forward(module: nn.Module, _: object) -> None:
-    """Of a module that was in training mode when it was attached, as a new one is."""
+    """For a module that was attached in training mode, and so may never be told to `train`."""
     if module.training:
         _before_train(module)
 
@@ -98,7 +89,7 @@ def _before_ddp_buffer_sync(
     copy_views(ddp.modules_buffers)
 
 
-def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:
+def _call_before(owner: object, name: str, hook: Callable[..., None]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -120,7 +111,7 @@ def _guarding(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _guard_aliases() -> None:
-    """Those that a parameter's `data` and view methods give, and those of `state_dict`."""
+    """Makes a `ShareView` of what a parameter's `data` and view methods and `state_dict` give."""
     kind: Any = nn.Parameter
     data, detach, new = kind.data, kind.detach, kind.__new__
     save = getattr(nn.Module, _torch.SAVE_METHOD)
@@ -128,7 +119,7 @@ def _guard_aliases() -> None:
     def new_plain(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if type(data) is not ShareView:
             return new(cls, data, *args, **kwargs)
-        note_view(parameter := new(cls, data.mtier_source(), *args, **kwargs))
+        track_view(parameter := new(cls, data.mtier_source(), *args, **kwargs))
         return parameter
 
     def save_guarded(module: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -140,7 +131,7 @@ def _guard_aliases() -> None:
         return detach(parameter) if is_tracing() else guard(data.__get__(parameter))
 
     kind.data = property(get_data, data.__set__)
-    for name in _VIEW_METHODS:
+    for name in _VIEW_METHODS.split():
         setattr(kind, name, _guarding(getattr(kind, name)))
     kind.__new__ = staticmethod(new_plain)
     setattr(nn.Module, _torch.SAVE_METHOD, functools.wraps(save)(save_guarded))
@@ -149,35 +140,35 @@ def _guard_aliases() -> None:
 @functools.cache
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    _precede(nn.Module, "train", _before_train)
-    _precede(nn.Module, _torch.LOAD_METHOD, _before_load)
+    _call_before(nn.Module, "train", _before_train)
+    _call_before(nn.Module, _torch.LOAD_METHOD, _before_load)
     for name in filter(is_in_place, dir(torch.Tensor)):
-        _precede(nn.Parameter, name, _before_write)
+        _call_before(nn.Parameter, name, _before_write)
     _guard_aliases()
     if torch.distributed.is_available():
         ddp = nn.parallel.distributed
-        _precede(ddp, _torch.DDP_SYNC_STATES, _before_ddp_sync)
-        _precede(ddp.DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, _before_ddp_buffer_sync)
+        _call_before(ddp, _torch.DDP_SYNC_STATES, _before_ddp_sync)
+        _call_before(ddp.DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, _before_ddp_buffer_sync)
 
 
 def _copy_at_gradient(parameter: Any) -> None:
     """For updates written by hand. PyTorch 2.0 lacks the hook."""
-    can_learn = parameter.is_floating_point() or parameter.is_complex()
+    can_have_grad = parameter.is_floating_point() or parameter.is_complex()
     hooks = getattr(parameter, _torch.POST_ACCUMULATE_HOOKS, None) or {}
     is_new = (
         hasattr(parameter, "register_post_accumulate_grad_hook") and copy_view not in hooks.values()
     )
-    if can_learn and is_new:
-        learns = parameter.requires_grad  # a frozen one may be thawed
+    if can_have_grad and is_new:
+        needs_grad = parameter.requires_grad  # a frozen one may be thawed
         parameter.requires_grad_().register_post_accumulate_grad_hook(copy_view)
-        parameter.requires_grad_(learns)
+        parameter.requires_grad_(needs_grad)
 
 
 def protect(modules: Iterable[nn.Module]) -> None:
-    """They may have views of a share."""
+    """Adds the hooks that these modules need, if their tensors view a share."""
     for module in modules:
-        buffers = list(filter(note_view, _buffers(module)))
-        parameters = list(filter(note_view, module.parameters(recurse=False)))
+        buffers = list(filter(track_view, _buffers(module)))
+        parameters = list(filter(track_view, module.parameters(recurse=False)))
         if module.training and buffers:
             # First, since another hook may write, as spectral_norm's does.
             module.register_forward_pre_hook(_before_first_forward, prepend=True)

@@ -12,7 +12,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Union
 
 from mtier import _abi, _client
 from mtier.errors import (
@@ -21,7 +20,7 @@ from mtier.errors import (
     MTierServiceUnavailableError,
 )
 
-BankSpec = Union[str, Mapping[str, object]]
+BankSpec = str | Mapping[str, object]
 
 # Starting the driver on a node of many GPUs can take a minute.
 _START_SECONDS = 120

@@ -24,7 +24,7 @@ from mtier import (
     _tree,
     _write_hooks,
 )
-from mtier._assign import Assignment
+from mtier._assign import ModelLoader
 from mtier._batch import Reads, Stored, Writes
 from mtier._block import ShareBlock, Viewer
 from mtier._client import BankRef, Client
@@ -292,7 +292,7 @@ def _copies(
     return tensors
 
 
-def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Later]:
+def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.LazyValue]:
     reader = os.getpid()
 
     # Whoever uses a tensor first must not decide for the rest that autograd cannot.
@@ -308,13 +308,13 @@ def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.Lat
         reads.start()
         return flat
 
-    def make_flat(offset: int, count: int, dtype: torch.dtype) -> _lazy.Later:
-        return _lazy.Later(lambda: read(offset, count, dtype))
+    def make_flat(offset: int, count: int, dtype: torch.dtype) -> _lazy.LazyValue:
+        return _lazy.LazyValue(lambda: read(offset, count, dtype))
 
     def give_shape(
-        flat: _lazy.Later, shape: tuple[int, ...], strides: _layout.Strides
-    ) -> _lazy.Later:
-        return _lazy.Later(lambda: flat.get().as_strided(shape, strides))
+        flat: _lazy.LazyValue, shape: tuple[int, ...], strides: _layout.Strides
+    ) -> _lazy.LazyValue:
+        return _lazy.LazyValue(lambda: flat.get().as_strided(shape, strides))
 
     return _tensors(entries, make_flat, give_shape)
 
@@ -337,7 +337,7 @@ def attach_remote(name: str, device: _cuda.DeviceRef | None = None) -> Any:
 
 
 def _lazy_state(block: ShareBlock, manifest: Manifest) -> Any:
-    return _lazy.reveal(_tree.unflatten(_unread(block, manifest.entries), manifest.tree))
+    return _lazy.as_lazy_state(_tree.unflatten(_unread(block, manifest.entries), manifest.tree))
 
 
 def _assign(
@@ -394,7 +394,7 @@ def attach(
         raise MTierInvalidArgumentError(
             "copy=True writes into a model. Give into=, or for copies of the tensors, device="
         )
-    assignment = None if into is None else Assignment(into)
+    assignment = None if into is None else ModelLoader(into)
     gpu = None if assignment is None else assignment.sole_gpu()
     user = _cuda.ordinal(where or gpu or _cuda.device_in_use())
     block, manifest = _await(text, user, timeout, _version(newer_than))

@@ -7,7 +7,6 @@ checked without memory is also checked for meta tensors, and so when a graph is 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Optional
 
 import torch
 
@@ -15,7 +14,7 @@ from mtier import _kernel_abi, _layout, _torch
 from mtier.cuda import kernels
 from mtier.errors import MTierInvalidArgumentError
 
-_Named = Mapping[str, Optional[torch.Tensor]]
+_Named = Mapping[str, torch.Tensor | None]
 
 
 def _check(named: _Named, *, one_device: bool = True) -> None:

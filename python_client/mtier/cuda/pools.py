@@ -8,7 +8,7 @@ import torch
 
 from mtier import _abi, _client, _cuda, _kernel_abi, _torch
 from mtier._client import BankRef, Client
-from mtier.cuda import _limits
+from mtier.cuda import _allocator_limits
 from mtier.errors import MTierUnsupportedError
 
 
@@ -67,5 +67,5 @@ def allocator(bank_id: BankRef = None) -> torch.cuda.memory.CUDAPluggableAllocat
     need `mem_pool` instead.
     """
     made = _get(bank_id, _abi.SOLE_ALLOCATOR)
-    _limits.explain_once_replaced()
+    _allocator_limits.explain_once_replaced()
     return made

@@ -70,7 +70,7 @@ def _by_storage(models: list[nn.Module], optimizers: list[Optimizer]) -> list[li
     own: list[Any] = [_torch.fsdp_flat_shards(module) for module in modules]
     own += [[*module.parameters(False), *module.buffers(False)] for module in modules]
     own += [(each.state, [group["params"] for group in each.param_groups]) for each in optimizers]
-    found: dict[int, _aliases.Held] = {}
+    found: dict[int, _aliases.ModelTensor] = {}
     for model in models:
         _aliases.find(model, found)
     others = [held.tensor for held in found.values()]

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from mtier import _aliases, _cuda, _graphs, _layout, _torch
-from mtier._aliases import Held
-from mtier._assign import Assignment
+from mtier._aliases import ModelTensor
+from mtier._assign import ModelLoader
 from mtier._replace import replace_data
 from mtier.bank_info import BankRef, parse_size
 from mtier.errors import MTierInvalidArgumentError
@@ -30,12 +30,12 @@ from mtier.training.stats import TransferStats
 _LEAST_VECTOR = 1 << 20
 
 
-def _tensors(model: nn.Module) -> list[Held]:
+def _tensors(model: nn.Module) -> list[ModelTensor]:
     """All that it holds, with each wrapper, such as a quantized weight, as its parts."""
-    found: dict[int, Held] = {}
+    found: dict[int, ModelTensor] = {}
     _aliases.find(model, found)
     parts = {
-        id(part): held if part is held.tensor else Held(part, held.name)
+        id(part): held if part is held.tensor else ModelTensor(part, held.name)
         for held in found.values()
         for part in _storage.parts(held.tensor)
     }
@@ -48,13 +48,13 @@ def _keep_kind(tensor: torch.Tensor, kind: type) -> None:
         del vars(tensor)[_torch.IS_PARAM]
 
 
-def _make_paged(held: Held, paged: PagedStorage) -> None:
+def _make_paged(held: ModelTensor, paged: PagedStorage) -> None:
     kind = type(held.tensor)
     replace_data(held.tensor, PagedTensor.over(paged, held.tensor), held.places)
     _keep_kind(held.tensor, kind)
 
 
-def _make_ordinary(streamer: Streamer, tensors: list[Held]) -> None:
+def _make_ordinary(streamer: Streamer, tensors: list[ModelTensor]) -> None:
     """Other views of them, such as those of an earlier `state_dict()`, stay views of them."""
     streamer.flush()
     for held in tensors:
@@ -200,7 +200,7 @@ def _store(
     model: nn.Module, choice: _Choice, streamer: Streamer, device: torch.device | None
 ) -> None:
     """Stores all before it changes the model. Tensors that share a storage still do."""
-    groups: dict[int, list[Held]] = {
+    groups: dict[int, list[ModelTensor]] = {
         _torch.storage_key(storage): []
         for part in choice.parts()
         if (storage := _storage.of(part)) is not None
@@ -263,7 +263,7 @@ def _load_share(
 
     state = _replace_remotes(page, attach_remote(name, device))
     kinds = [(parameter, type(parameter)) for parameter in model.parameters()]
-    Assignment(model).apply(state, lambda tensor: strict and choice.is_frozen(tensor))
+    ModelLoader(model).apply(state, lambda tensor: strict and choice.is_frozen(tensor))
     for parameter, kind in kinds:
         _keep_kind(parameter, kind)
     streamed = set(storages_in(choice.parts()))
@@ -317,7 +317,7 @@ def offload_weights(
     streamer = Streamer(bank_id)
     with torch.inference_mode(False):
         if share is not None:
-            where = where or Assignment(model).sole_gpu() or _cuda.CPU
+            where = where or ModelLoader(model).sole_gpu() or _cuda.CPU
             _load_share(model, choice, streamer, share, device=where, strict=strict)
         elif names := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
             raise MTierInvalidArgumentError(

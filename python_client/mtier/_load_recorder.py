@@ -1,7 +1,7 @@
-"""Runs a model's own `load_state_dict`, so that all that it does can still be called off.
+"""Runs a model's own `load_state_dict`, in a way that can be undone.
 
-Its copies into the model's tensors are put off, and only noted. A module's own loading logic may
-use a tensor, and must then see what was loaded: such a tensor is backed up, and written at once.
+Its copies into the model's tensors are recorded, and not made. But a module's own loading logic may
+use a tensor, and must then see what was loaded. Such a tensor is snapshotted, and written at once.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from mtier import _aliases, _copy_on_write, _cuda, _torch, _write_hooks
-from mtier._aliases import Aliases, Held
+from mtier._aliases import AliasGroup, ModelTensor
 from mtier._replace import replace_data
 
 #: For some of a model's tensors, each value that was loaded into it. A tied one may get several.
-Values = dict[Held, list[torch.Tensor]]
+Values = dict[ModelTensor, list[torch.Tensor]]
 
 _IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
-# These use no element.
+# These read none of a tensor's elements.
 _DESCRIPTIONS = {
     *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel),
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "requires_grad")),
@@ -46,7 +46,7 @@ def _refill(containers: list[tuple[Any, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def _copying() -> Iterator[None]:
+def _without_swapping() -> Iterator[None]:
     """A program may have told PyTorch to swap tensors as it loads them, which drops attributes."""
     future: Any = torch.__future__
     with contextlib.ExitStack() as stack:
@@ -56,43 +56,43 @@ def _copying() -> Iterator[None]:
         yield
 
 
-class Backup:
+class TensorSnapshot:
     """A model's tensor as it was."""
 
-    def __init__(self, held: Held) -> None:
-        self._held = held
-        tensor = held.tensor
-        self._kind, self._data, self._learns = type(tensor), tensor.data, tensor.requires_grad
+    def __init__(self, target: ModelTensor) -> None:
+        self._target = target
+        tensor = target.tensor
+        self._kind, self._data, self._needs_grad = type(tensor), tensor.data, tensor.requires_grad
         self._values = None if tensor.is_meta else self._data.to(_cuda.CPU, copy=True)
 
     def restore(self) -> None:
-        held, data = self._held, self._data
+        target, data = self._target, self._data
         if self._values is not None and not torch.equal(data.to(_cuda.CPU), self._values):
             data.copy_(self._values)
         if not _aliases.is_wrapper(data):
-            tensor = replace_data(held.tensor, data, held.places)
+            tensor = replace_data(target.tensor, data, target.places)
             if tensor.is_leaf:
-                tensor.requires_grad_(self._learns)
+                tensor.requires_grad_(self._needs_grad)
             tensor.__class__ = self._kind
 
 
-class Loading(TorchFunctionMode):
+class LoadRecorder(TorchFunctionMode):
     """Loads into some modules. `undo` takes all of it back."""
 
     def __init__(
         self,
-        held: dict[int, Held],
-        groups: dict[Held, Aliases],
-        write: Callable[[Aliases, Values], None],
+        by_id: dict[int, ModelTensor],
+        groups: dict[ModelTensor, AliasGroup],
+        write: Callable[[AliasGroup, Values], None],
     ) -> None:
         super().__init__()
-        self._held, self._groups, self._write = held, groups, write
-        self._shared: set[int] = set()
-        #: The copies that were put off.
+        self._by_id, self._groups, self._write = by_id, groups, write
+        self._share_memory: set[int] = set()
+        #: The copies that are recorded and not yet made.
         self.pending: Values = {}
-        #: For those that were made after all, the last value.
-        self.written: dict[Held, torch.Tensor] = {}
-        self._backed_up: set[Aliases] = set()
+        #: For each tensor that had to be written early, its last value.
+        self.written: dict[ModelTensor, torch.Tensor] = {}
+        self._snapshotted: set[AliasGroup] = set()
         self.undo = contextlib.ExitStack()
 
     def load(self, module: nn.Module, state: Any) -> Any:
@@ -103,24 +103,24 @@ class Loading(TorchFunctionMode):
         }
         setattr(state, _torch.METADATA, metadata)
         tensors = (value for value in state.values() if isinstance(value, torch.Tensor))
-        self._shared.update(map(_aliases.memory_of, tensors))
-        with _copying(), _write_hooks.suspended(), self:
+        self._share_memory.update(map(_aliases.memory_of, tensors))
+        with _without_swapping(), _write_hooks.suspended(), self:
             return module.load_state_dict(state, strict=False)
 
-    def put_off(self, held: Held, value: torch.Tensor) -> None:
-        self.pending.setdefault(held, []).append(value)
+    def defer(self, target: ModelTensor, value: torch.Tensor) -> None:
+        self.pending.setdefault(target, []).append(value)
 
     def unchanged(self) -> Values:
         """Of the tensors that were written, those that the modules' logic only read."""
         return {
-            held: [value]
-            for held, value in self.written.items()
-            if (held.tensor.dtype, held.tensor.shape) == (value.dtype, value.shape)
-            and torch.equal(held.tensor, value.to(held.tensor.device))
+            target: [value]
+            for target, value in self.written.items()
+            if (target.tensor.dtype, target.tensor.shape) == (value.dtype, value.shape)
+            and torch.equal(target.tensor, value.to(target.tensor.device))
         }
 
-    def back_up(self, owner: nn.Module) -> None:
-        """Its attributes and extra state."""
+    def snapshot(self, owner: nn.Module) -> None:
+        """Lets `undo` restore the module's attributes and extra state."""
         containers = [
             (value, value.copy() if value else ())
             for value in (vars(owner), *vars(owner).values())
@@ -134,38 +134,39 @@ class Loading(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        held = self._held.get(id(args[0])) if args else None
-        if held is not None:
+        target = self._by_id.get(id(args[0])) if args else None
+        if target is not None:
             if function in _DESCRIPTIONS:
                 return function(*args, **kwargs or {})
             if function == _IS_META:
                 return False  # or PyTorch warns that copying into it does nothing
-            is_copy = function is torch.Tensor.copy_ and len(args) > 1 and held.places
+            is_copy = function is torch.Tensor.copy_ and len(args) > 1 and target.places
             if is_copy and getattr(args[1], "shape", None) == args[0].shape:
                 if args[1] is not args[0]:
-                    self.put_off(held, self._lasting(args[1]))
+                    self.defer(target, self._stable(args[1]))
                 return args[0]
         named = {name: self._use(value) for name, value in (kwargs or {}).items()}
         return function(*map(self._use, args), **named)
 
-    def _lasting(self, value: torch.Tensor) -> torch.Tensor:
-        """What a module computed, it may write again."""
-        if _aliases.memory_of(value) in self._shared and _aliases.is_dense(value):
+    def _stable(self, value: torch.Tensor) -> torch.Tensor:
+        """A value that will not change. A module may write again to one that it computed."""
+        if _aliases.memory_of(value) in self._share_memory and _aliases.is_dense(value):
             return value
         return torch.clone(self._use(value).detach())
 
     def _use(self, value: Any) -> Any:
+        """Makes the recorded copies into a model's tensor, which is about to be used."""
         if type(value) in (list, tuple):
             return type(value)(map(self._use, value))
-        if (held := self._held.get(id(value))) is None:
+        if (target := self._by_id.get(id(value))) is None:
             return value
-        aliases = self._groups[held]
-        if aliases not in self._backed_up:
-            self._backed_up.add(aliases)
+        aliases = self._groups[target]
+        if aliases not in self._snapshotted:
+            self._snapshotted.add(aliases)
             for member in aliases.members:
-                self.undo.callback(Backup(member).restore)
+                self.undo.callback(TensorSnapshot(member).restore)
             _copy_on_write.copy_views(member.tensor for member in aliases.members)
         if due := {m: self.pending.pop(m) for m in aliases.members if m in self.pending}:
             self._write(aliases, due)
             self.written.update({member: values[-1] for member, values in due.items()})
-        return held.tensor
+        return target.tensor
