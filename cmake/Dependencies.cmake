@@ -28,6 +28,14 @@ else()
                  "and UCX 1.12 or later (libucx-dev).")
 endif()
 
+# Any version's headers make a module that serves them all.
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT Python_FOUND)
+  message(STATUS "Python module: left out. It needs the headers of Python 3.10 or later (python3-dev).")
+endif()
+
 # Only the headers are needed: the driver is loaded at run time.
 set(MTIER_HAS_CUDA OFF)
 if(MTIER_CUDA)

@@ -12,6 +12,9 @@ if(MTIER_CUDA)
 endif()
 
 function(finish_wheel)
+  if(NOT Python_FOUND)
+    message(FATAL_ERROR "The wheel needs the headers of Python 3.10 or later (python3-dev).")
+  endif()
   if(MTIER_CUDA AND NOT MTIER_HAS_CUDA)
     message(FATAL_ERROR "This wheel would lack GPU support. Install the requirements under "
                         "[build-system] in pyproject.toml, or set CMAKE_ARGS=-DMTIER_CUDA=OFF.")

@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import struct
-import sys
 from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from pathlib import Path
 from typing import NoReturn
 
 from mtier import errors
+from mtier._library import library_path as library_path  # noqa: PLC0414
 
 TIMEOUT = 4
 NOT_FOUND = 5
@@ -55,8 +53,6 @@ ONE = c_size_t.from_param(1)
 
 #: Keeps an object for good, through the end of the interpreter too.
 LEAK = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-
-_SONAME = "libmtier.so.0"
 
 _ERRORS: dict[int, type[errors.MTierError]] = {
     3: errors.MTierInvalidArgumentError,
@@ -213,17 +209,6 @@ class Allocator(ctypes.Structure):
 DaemonVisitor = ctypes.CFUNCTYPE(None, POINTER(DaemonInfo), c_void_p)
 BankVisitor = ctypes.CFUNCTYPE(None, POINTER(BankInfo), c_void_p)
 ShareVisitor = ctypes.CFUNCTYPE(None, POINTER(ShareInfo), c_void_p)
-
-
-def library_path() -> str:
-    """Where libmtier is, or its bare name for the loader to search for."""
-    if given := os.environ.get("MTIER_LIB_PATH"):
-        return os.path.join(given, _SONAME) if os.path.isdir(given) else given
-    # The wheel's own, else one that was installed into the environment.
-    for prefix in (Path(__file__).parents[1] / "mtier_native", Path(sys.prefix)):
-        if (installed := prefix / "lib" / _SONAME).exists():
-            return str(installed)
-    return _SONAME
 
 
 @functools.cache

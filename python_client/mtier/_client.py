@@ -8,15 +8,16 @@ import operator
 import os
 import sys
 import threading
+from collections.abc import Callable
 from ctypes import byref, c_void_p
-from typing import Any, Callable, TypeVar, Union
+from typing import Any, TypeVar
 
 import torch
 
 from mtier import _abi
 from mtier.errors import MTierError, MTierInvalidArgumentError
 
-BankRef = Union[int, str, None]
+BankRef = int | str | None
 T = TypeVar("T")
 
 

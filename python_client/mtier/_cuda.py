@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, Union
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
 Stream = torch.cuda.Stream
 #: As callers may give it.
 StreamRef = torch.Stream
-DeviceRef = Union[torch.device, str, int]
+DeviceRef = torch.device | str | int
 
 CPU = torch.device("cpu")
 

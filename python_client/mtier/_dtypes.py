@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Union
 
 import torch
 
@@ -24,7 +23,7 @@ class ScaledFp8:
 #: As a `dtype=`: one byte for each element, and a scale for each 16, so that any range fits.
 scaled_fp8 = ScaledFp8()
 
-StoredDtype = Union[torch.dtype, ScaledFp8]
+StoredDtype = torch.dtype | ScaledFp8
 #: The mtier_dtype of a transfer's tensors, and that of its blocks.
 Cast = tuple[int, int]
 NO_CAST = (0, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
-from typing import Callable
+from collections.abc import Callable
 
 from mtier import _abi
 

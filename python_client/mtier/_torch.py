@@ -221,6 +221,10 @@ def fsdp_flat_shards(module: Any) -> list[Tensor]:
 # CUDA.
 
 has_context: Callable[[int], bool] = _find("_cuda_hasPrimaryContext")
+#: The cudaStream_t of a GPU's current stream.
+current_raw_stream: Callable[[int], int] = _find("_cuda_getCurrentRawStream")
+#: Calls a function when PyTorch starts CUDA, or now if it has.
+when_cuda_starts: Callable[[Callable[[], object]], None] = torch.cuda._lazy_call
 #: The module from which Inductor captures CUDA graphs.
 INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
 

@@ -16,9 +16,8 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int64, c_size_t, c_void_p
-from typing import Callable
 
 import torch
 

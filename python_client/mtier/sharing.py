@@ -7,8 +7,9 @@ import functools
 import math
 import os
 import time
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_int32, c_uint64
-from typing import Any, Callable, TypeVar
+from typing import Any, TypeVar
 
 import torch
 

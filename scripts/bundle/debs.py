@@ -43,6 +43,8 @@ def stage(build: Path, runtime: Path, dev: Path) -> None:
     install(build, dev, "--component", "dev")
     for name in files_under(dev):
         (runtime / name).unlink()
+    for name in files_under(runtime, "**/*.abi3.so"):  # Python's module comes in the wheel
+        (runtime / name).unlink()
     subprocess.run(["find", runtime, "-type", "d", "-empty", "-delete"], check=True)
     for name in files_under(runtime, "usr/share/man/*/*.[1-8]"):
         (runtime / f"{name}.gz").write_bytes(gzip.compress((runtime / name).read_bytes(), mtime=0))

@@ -21,6 +21,7 @@ BUILT = (
     "bin/cuda_conformance",
     "lib/libmtier.so",
     "lib/libmtier_kernels.so.0",
+    "lib/mtier_python.abi3.so",
 )
 # The plug-in is loaded by name, so ldd does not list it.
 IF_BUILT = ("bin/bench_*", "lib/libmtier_ucx.so")

@@ -3,7 +3,7 @@
 
 # shellcheck disable=SC2034
 build_packages=(
-  ccache cmake g++ ninja-build pkgconf python3-venv
+  ccache cmake g++ ninja-build pkgconf python3-dev python3-venv
   libcli11-dev libgnutls28-dev libgrpc++-dev libnghttp2-dev libnuma-dev libprotobuf-dev
   libspdlog-dev libsystemd-dev libtomlplusplus-dev libucx-dev libunistring-dev libxxhash-dev
   nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
@@ -13,7 +13,7 @@ packaging_packages=(dpkg-dev patchelf)
 test_packages=(
   "${packaging_packages[@]}"
   libbenchmark-dev libgmock-dev libgtest-dev
-  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 python3-dev shellcheck strace
+  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 shellcheck strace
   systemd ucx-utils util-linux util-linux-extra
   fish groff-base tmux zsh
 )

@@ -72,6 +72,8 @@ def test_libraries_are_depended_on_and_ucx_is_only_suggested(debs):
 def test_a_member_of_the_group_trains_on_the_service(machine):
     (machine.mnt / "train.py").write_text(TRAIN)
     shutil.copytree(ROOT / "python_client/mtier", machine.mnt / "mtier")
+    (machine.mnt / "mtier_native/lib").mkdir(parents=True)
+    shutil.copy(BUILD / "lib/mtier_python.abi3.so", machine.mnt / "mtier_native/lib")
     assert "host" in machine.run("mtierctl banks", user="member")
     output = machine.run(f"PYTHONPATH=/opt/site-packages {PYTHON} train.py", user="member")
     assert re.search(r"trained with (/usr/lib/)?libmtier\.so\.0", output)

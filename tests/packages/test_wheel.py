@@ -75,7 +75,7 @@ def native(venv):
 
 
 def test_one_small_wheel_serves_every_python(wheel, venv):
-    assert wheel.name.startswith(f"mtier-{mtier.__version__}-py3-none-linux_")
+    assert wheel.name.startswith(f"mtier-{mtier.__version__}-cp310-abi3-linux_")
     assert mtier.__version__ in run(venv / "bin/mtierd", "--version").split()
     assert wheel.stat().st_size < 20 * MIB
     assert {"mtier/py.typed", "xmem/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
@@ -85,7 +85,8 @@ def test_only_the_runtimes_and_ucx_come_from_outside(native):
     binaries = [*native.glob("bin/*"), *native.glob("lib/*")]
     own = {path.name for path in binaries if "-mtier-" not in path.name}
     plugins = {path.name for path in BUILD.glob("lib/libmtier_ucx.so")}
-    assert own == {"mtierd", "mtierctl", "libmtier.so.0", "libmtier_kernels.so.0", *plugins}
+    libraries = {"libmtier.so.0", "libmtier_kernels.so.0", "mtier_python.abi3.so"}
+    assert own == {"mtierd", "mtierctl", *libraries, *plugins}
     for binary in binaries:
         for name in run("patchelf", "--print-needed", binary).split():
             is_ucx = binary.name in plugins and UCX.fullmatch(name)

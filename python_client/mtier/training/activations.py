@@ -8,9 +8,9 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, Callable, Union
+from typing import Any
 
 import torch
 
@@ -25,7 +25,7 @@ from mtier.training._saved import Activation
 from mtier.training._tape import History, Tape
 from mtier.training.stats import TransferStats
 
-Excluded = Union[torch.nn.Module, torch.Tensor, Callable[[torch.Tensor], object]]
+Excluded = torch.nn.Module | torch.Tensor | Callable[[torch.Tensor], object]
 
 
 def refuse_changed(dtype: torch.dtype, shape: object, now: int, then: int) -> RuntimeError:
@@ -70,7 +70,7 @@ class SavedView:
 
 
 #: A tensor that has moved, or one that stays with its version; and the object that was saved.
-_Packed = tuple[Union[SavedView, tuple[torch.Tensor, int]], Union[Original, torch.Tensor]]
+_Packed = tuple[SavedView | tuple[torch.Tensor, int], Original | torch.Tensor]
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,8 +6,8 @@ import collections
 import contextlib
 import functools
 import typing
-from collections.abc import Iterator, Mapping
-from typing import Any, Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch.optim import Optimizer

@@ -1,0 +1,14 @@
+# It lies beside libmtier, where mtier/_library.py finds it.
+add_library(mtier_python MODULE
+  binding.cc
+  block.cc
+  client.cc
+  module.cc
+  streams.cc)
+target_include_directories(mtier_python SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+target_compile_definitions(mtier_python PRIVATE Py_LIMITED_API=0x030A0000)
+# Python reads fields by their offsets, in structs that derive from PyObject.
+target_compile_options(mtier_python PRIVATE -Wno-invalid-offsetof)
+target_link_libraries(mtier_python PRIVATE mtier Threads::Threads)
+set_target_properties(mtier_python PROPERTIES PREFIX "" SUFFIX .abi3.so CXX_VISIBILITY_PRESET hidden)
+install(TARGETS mtier_python LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

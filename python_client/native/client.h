@@ -1,0 +1,32 @@
+#pragma once
+
+#include <list>
+
+#include "python_client/native/binding.h"
+
+namespace mtier::python {
+
+struct Block;
+
+/// A connection to one daemon. Its blocks keep it alive.
+struct Client : PyObject {
+  static constexpr const char* kName = "mtier._native.Client";
+  static inline PyTypeObject* type = nullptr;
+
+  explicit Client(std::shared_ptr<mtier::Client> own) : connection(std::move(own)) {}
+  mtier_client* get() const { return connection->get(); }
+
+  /// Work that is run by Interruptibly takes a copy.
+  std::shared_ptr<mtier::Client> connection;
+  /// The live ones, but for shares.
+  std::list<Block*> blocks;
+  /// Frees that must follow a stream which was being captured, to be tried again.
+  std::vector<std::pair<mtier_block, std::vector<mtier_stream>>> refused_frees;
+  /// These are Python's. The stub says what they mean.
+  Ref boot_id, earlier;
+  bool holds_shares = false;
+};
+
+void AddClient(PyObject* module);
+
+}  // namespace mtier::python
