@@ -14,7 +14,7 @@ MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()
     )
-    for path in SOURCE.rglob("*.py")
+    for path in (*SOURCE.rglob("*.py"), *SOURCE.rglob("*.pyi"))
 }
 
 # What the helpers use of these works on tensors and modules, and knows nothing of banks.
