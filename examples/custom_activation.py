@@ -1,6 +1,6 @@
 """SwiGLU as one kernel forward and one backward, checked against PyTorch's own operations.
 
-python examples/custom_activation.py
+Run it with: python examples/custom_activation.py
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ def transformer() -> nn.Module:
 
 
 def peak_since_last(device: str) -> int:
-    """The most memory in use since the last call: the GPU's, or as the kernel counts it."""
+    """The most memory in use since the last call: on the GPU, or else resident in RAM."""
     if device == "cuda":
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -56,7 +56,7 @@ def peak_since_last(device: str) -> int:
 
 
 def stopwatch(device: str) -> Callable[[], float]:
-    """What it returns gives the seconds since this call, by the GPU's clock if there is one."""
+    """Returns a function that gives the seconds since this call. On a GPU, it uses CUDA events."""
     if device == "cpu":
         began = time.perf_counter()
         return lambda: time.perf_counter() - began
@@ -106,7 +106,7 @@ def job(number: int, device: str, bank: str, parent: Connection) -> None:
     # Some GPU kernels would otherwise differ from one run to the next, with or without mtier.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(device == "cuda")
-    torch.ones(1).sqrt()  # so would MKL's first call, if several threads made it
+    torch.ones(1).sqrt()  # MKL's first call can be inexact if several threads make it
     torch.set_num_threads(max(1, torch.get_num_threads() // JOBS))
 
     def wait_to_be_listed() -> None:
@@ -138,7 +138,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     context = multiprocessing.get_context("spawn")
     with mtier.local_daemon():
-        # From a CPU, only a drive saves any memory.
+        # Offloading CPU tensors to RAM would save nothing, so they go to the disk bank.
         bank = mtier.banks()[0 if device == "cuda" else -1].name
         where = "GPU" if device == "cuda" else "CPU"
         print(f'Training {JOBS} transformers on the {where}, offloading to "{bank}".', flush=True)

@@ -1,8 +1,8 @@
 """Trains a model whose embedding lives in a bank, and so takes none of the GPU's memory.
 
-    mtierctl run -- python examples/embedding_in_bank.py
+Run it with: mtierctl run -- python examples/embedding_in_bank.py
 
-A step touches only the rows that it looks up, so with sparse gradients little crosses the link.
+A step touches only the rows that it looks up, so with sparse gradients little data moves.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def train(embedding: torch.nn.Embedding, device: str) -> list[float]:
 
 
 def main(device: str) -> None:
-    pool = mtier.cuda.mem_pool()  # the nearest host bank; or name one, such as another GPU's
+    pool = mtier.cuda.mem_pool()  # in the nearest host bank, unless you name another bank
     with torch.cuda.use_mem_pool(pool):
         in_bank = torch.nn.Embedding(ROWS, WIDTH, sparse=True, device=device)
     print(f"The embedding takes {mtier.memory.active_memory() >> 20} MiB of a bank.")

@@ -1,8 +1,8 @@
 """Fine-tunes pretrained GPT-2 with its activations and optimizer state in a bank, then without.
 
-Run it with: mtierctl run -- python finetune_gpt2.py
-Two of them can share a daemon. It needs the transformers package, and downloads GPT-2 (550 MB) the
-first time.
+Run it with: mtierctl run -- python examples/finetune_gpt2.py
+It needs the transformers package, and downloads GPT-2 (550 MB) the first time. Several runs can
+share one daemon.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def peak_since_last() -> int:
-    """The most memory in use since the last call: the GPU's, or as the kernel counts it."""
+    """The most memory in use since the last call: on the GPU, or else resident in RAM."""
     if DEVICE == "cuda":
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -72,12 +72,13 @@ def main() -> None:
     # Some GPU kernels would otherwise differ from one run to the next, with or without mtier.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(DEVICE == "cuda")
-    torch.ones(1).tanh().sqrt()  # so would MKL's first calls, if several threads made them
+    torch.ones(1).tanh().sqrt()  # MKL's first calls can be inexact if several threads make them
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model)
     text = tokenizer(Path(__file__).read_text(), verbose=False).input_ids
     tokens = torch.tensor([text[: arguments.length], text[-arguments.length :]], device=DEVICE)
-    bank = mtier.banks()[0 if DEVICE == "cuda" else -1].name  # from a CPU, only a drive saves any
+    # Offloading CPU tensors to RAM would save nothing, so they go to the disk bank.
+    bank = mtier.banks()[0 if DEVICE == "cuda" else -1].name
     ours, plain = (fine_tune(arguments.model, tokens, arguments.steps, b) for b in (bank, None))
     if ours != plain:
         sys.exit("The losses differ.")

@@ -16,7 +16,7 @@ int main() {
     // For GPU memory, give each copy a mtier::Where(device, stream) as well.
     mtier::Block block = client.Allocate(numbers.size() * sizeof(int));
     const mtier::Transfer transfer = block.WriteAsync(numbers.data());
-    transfer.Wait();  // until now, `numbers` had to stay as it was
+    transfer.Wait();  // `numbers` must not change before this returns
 
     std::vector<int> back(numbers.size());
     block.Read(back.data());

@@ -1,6 +1,6 @@
 """Moves a tensor, and then a whole model, into a bank and back.
 
-Run it with: mtierctl run -- python offload.py
+Run it with: mtierctl run -- python examples/offload.py
 """
 
 import torch
@@ -13,7 +13,7 @@ def main() -> None:
     tensor = torch.randn(1024, 1024, device=device)
     expected = tensor.cpu().clone()
 
-    # The copy runs beside whatever comes next, and the memory is free as soon as it has ended.
+    # The copy overlaps whatever runs next. The tensor's memory is free once the copy has ended.
     remote = mtier.offload(tensor, non_blocking=True)
     del tensor
     print(remote)

@@ -1,11 +1,11 @@
-"""A trainer that keeps its checkpoint in memory, and goes on from it after being killed.
+"""A trainer that keeps its checkpoint in memory, and resumes from it after being killed.
 
-With a daemon running, run it twice; `mtierctl run -- sh` gives a shell with a private one:
+Run it twice against the same daemon. `mtierctl run -- sh` opens a shell that has a private daemon.
 
-    python resume.py --die-at 13    # killed in the middle
-    python resume.py                # resumes, and prints the same digest as an unbroken run
+    python examples/resume.py --die-at 13    # killed in the middle
+    python examples/resume.py                # resumes, and ends with an unbroken run's weights
 
-A share in a host bank outlives its publisher, and not the daemon or the machine.
+The checkpoint is a share in a host bank. It outlives the trainer, but ends when the daemon stops.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ PUBLISH_EVERY = 5
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--name", default="checkpoint", help="the share's name")
-    parser.add_argument("--die-at", type=int, metavar="STEP", help="send itself SIGKILL there")
+    parser.add_argument("--die-at", type=int, metavar="STEP", help="die by SIGKILL at this step")
     arguments = parser.parse_args()
 
     torch.ones(1).sqrt()  # MKL's first call can be inexact if several threads make it
@@ -37,7 +37,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     done = 0
     try:
-        # Copies, since views would hold this version in the bank for as long as training goes on.
+        # `device` gives copies. Views would keep this version in the bank until training ends.
         state = mtier.attach(arguments.name, device="cpu")
     except mtier.MTierNotFoundError:
         print("Starting afresh.", flush=True)

@@ -1,6 +1,6 @@
-"""Rotary position embedding as one kernel, whose indexing hook finds each element's partner.
+"""Rotary position embedding as one kernel, whose `input_index` finds each element's partner.
 
-python examples/rope.py
+Run it with: python examples/rope.py
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ import torch
 import mtier
 
 ROPE = mtier.cuda.create_kernel((Path(__file__).parent / "kernels" / "rope.cu").read_text())
-WIDTH = 128  # as in the kernel
+WIDTH = 128  # kWidth in rope.cu
 
 
 def rope(
     x: torch.Tensor, positions: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor
 ) -> torch.Tensor:
-    """`x` is [tokens, heads, WIDTH], and `positions` has one for each token."""
+    """`x` is [tokens, heads, WIDTH], and `positions` has each token's position."""
     out = torch.empty_like(x)
     torch.ops.mtier.elementwise(
         ROPE,

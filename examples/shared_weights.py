@@ -1,6 +1,6 @@
 """Several workers generate text from one copy of a pretrained model.
 
-Run it with: mtierctl run -- python shared_weights.py
+Run it with: mtierctl run -- python examples/shared_weights.py
 It needs the transformers package, and downloads distilgpt2 (350 MB) the first time.
 """
 

@@ -1,5 +1,6 @@
-// FP8 with a scale for each vector, which goes to the sideband tensor. A vector is 16 bytes of the
-// narrowest type, so here 16 elements. Those past `count` are 0, and are not stored.
+// Casts to FP8, and writes one scale for each vector to the sideband tensor. A vector is 16 bytes
+// of the narrowest type, which here is 16 elements. Past `count`, inputs are 0 and outputs are
+// dropped.
 __device__ void vector(int64_t index, int count, Sideband scales, float8_e4m3fn* out,
                        const bfloat16* in) {
   float largest = 1e-30f;

@@ -1,6 +1,6 @@
-// Rotary position embedding, of x as [tokens, heads, 128]. The inputs are x, x again, and tables of
-// cosines and sines as [positions, 64]. The sideband holds each token's position, and its value is
-// the number of heads.
+// Rotary position embedding of x, whose shape is [tokens, heads, 128]. The inputs are x, x again,
+// and tables of cosines and sines of shape [positions, 64]. The sideband tensor holds each token's
+// position. The sideband value is the number of heads.
 constexpr int kWidth = 128;
 constexpr int kHalf = kWidth / 2;
 

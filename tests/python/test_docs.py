@@ -1,4 +1,4 @@
-"""The examples in the README and docs/ work, and their links lead somewhere."""
+"""The docs' examples work, their signatures are the real ones, and their links lead somewhere."""
 
 import inspect
 import os
@@ -9,11 +9,21 @@ import pytest
 import torch
 
 import mtier
+import xmem
 from tests.daemon.wire import run_mtierd
 from tests.harness import PATIENCE, ROOT, on_fake_driver
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SIGNATURE = re.compile(r"(?m)^(?:\w+ = )?((?:mtier|remote)\.\w+)\((.*=None.*)\)$")
+# What the first word of a signature stands for.
+OWNERS = {
+    "mtier": mtier,
+    "xmem": xmem,
+    "fence": mtier.Fence,
+    "parked": mtier.Parked,
+    "pool": mtier.PinnedMemoryPool,
+    "remote": mtier.RemoteTensor,
+    "weights": mtier.OffloadedWeights,
+}
 
 
 def blocks(language):
@@ -24,6 +34,16 @@ def blocks(language):
             re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
         )
     ]
+
+
+def signatures():
+    """Each name with its parameters, from `pyi` blocks and from the tables of functions."""
+    text = "".join(page.read_text() for page in PAGES)
+    name = rf"((?:{'|'.join(OWNERS)})\.[\w.]+)"
+    stubs = "".join(re.findall(r"(?ms)^```pyi\n(.*?)^```", text))
+    found = re.findall(rf"(?ms)^{name}\((.*?)\)(?: -> [^\n]*)?$", stubs)
+    found += re.findall(rf"`{name}\(([^`]*)\)` \|", text)
+    return {name: " ".join(parameters.split()) for name, parameters in found}
 
 
 def build_model():
@@ -46,13 +66,22 @@ def surroundings():
         "activations": [torch.ones(3)],
         "tensor": torch.ones(3),
         "x": torch.randn(64).cuda(),
-        "y": torch.empty(64).bfloat16().cuda(),
-        "name": "share",
-        "state": {},
-        "max_host_bytes": 4096,
-        "size": 64,
-        "gpu_bytes": torch.empty(64, dtype=torch.uint8).cuda(),
     }
+
+
+@pytest.mark.parametrize(("name", "parameters"), signatures().items(), ids=list(signatures()))
+def test_a_signature_is_the_real_one(name, parameters):
+    shown = inspect.signature(eval(f"lambda {parameters}: 0")).parameters.values()
+    real = inspect.signature(eval(name, dict(OWNERS))).parameters.values()
+    assert [(p.name, p.kind, p.default) for p in shown] == [
+        (p.name, p.kind, p.default) for p in real if p.name != "self"
+    ]
+
+
+@pytest.mark.parametrize("module", [mtier, mtier.memory, mtier.cuda, xmem.mtier_sdk])
+def test_each_public_function_has_its_signature_shown(module):
+    functions = [name for name in module.__all__ if inspect.isroutine(getattr(module, name))]
+    assert {f"{module.__name__}.{name}" for name in functions} - set(signatures()) == set()
 
 
 @pytest.mark.gpu
@@ -60,15 +89,6 @@ def surroundings():
 def test_python(text, connect):
     connect("name=ram,kind=host,size=256MiB,reserve=0", "name=spare,kind=gpu,size=64MiB")
     names = surroundings()
-    for name, parameters in SIGNATURE.findall(text):
-        function = eval(name, {"mtier": mtier, "remote": mtier.RemoteTensor})
-        shown = inspect.signature(eval(f"lambda {parameters}: 0")).parameters.values()
-        real = inspect.signature(function).parameters.values()
-        assert [(p.name, p.kind, p.default) for p in shown] == [
-            (p.name, p.kind, p.default) for p in real if p.name != "self"
-        ]
-    if "*," in text:
-        return
     if "use_mem_pool" in text and torch.__version__ < "2.8":
         pytest.skip("needs PyTorch 2.8")
     if "transformers" in text:
@@ -94,10 +114,18 @@ def test_cpp(text):
         "uint64_t bytes, uint64_t rows, int gpu, void* stream, void* device_pointer, float* table"
     )
     client = "" if "Client client" in text else "mtier::Client client;"
-    program = f"#include <mtier/mtier.hpp>\nvoid Example({given}) {{ {client}\n{text} }}"
+    fragment = f"#include <mtier/mtier.hpp>\nvoid Example({given}) {{ {client}\n{text} }}"
+    program = text if "int main" in text else fragment
     command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/client/include", "-xc++", "-"]
     compiled = subprocess.run(command, input=program, text=True, capture_output=True, check=False)
     assert compiled.returncode == 0, compiled.stderr
+
+
+def test_the_cpp_signatures_are_those_of_the_header():
+    header = " ".join((ROOT / "client/include/mtier/mtier.hpp").read_text().split())
+    [shown] = re.findall(r"(?ms)^```c\+\+\n(.*?)^```", (ROOT / "docs/c-and-cpp.md").read_text())
+    for declaration in re.sub("//.*", "", shown).split(";")[:-1]:
+        assert " ".join(declaration.split()) + " {" in header
 
 
 @pytest.mark.parametrize(
