@@ -34,7 +34,7 @@ std::vector<std::string> Summary(const Catalog& catalog) {
                                      std::pair("user_quota", limits.user_quota)}) {
       if (quota == Ledger::kNoQuota) continue;
       // Where the size is an agent's to tell, a percentage cannot be worked out yet.
-      const std::string written = Printable(config.banks[id].settings.Get(key, "").value);
+      const std::string written = Printable(config.banks[id].settings.Get(key, "").Text());
       lines.back() +=
           fmt::format(", {} {}", key, limits.capacity > 0 ? FormatSize(quota) : written);
     }

@@ -32,7 +32,7 @@ bool IsElsewhere(int error) { return error == EADDRNOTAVAIL || error == EAFNOSUP
 
 [[noreturn]] void Refuse(const Settings& settings, int error) {
   settings.listen.Reject(
-      fmt::format("cannot listen on {}: {}. {}", Quote(settings.listen.value), ErrnoText(error),
+      fmt::format("cannot listen on {}: {}. {}", Quote(settings.listen.Text()), ErrnoText(error),
                   error == EADDRINUSE ? "Stop what has that port, or give another"
                   : error == EACCES   ? "Give a port from 1024 up"
                                       : "Give one of this machine's addresses (see ip address)"));

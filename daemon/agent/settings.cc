@@ -19,44 +19,26 @@ constexpr uint64_t kMaxChunkBytes = 128 * kMiB;
 constexpr uint32_t kMaxQueueDepth = 256;
 constexpr uint32_t kMaxWorkers = 1024;
 
-wire::HostPort ReadListen(const Setting& setting) {
-  if (setting.value.empty()) {
-    setting.Reject(fmt::format(
-        "is missing. Give this machine's address on the nodes' network as HOST[:PORT], or "
-        "0.0.0.0:{} for all its addresses",
-        kAgentPort));
-  }
-  try {
-    return wire::HostPort::Parse(setting.value, kAgentPort);
-  } catch (const Failure& failure) {
-    setting.Reject(failure.what());
-  }
-}
-
 std::chrono::milliseconds ReadGrace(const Setting& setting) {
-  const char* end = setting.value.data() + setting.value.size();
+  const std::string text = setting.Text();
+  const char* end = text.data() + text.size();
   double number = 0;
-  const auto [stop, error] = std::from_chars(setting.value.data(), end, number);
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
   const std::string unit = Lower(Trim({stop, end}));
   const double milliseconds = unit == "ms" ? number : number * 1000;
   const bool in_range = milliseconds >= kLeastGraceMs && milliseconds <= kMaxGraceMs;
   if (error != std::errc() || !(unit.empty() || unit == "s" || unit == "ms") || !in_range) {
     setting.Reject(fmt::format("{} is not a time from {} s to {} s. Write it as 30, 30s or 1500ms",
-                               Quote(setting.value), kLeastGraceMs / 1000, kMaxGraceMs / 1000));
+                               Quote(setting.Text()), kLeastGraceMs / 1000, kMaxGraceMs / 1000));
   }
   return std::chrono::milliseconds(std::llround(milliseconds));
 }
 
 // In whole pages, and at least one.
 uint64_t ReadPages(const Setting& setting, uint64_t most) {
-  uint64_t bytes = 0;
-  try {
-    bytes = ParseSize(setting.value);
-  } catch (const Failure& failure) {
-    setting.Reject(failure.what());
-  }
+  const uint64_t bytes = setting.Size(std::nullopt);
   if (bytes == 0 || bytes > most) {
-    setting.Reject(fmt::format("{} is out of range. Give {} to {}", Quote(setting.value),
+    setting.Reject(fmt::format("{} is out of range. Give {} to {}", Quote(setting.Text()),
                                FormatSize(kPageBytes), FormatSize(most)));
   }
   return std::max(kPageBytes, RoundDown(bytes, kPageBytes));
@@ -74,8 +56,12 @@ uint32_t ReadCount(const Setting& setting, uint32_t most) {
 
 Settings Settings::Read(const Config& config) {
   const Table& table = config.agent.value();
-  Settings settings{.listen = table.Get("listen", "")};
-  settings.where = ReadListen(settings.listen);
+  Settings settings{.listen = table.Require(
+                        "listen", fmt::format("Give this machine's address on the nodes' network "
+                                              "as HOST[:PORT], or 0.0.0.0:{} for all its addresses",
+                                              kAgentPort))};
+  settings.where = settings.listen.Parse(
+      [](std::string_view text) { return wire::HostPort::Parse(text, kAgentPort); });
   settings.token = ReadToken(table.Get("token_file", ""));
   settings.encrypt = ReadEncrypt(table);
   settings.grace = ReadGrace(table.Get("grace", "30"));

@@ -7,7 +7,7 @@ namespace mtier::daemon {
 
 uint64_t ReadCapacity(const Setting& size, uint64_t granularity, uint64_t most,
                       std::string_view what) {
-  if (size.value.empty()) size.Reject("is missing. Give one such as 8GiB or 25%");
+  if (size.Text().empty()) size.Reject("is missing. Give one such as 8GiB or 25%");
   const uint64_t bytes = size.Size(most);
   if (bytes < granularity) {
     size.Reject(fmt::format("{} is less than the smallest segment, {}. Is the unit missing?",

@@ -4,24 +4,17 @@
 #include <pwd.h>
 
 #include <cerrno>
-#include <charconv>
 #include <vector>
 
 #include "common/sizes.h"
 #include "common/text.h"
+#include "daemon/config/settings.h"
 
 namespace mtier::daemon {
 namespace {
 
 // A group's entry lists all its members.
 constexpr size_t kMaxEntryBytes = 16 * kMiB;
-
-std::optional<uint32_t> Number(const std::string& text) {
-  uint32_t number = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  return error == std::errc() && stop == end ? std::optional(number) : std::nullopt;
-}
 
 template <typename Entry, typename Key, typename Field>
 auto LookUp(int (*get)(Key, Entry*, char*, size_t, Entry**), Key key, const Field& field)
@@ -40,13 +33,13 @@ auto LookUp(int (*get)(Key, Entry*, char*, size_t, Entry**), Key key, const Fiel
 }  // namespace
 
 std::optional<uint32_t> LookUpUser(const std::string& text) {
-  if (const auto number = Number(text)) return number;
+  if (const auto number = ParseNumber(text)) return number;
   if (Printable(text) != text) return std::nullopt;
   return LookUp(getpwnam_r, text.c_str(), [](const passwd& entry) { return entry.pw_uid; });
 }
 
 std::optional<uint32_t> LookUpGroup(const std::string& text) {
-  if (const auto number = Number(text)) return number;
+  if (const auto number = ParseNumber(text)) return number;
   if (Printable(text) != text) return std::nullopt;
   return LookUp(getgrnam_r, text.c_str(), [](const group& entry) { return entry.gr_gid; });
 }
@@ -55,7 +48,7 @@ std::string UserName(uint32_t uid) {
   const std::string name = LookUp(getpwuid_r, uid, [](const passwd& entry) {
                              return std::string(entry.pw_name);
                            }).value_or("");
-  const bool usable = !name.empty() && !Number(name) && Printable(name) == name &&
+  const bool usable = !name.empty() && !ParseNumber(name) && Printable(name) == name &&
                       name.find('/') == std::string::npos;
   return usable ? name : std::to_string(uid);
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <climits>
 #include <filesystem>
 #include <map>
@@ -26,7 +25,7 @@ namespace fs = std::filesystem;
 constexpr size_t kMaxSocketNameBytes = 80;
 
 std::string ReadSocket(const Setting& setting) {
-  const std::string& path = setting.value;
+  std::string path = setting.Text();
   const size_t name_bytes = path.size() - (path.rfind('/') + 1);
   if (name_bytes == 0 || path.find('\0') != std::string::npos) {
     setting.Reject(fmt::format("{} does not name a file. Write a path such as {}", Quote(path),
@@ -39,19 +38,19 @@ std::string ReadSocket(const Setting& setting) {
   return path;
 }
 
+// 660, "0660" and 0o660 are all the same mode.
 unsigned ReadMode(const Setting& setting) {
-  std::string_view digits = setting.value;
-  if (digits.starts_with("0o")) digits.remove_prefix(2);
-  unsigned mode = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), mode, 8);
-  if (error != std::errc() || end != digits.end() || mode > 0777) {
-    setting.Reject(fmt::format("{} is not a mode. Write it in octal: 0660", Quote(setting.value)));
+  const std::string text = setting.Text();
+  const auto mode =
+      ParseNumber(text.substr(text.starts_with("0o") ? 2 : 0), setting.octal ? 10 : 8);
+  if (!mode || *mode > 0777) {
+    setting.Reject(fmt::format("{} is not a mode. Write it in octal: 0660", Quote(text)));
   }
-  return mode;
+  return *mode;
 }
 
 std::string ReadName(const Setting& setting, const std::vector<BankConfig>& earlier) {
-  const std::string& name = setting.value;
+  std::string name = setting.Text();
   if (name.size() > kMaxBankNameBytes || Printable(name) != name ||
       name.find_first_not_of("0123456789") == std::string::npos) {
     setting.Reject(fmt::format("{} cannot name a bank. Use 1 to {} bytes of text, not just digits",
@@ -76,9 +75,7 @@ Group ReadGroup(const Setting& setting, std::string_view text) {
 
 std::vector<Group> ReadGroups(const Setting& setting) {
   std::vector<Group> groups;
-  for (std::string_view rest = setting.value; !rest.empty();) {
-    const std::string_view item = rest.substr(0, rest.find_first_of(":,"));
-    rest.remove_prefix(std::min(item.size() + 1, rest.size()));
+  for (const std::string& item : setting.Items()) {
     if (!Trim(item).empty()) groups.push_back(ReadGroup(setting, item));
   }
   // It could mean nobody or everybody.
@@ -102,16 +99,16 @@ std::vector<std::string_view> BankKeys(std::optional<BankKind> kind) {
 
 BankConfig ReadBank(const Table& table, const std::vector<BankConfig>& earlier) {
   const Setting kind = table.Get("kind", "");
-  if (kind.value.empty()) {
+  if (kind.Text().empty()) {
     // A mistyped "kind" is better reported as that than as a missing one.
     table.AllowOnly(BankKeys(std::nullopt), "a bank");
     kind.Reject("is missing. Use one of: gpu, host, disk, dpu");
   }
   BankConfig bank{.kind = static_cast<BankKind>(kind.Choice({"gpu", "host", "disk", "dpu"})),
                   .settings = table};
-  table.AllowOnly(BankKeys(bank.kind), fmt::format("a {} bank", Lower(kind.value)));
+  table.AllowOnly(BankKeys(bank.kind), fmt::format("a {} bank", Lower(kind.Text())));
   if (earlier.size() == kMaxBanks) kind.Reject(fmt::format("more than {} banks", kMaxBanks));
-  bank.name = ReadName(table.Get("name", Lower(kind.value)), earlier);
+  bank.name = ReadName(table.Get("name", Lower(kind.Text())), earlier);
   if (const auto groups = table.Find(kListKey)) bank.allow_groups = ReadGroups(*groups);
   return bank;
 }
@@ -120,9 +117,9 @@ void LinkOverflows(std::vector<BankConfig>& banks) {
   for (uint32_t id = 0; id < banks.size(); ++id) {
     const std::optional<Setting> overflow = banks[id].settings.Find("overflow");
     if (!overflow) continue;
-    banks[id].overflow = LookUpBank(banks, overflow->value);
+    banks[id].overflow = LookUpBank(banks, overflow->Text());
     if (!banks[id].overflow) {
-      overflow->Reject(fmt::format("there is no bank {}. The banks are {}", Quote(overflow->value),
+      overflow->Reject(fmt::format("there is no bank {}. The banks are {}", Quote(overflow->Text()),
                                    ListBankNames(banks)));
     }
     // The links made so far have no cycle, so a new one passes through this bank.
@@ -174,14 +171,14 @@ std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) 
                   .kind = BankKind::kDisk,
                   .settings = Table(origin),
                   .role = temporary ? BankRole::kTemporary : BankRole::kDefault};
-  disk.settings.Add("path", directory.native(),
-                    directory.empty() ? "neither XDG_CACHE_HOME nor HOME is set" : origin);
+  disk.settings.Add({"path", directory.native(),
+                     directory.empty() ? "neither XDG_CACHE_HOME nor HOME is set" : origin});
   return {{.name = "host", .kind = BankKind::kHost, .overflow = 1, .settings = Table(origin)},
           disk};
 }
 
 bool IsDirectoryFree(const BankConfig& disk, const std::vector<BankConfig>& banks) {
-  const std::string path = disk.settings.Get("path", "").value;
+  const std::string path = disk.settings.Get("path", "").Text();
   return !path.empty() && std::ranges::none_of(banks, [&](const BankConfig& bank) {
     return bank.kind == BankKind::kDisk &&
            ReadDirectory(bank.settings.Get("path", "")) == Resolve(path);
@@ -209,7 +206,8 @@ Config LoadConfig(const Flags& flags) {
   } else if (access(kDefaultConfigPath, F_OK) == 0 || errno != ENOENT) {
     file = ReadConfigFile(kDefaultConfigPath);
   }
-  file.top.AllowOnly(kTopKeys, "the top level");
+  file.top.AllowOnly({"socket", "socket_mode", "admin_group", "bank", "agent", "metrics"},
+                     "the top level");
 
   Config config;
   config.retry_gpus = !flags.temporary && !flags.require_gpus;
@@ -221,7 +219,7 @@ Config LoadConfig(const Flags& flags) {
   const std::optional<Setting> admins =
       flags.admin_group.empty() ? file.top.Find("admin_group")
                                 : Setting{"admin_group", flags.admin_group, "--admin-group"};
-  if (admins) config.admin_group = ReadGroup(*admins, admins->value);
+  if (admins) config.admin_group = ReadGroup(*admins, admins->Text());
   if (!flags.banks.empty()) file.banks.clear();
   for (const std::string& spec : flags.banks) file.banks.push_back(ParseSpec(spec, "--bank"));
   for (const Table& table : file.banks) config.banks.push_back(ReadBank(table, config.banks));
@@ -240,21 +238,22 @@ Config LoadConfig(const Flags& flags) {
         "the agent");
   }
   config.metrics = file.metrics;
-  if (flags.metrics) config.metrics.emplace("--metrics").Add("listen", *flags.metrics, "--metrics");
+  if (flags.metrics)
+    config.metrics.emplace("--metrics").Add({"listen", *flags.metrics, "--metrics"});
   if (config.metrics) config.metrics->AllowOnly({"listen"}, "the metrics");
   return config;
 }
 
-std::string ReadDirectory(const Setting& path) {
-  if (path.value.empty()) path.Reject("is missing. Give a directory such as /mnt/nvme/mtier");
-  if (path.value.starts_with('~') || path.value.starts_with('$')) {
-    path.Reject(fmt::format("{} is not expanded here. Write the path in full", Quote(path.value)));
+std::string ReadDirectory(const Setting& setting) {
+  const std::string path = setting.Text();
+  if (path.empty()) setting.Reject("is missing. Give a directory such as /mnt/nvme/mtier");
+  if (path.starts_with('~') || path.starts_with('$')) {
+    setting.Reject(fmt::format("{} is not expanded here. Write the path in full", Quote(path)));
   }
-  if (path.value.find('\0') != std::string::npos || path.value.size() >= PATH_MAX) {
-    path.Reject(
-        fmt::format("{} is not a path of at most {} bytes", Quote(path.value), PATH_MAX - 1));
+  if (path.find('\0') != std::string::npos || path.size() >= PATH_MAX) {
+    setting.Reject(fmt::format("{} is not a path of at most {} bytes", Quote(path), PATH_MAX - 1));
   }
-  const fs::path resolved = Resolve(path.value);
+  const fs::path resolved = Resolve(path);
   return resolved.has_filename() ? resolved : resolved.parent_path();
 }
 

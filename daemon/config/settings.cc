@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <numeric>
 
-#include "common/failure.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -46,37 +46,50 @@ void Setting::Reject(std::string_view problem) const {
   Fail(Code::kInvalidArgument, "{}: {}: {}", origin, key, problem);
 }
 
-uint64_t Setting::Size(uint64_t whole) const {
-  try {
-    return ParseSize(value, whole);
-  } catch (const Failure& failure) {
-    Reject(failure.what());
-  }
+std::string Setting::Text() const {
+  if (const auto* text = std::get_if<std::string>(&value)) return *text;
+  if (const auto* integer = std::get_if<int64_t>(&value)) return std::to_string(*integer);
+  if (const auto* real = std::get_if<double>(&value)) return fmt::to_string(*real);
+  Reject("takes text in quotes or a number, and not true, false, a list, a table or a date");
+}
+
+uint64_t Setting::Size(std::optional<uint64_t> whole) const {
+  return Parse([whole](std::string_view text) { return ParseSize(text, whole); });
 }
 
 uint32_t Setting::Number() const {
-  uint32_t number = 0;
-  const char* end = value.data() + value.size();
-  const auto [stop, error] = std::from_chars(value.data(), end, number);
-  if (error != std::errc() || stop != end) {
-    Reject(fmt::format("{} is not a whole number from 0 up", Quote(value)));
-  }
-  return number;
+  const std::optional<uint32_t> number = ParseNumber(Text());
+  if (!number) Reject(fmt::format("{} is not a whole number from 0 up", Quote(Text())));
+  return *number;
+}
+
+bool Setting::Boolean() const {
+  const auto* boolean = std::get_if<bool>(&value);
+  return boolean != nullptr ? *boolean : Choice({"true", "false"}) == 0;
+}
+
+Setting::List Setting::Items() const {
+  const auto* list = std::get_if<List>(&value);
+  return list != nullptr ? *list : Split(Text(), ":,");
 }
 
 size_t Setting::Choice(std::initializer_list<std::string_view> choices) const {
-  const std::string word = Lower(value);
-  const auto* found = std::find(choices.begin(), choices.end(), word);
+  if (std::holds_alternative<bool>(value)) {
+    Reject(fmt::format("takes a word in quotes. Use one of: {}", fmt::join(choices, ", ")));
+  }
+  const std::string word = Lower(Text());
+  const auto* found = std::ranges::find(choices, word);
   if (found == choices.end()) {
-    Reject(fmt::format("{} is not known. {}", Quote(value), Suggest(word, choices)));
+    Reject(fmt::format("{} is not known. {}", Quote(Text()), Suggest(word, choices)));
   }
   return static_cast<size_t>(found - choices.begin());
 }
 
-void Table::Add(std::string_view key, std::string_view value, std::string origin) {
-  Setting setting{CanonicalKey(key), std::string(Trim(value)), std::move(origin)};
+void Table::Add(Setting setting) {
+  const std::string written = std::exchange(setting.key, CanonicalKey(setting.key));
+  if (auto* text = std::get_if<std::string>(&setting.value)) *text = std::string(Trim(*text));
   if (Find(setting.key)) {
-    Fail(Code::kInvalidArgument, "{}: {} is given twice. Keep one", setting.origin, Quote(key));
+    Fail(Code::kInvalidArgument, "{}: {} is given twice. Keep one", setting.origin, Quote(written));
   }
   if (settings_.size() == kMaxKeysInTable) {
     Fail(Code::kInvalidArgument, "{}: more than {} keys", setting.origin, kMaxKeysInTable);
@@ -104,6 +117,12 @@ Setting Table::Get(std::string_view key, std::string_view fallback) const {
   return Find(key).value_or(Setting{std::string(key), std::string(fallback), origin_});
 }
 
+Setting Table::Require(std::string_view key, std::string_view remedy) const {
+  Setting setting = Get(key, "");
+  if (setting.Text().empty()) setting.Reject(fmt::format("is missing. {}", remedy));
+  return setting;
+}
+
 std::string CanonicalKey(std::string_view key) {
   std::string canonical = Lower(Trim(key));
   std::replace(canonical.begin(), canonical.end(), '-', '_');
@@ -111,33 +130,50 @@ std::string CanonicalKey(std::string_view key) {
   return canonical;
 }
 
+std::optional<uint32_t> ParseNumber(std::string_view text, int base) {
+  uint32_t number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number, base);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+std::vector<std::string> Split(std::string_view text, std::string_view separators) {
+  std::vector<std::string> parts;
+  while (!text.empty()) {
+    parts.emplace_back(text.substr(0, text.find_first_of(separators)));
+    text.remove_prefix(std::min(parts.back().size() + 1, text.size()));
+  }
+  return parts;
+}
+
 Table ParseSpec(std::string_view spec, std::string_view flag) {
   const std::string origin = fmt::format("{} {}", flag, Quote(spec));
-  Table table(origin);
-  const auto next = [&spec] { return spec.substr(0, spec.find(',')); };
-  const auto skip = [&] { spec.remove_prefix(std::min(next().size() + 1, spec.size())); };
-  while (!spec.empty()) {
-    const std::string_view item = next();
-    skip();
-    if (Trim(item).empty()) continue;
-    const size_t equals = item.find('=');
-    if (equals == std::string_view::npos) {
+  std::vector<std::pair<std::string, std::string>> pairs;
+  for (const std::string& item : Split(spec, ",")) {
+    if (const size_t equals = item.find('='); equals != std::string::npos) {
+      pairs.emplace_back(item.substr(0, equals), item.substr(equals + 1));
+    } else if (!pairs.empty() && CanonicalKey(pairs.back().first) == kListKey) {
+      pairs.back().second += "," + item;  // a list runs on to the next key
+    } else if (!Trim(item).empty()) {
       Fail(Code::kInvalidArgument, "{}: {} is not key=value. Write, for example, {}", origin,
            Quote(item),
            flag == "--agent" ? "listen=192.0.2.1,token_file=/etc/mtier/token"
                              : "name=ram,kind=host,size=4GiB");
     }
-    const std::string_view key = item.substr(0, equals);
-    std::string value(item.substr(equals + 1));
-    // A list runs on to the next key.
-    if (CanonicalKey(key) == kListKey) {
-      for (; !spec.empty() && next().find('=') == std::string_view::npos; skip()) {
-        value.append(",").append(next());
-      }
-    }
-    table.Add(key, value, origin);
   }
+  Table table(origin);
+  for (const auto& [key, text] : pairs) table.Add({key, text, origin});
   return table;
+}
+
+std::optional<std::string> ReadUpTo(const Fd& file, size_t limit) {
+  std::string bytes(limit + 1, '\0');
+  size_t size = 0;
+  for (ssize_t got = 1; got > 0 && size <= limit; size += got) {
+    got = TEMP_FAILURE_RETRY(read(file.get(), bytes.data() + size, bytes.size() - size));
+    if (got < 0) return std::nullopt;
+  }
+  bytes.resize(size);
+  return bytes;
 }
 
 }  // namespace mtier::daemon

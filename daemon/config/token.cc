@@ -5,8 +5,6 @@
 
 #include <cerrno>
 
-#include "common/failure.h"
-#include "common/fd.h"
 #include "common/text.h"
 
 namespace mtier::daemon {
@@ -22,33 +20,6 @@ constexpr size_t kMaxTokenFileBytes = 4096;
       problem));
 }
 
-struct TokenFile {
-  std::string text;  // one byte more than the limit, if there is that much
-  mode_t mode = 0;
-};
-
-TokenFile ReadStart(const Setting& token_file) {
-  const auto refuse = [&](int error) {
-    Refuse(token_file,
-           fmt::format("cannot read {}: {}", Quote(token_file.value), ErrnoText(error)));
-  };
-  if (token_file.value.find('\0') != std::string::npos) refuse(ENOENT);
-  // A FIFO with no writer must not hang the start, and one with a writer is waited for.
-  const Fd file(open(token_file.value.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-  struct stat status {};
-  if (!file || fcntl(file.get(), F_SETFL, 0) != 0 || fstat(file.get(), &status) != 0) refuse(errno);
-  std::string text(kMaxTokenFileBytes + 1, '\0');
-  size_t done = 0;
-  while (done < text.size()) {
-    const ssize_t got = read(file.get(), text.data() + done, text.size() - done);
-    if (got == 0) break;
-    if (got < 0 && errno != EINTR) refuse(errno);
-    if (got > 0) done += got;
-  }
-  text.resize(done);
-  return {std::move(text), status.st_mode & ACCESSPERMS};
-}
-
 std::string ShellWord(std::string_view path) {
   std::string word = "'";
   for (const char c : path) word += c == '\'' ? R"('\'')" : std::string(1, c);
@@ -61,20 +32,27 @@ void RequirePrivate(const Setting& token_file, mode_t mode) {
   token_file.Reject(fmt::format(
       "every user can {} {} (mode {:04o}), and whoever has the token can act as any user at the "
       "agent. Let mtierd's user or group own the file, and run: chmod o-rw {}",
-      (mode & S_IROTH) != 0 ? "read" : "write", Quote(token_file.value), mode,
-      ShellWord(token_file.value)));
+      (mode & S_IROTH) != 0 ? "read" : "write", Quote(token_file.Text()), mode,
+      ShellWord(token_file.Text())));
 }
 
 }  // namespace
 
 std::string ReadToken(const Setting& token_file) {
-  if (token_file.value.empty()) Refuse(token_file, "is missing");
-  const std::string name = Quote(token_file.value);
-  const auto [text, mode] = ReadStart(token_file);
-  if (text.size() > kMaxTokenFileBytes) {
+  const std::string path = token_file.Text();
+  if (path.empty()) Refuse(token_file, "is missing");
+  const std::string name = Quote(path);
+  if (path.find('\0') != std::string::npos) Refuse(token_file, name + " is not a path");
+  // A FIFO with no writer must not hang the start, and one with a writer is waited for.
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  struct stat status {};
+  const bool opened = file && fcntl(file.get(), F_SETFL, 0) == 0 && fstat(file.get(), &status) == 0;
+  const auto text = opened ? ReadUpTo(file, kMaxTokenFileBytes) : std::nullopt;
+  if (!text) Refuse(token_file, fmt::format("cannot read {}: {}", name, ErrnoText(errno)));
+  if (text->size() > kMaxTokenFileBytes) {
     Refuse(token_file, fmt::format("{} has more than {} bytes", name, kMaxTokenFileBytes));
   }
-  std::string_view token = text;
+  std::string_view token = *text;
   if (token.starts_with(kByteOrderMark)) token.remove_prefix(kByteOrderMark.size());
   token = Trim(token);
   if (token.empty()) Refuse(token_file, name + " is empty");
@@ -82,13 +60,10 @@ std::string ReadToken(const Setting& token_file) {
     Refuse(token_file, fmt::format("the token in {} has {} bytes, and needs at least {}", name,
                                    token.size(), kLeastTokenBytes));
   }
-  RequirePrivate(token_file, mode);
+  RequirePrivate(token_file, status.st_mode & ACCESSPERMS);
   return std::string(token);
 }
 
-// TOML's booleans arrive as "on" and "off".
-bool ReadEncrypt(const Table& table) {
-  return table.Get("encrypt", "true").Choice({"true", "on", "false", "off"}) < 2;
-}
+bool ReadEncrypt(const Table& table) { return table.Get("encrypt", "true").Boolean(); }
 
 }  // namespace mtier::daemon

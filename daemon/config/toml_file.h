@@ -8,9 +8,6 @@
 
 namespace mtier::daemon {
 
-inline const std::vector<std::string_view> kTopKeys = {"socket", "socket_mode", "admin_group",
-                                                       "bank",   "agent",       "metrics"};
-
 struct ConfigFile {
   Table top;
   std::vector<Table> banks;
@@ -18,7 +15,7 @@ struct ConfigFile {
   std::optional<Table> metrics;
 };
 
-/// Reads TOML in UTF-8, or in UTF-16 with a byte order mark. Throws Failure with file and line.
+/// Throws Failure with file and line.
 ConfigFile ReadConfigFile(const std::string& path);
 
 }  // namespace mtier::daemon

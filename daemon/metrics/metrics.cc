@@ -121,17 +121,18 @@ class Figures final : public prometheus::Collectable {
   Broker& broker_;
 };
 
+Setting ReadListen(const Table& settings) {
+  return settings.Require("listen",
+                          fmt::format("Give HOST[:PORT], such as 127.0.0.1:{}", kDefaultPort));
+}
+
 wire::Address ReadAddress(const Setting& listen) {
-  if (listen.value.empty()) {
-    listen.Reject(fmt::format("is missing. Give HOST[:PORT], such as 127.0.0.1:{}", kDefaultPort));
-  }
-  try {
-    for (const auto& address : wire::Resolve(wire::HostPort::Parse(listen.value, kDefaultPort))) {
-      // Distributions build the library's web server without IPv6.
-      if (address.storage.ss_family == AF_INET) return address;
-    }
-  } catch (const std::exception& error) {
-    listen.Reject(error.what());
+  const auto resolve = [](auto& text) {
+    return wire::Resolve(wire::HostPort::Parse(text, kDefaultPort));
+  };
+  for (const wire::Address& address : listen.Parse(resolve)) {
+    // Distributions build the library's web server without IPv6.
+    if (address.storage.ss_family == AF_INET) return address;
   }
   listen.Reject("metrics are served over IPv4 only. Give an address such as 127.0.0.1");
 }
@@ -170,7 +171,7 @@ struct Metrics::Parts {
 };
 
 std::string Metrics::CheckAddress(const Table& settings) {
-  const Setting listen = settings.Get("listen", "");
+  const Setting listen = ReadListen(settings);
   const wire::Address address = ReadAddress(listen);
   // The running daemon may have the port.
   wire::Address any_port = address;
@@ -180,7 +181,7 @@ std::string Metrics::CheckAddress(const Table& settings) {
 }
 
 Metrics::Metrics(const Table& settings, const Catalog& catalog, Broker& broker) {
-  const Setting listen = settings.Get("listen", "");
+  const Setting listen = ReadListen(settings);
   const wire::Address address = ReadAddress(listen);
   RequireFree(listen, address, address.Text());
   parts_ = std::make_unique<Parts>(address, catalog, broker);

@@ -73,7 +73,7 @@ BankId Broker::AddRetired(BankConfig config, std::shared_ptr<Bank> bank) {
 void Broker::AddUnlistedDefault() {
   const std::optional<BankConfig>& unlisted = catalog_.revision().config.unlisted_default;
   if (!unlisted) return;
-  const std::string path = unlisted->settings.Get("path", "").value;
+  const std::string path = unlisted->settings.Get("path", "").Text();
   if (!HoldsShares(path)) return;
   try {
     const std::shared_ptr<Bank> bank = OpenDiskBank(unlisted->settings, unlisted->role);

@@ -16,8 +16,10 @@ constexpr char kNeedsRestart[] = "cannot change while mtierd runs. Restart it in
 // The same for any two ways to write one thing.
 std::string Meaning(const Setting& setting) {
   if (setting.key == "path") return ReadDirectory(setting);
-  if (setting.key == "token_file") return setting.value;
-  return Lower(setting.value) == "auto" ? "" : Lower(setting.value);
+  if (setting.key == "encrypt")
+    return setting.value != Setting::Value("") && !setting.Boolean() ? "false" : "";
+  if (setting.key == "token_file") return setting.Text();
+  return Lower(setting.Text()) == "auto" ? "" : Lower(setting.Text());
 }
 
 // The first that differs, of those that are fixed once a bank or a listener is open.

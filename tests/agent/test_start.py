@@ -46,7 +46,7 @@ def test_welcome_tells_the_settings(start_node):
     [
         ("listen", [None, "", ":1", "127.0.0.1:65536", "127.0.0.1:port"]),
         ("token_file", [None, "", "/", "/dev/zero", "/dev/null/token"]),
-        ("encrypt", ["", "maybe", "0"]),
+        ("encrypt", ["", "maybe", "0", "on"]),
         ("grace", ["0", "500ms", "-1", "3601", "nan", "1e99", "30m", "soon"]),
         ("chunk", ["0", "1GiB", "50%", "big"]),
         ("staging", ["0", "-1"]),

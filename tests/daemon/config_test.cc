@@ -55,22 +55,51 @@ void ExpectTwoBanks(const Config& config) {
 
 TEST_F(ConfigReader, BanksAreNumberedInTheFilesOrder) { ExpectTwoBanks(Load(kTwoBanks)); }
 
-TEST_F(ConfigReader, AFileSavedOnWindowsReadsTheSame) {
-  std::string utf8 = "\xEF\xBB\xBF";
-  for (const char c : kTwoBanks) utf8 += c == '\n' ? "\r\n" : std::string(1, c);
-  std::string little = "\xFF\xFE";
-  std::string big = "\xFE\xFF";
-  for (const char c : utf8.substr(3)) {
+TEST_F(ConfigReader, AByteOrderMarkAndCrLfChangeNothing) {
+  std::string text = "\xEF\xBB\xBF";
+  for (const char c : kTwoBanks) text += c == '\n' ? "\r\n" : std::string(1, c);
+  ExpectTwoBanks(Load(text));
+}
+
+TEST_F(ConfigReader, Utf16IsRefusedByName) {
+  std::string little;
+  std::string big;
+  for (const char c : "# banks\n" + std::string(kTwoBanks)) {
     little += {c, '\0'};
     big += {'\0', c};
   }
-  for (const std::string& text : {utf8, little, big}) ExpectTwoBanks(Load(text));
+  for (const std::string& text : {"\xFF\xFE" + little, "\xFE\xFF" + big, little, big}) {
+    EXPECT_TRUE(Refuses(text, {"m.toml", "UTF-16", "Save it as UTF-8"}));
+  }
 }
 
-TEST_F(ConfigReader, CarriageReturnsAloneEndLines) {
-  std::string text(kTwoBanks);
-  std::replace(text.begin(), text.end(), '\n', '\r');
-  ExpectTwoBanks(Load(text));
+TEST_F(ConfigReader, CarriageReturnsAloneAreRefusedByName) {
+  std::string text = "# banks\n" + std::string(kTwoBanks);
+  std::ranges::replace(text, '\n', '\r');
+  EXPECT_TRUE(Refuses(text, {"m.toml:1", "carriage return"}));
+}
+
+TEST_F(ConfigReader, ANumberMeansItsValueHoweverItIsWritten) {
+  for (const std::string size : {"1048576", "0x100000", "0o4000000", "1.048576e6", "'1048576'"}) {
+    EXPECT_EQ(SizeOf(Load("[[bank]]\nkind = 'host'\nsize = " + size).banks[0]), kMiB) << size;
+  }
+  EXPECT_EQ(Load("[[bank]]\nkind = 'gpu'\noverflow = 1\n[[bank]]\nkind = 'host'").banks[0].overflow,
+            1);
+}
+
+TEST_F(ConfigReader, GroupsAreAListOrText) {
+  for (const std::string groups : {"['root', 1200]", "'root, 1200'", "'0:1200'"}) {
+    const Config config = Load("[[bank]]\nkind = 'host'\nallow_groups = " + groups);
+    EXPECT_EQ(config.banks[0].AllowedGids(), (Gids{0, 1200})) << groups;
+  }
+}
+
+TEST_F(ConfigReader, AValueOfTheWrongTypeIsRefused) {
+  for (const std::string value : {"true", "['a']", "{a = 1}", "2027-01-02"}) {
+    EXPECT_TRUE(Refuses("socket = " + value, {"m.toml:1: socket", "text in quotes"})) << value;
+  }
+  EXPECT_TRUE(Refuses("[[bank]]\nkind = true", {"m.toml:2: kind", "text in quotes"}));
+  EXPECT_TRUE(Refuses("[[bank]]\nkind = 'host'\nallow_groups = [[0]]", {"m.toml:3"}));
 }
 
 TEST_F(ConfigReader, CaseAndDashesDoNotMatter) {
@@ -104,7 +133,7 @@ TEST_F(ConfigReader, TheAgentsFlagReplacesItsWholeTable) {
   EXPECT_FALSE(Load("").agent);
   EXPECT_EQ(Load(text).agent.value_or(Table()).Get("queue_depth", "").Number(), 2);
   const Table replaced = Load(text, {.agent = "listen=b"}).agent.value_or(Table());
-  EXPECT_EQ(replaced.Get("listen", "").value, "b");
+  EXPECT_EQ(replaced.Get("listen", "").Text(), "b");
   EXPECT_FALSE(replaced.Find("queue_depth"));
 }
 

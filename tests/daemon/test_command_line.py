@@ -43,6 +43,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(tmp_path):
         ('reserve = "900TiB"', ["more than the bank's size"]),
         ("numa_node = 999", ["no NUMA node 999", "numactl"]),
         ('huge_pages = "always"', ["auto, on, off"]),
+        ("huge_pages = true", ["in quotes", "auto, on, off"]),
     ]:
         config.write_text(f'[[bank]]\nkind = "host"\n{line}\n')
         for flag in ("--check", "--log-level=info"):

@@ -16,12 +16,12 @@ constexpr std::chrono::milliseconds kReturnWait{250};
 constexpr std::chrono::seconds kFlushWait{1};
 
 wire::HostPort ReadAddress(const Setting& address) {
-  if (address.value.empty()) {
+  if (address.Text().empty()) {
     address.Reject(fmt::format("is missing. Give the agent's, such as dpu0:{}", kAgentPort));
   }
   wire::HostPort where;
   try {
-    where = wire::HostPort::Parse(address.value, kAgentPort);
+    where = wire::HostPort::Parse(address.Text(), kAgentPort);
   } catch (const Failure& failure) {
     address.Reject(failure.what());
   }
@@ -30,13 +30,13 @@ wire::HostPort ReadAddress(const Setting& address) {
 }
 
 std::string ReadRemoteBank(const Setting& setting) {
-  if (setting.value.size() > kMaxBankNameBytes || Printable(setting.value) != setting.value) {
+  if (setting.Text().size() > kMaxBankNameBytes || Printable(setting.Text()) != setting.Text()) {
     setting.Reject(
         fmt::format("{} cannot name a bank. Give a name or number from the agent's "
                     "mtierctl banks",
-                    Quote(setting.value)));
+                    Quote(setting.Text())));
   }
-  return setting.value;
+  return setting.Text();
 }
 
 v1::Transport ReadTransport(const Table& settings) {
@@ -53,7 +53,7 @@ v1::Transport ReadTransport(const Table& settings) {
   return transport;
 }
 
-bool IsPercentage(const Setting& size) { return size.value.ends_with('%'); }
+bool IsPercentage(const Setting& size) { return size.Text().ends_with('%'); }
 
 uint64_t Sum(const Sighting& seen, uint64_t (v1::Bank::*figure)() const) {
   uint64_t sum = 0;

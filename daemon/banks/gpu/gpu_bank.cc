@@ -45,31 +45,25 @@ HandleChoice ReadHandleChoice(const Setting& setting) {
 
 // Empty for a UUID.
 std::optional<uint32_t> ReadOrdinal(const Setting& setting) {
-  if (ParseGpuUuid(setting.value)) return std::nullopt;
-  if (setting.value.empty() || setting.value.find_first_not_of("0123456789") != std::string::npos) {
-    setting.Reject(
-        fmt::format("{} is not a GPU's number or UUID. See nvidia-smi -L", Quote(setting.value)));
-  }
-  return setting.Number();
+  const std::string text = setting.Text();
+  if (ParseGpuUuid(text)) return std::nullopt;
+  if (const auto ordinal = ParseNumber(text)) return ordinal;
+  setting.Reject(fmt::format("{} is not a GPU's number or UUID. See nvidia-smi -L", Quote(text)));
 }
 
 size_t ChooseDevice(const Setting& setting, const std::vector<std::string>& uuids) {
   const std::optional<uint32_t> ordinal = ReadOrdinal(setting);
   std::string seen;
   for (size_t device = 0; device < uuids.size(); ++device) {
-    if (ordinal ? *ordinal == device : ParseGpuUuid(setting.value) == uuids[device]) return device;
+    if (ordinal ? *ordinal == device : ParseGpuUuid(setting.Text()) == uuids[device]) return device;
     seen += fmt::format("{}{} ({})", device == 0 ? "" : ", ", device, FormatGpuUuid(uuids[device]));
   }
-  setting.Reject(fmt::format("there is no GPU {}. The daemon sees {}", Quote(setting.value), seen));
+  setting.Reject(
+      fmt::format("there is no GPU {}. The daemon sees {}", Quote(setting.Text()), seen));
 }
 
 int ReadDevice(const Setting& setting) {
-  std::vector<std::string> uuids;
-  try {
-    uuids = VisibleGpus();
-  } catch (const Failure& failure) {
-    setting.Reject(failure.what());
-  }
+  const auto uuids = setting.Parse([](auto&) { return VisibleGpus(); });
   return static_cast<int>(ChooseDevice(setting, uuids));
 }
 
