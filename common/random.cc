@@ -1,6 +1,6 @@
 #include "common/random.h"
 
-#include <sys/random.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
@@ -11,11 +11,7 @@ namespace mtier {
 
 std::string RandomBytes(size_t count) {
   std::string bytes(count, '\0');
-  for (size_t done = 0; done < count;) {
-    const ssize_t got = getrandom(bytes.data() + done, count - done, 0);
-    if (got < 0 && errno != EINTR) FailErrno(errno, "get random bytes");
-    if (got > 0) done += got;
-  }
+  if (getentropy(bytes.data(), count) != 0) FailErrno(errno, "get random bytes");
   return bytes;
 }
 

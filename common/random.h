@@ -1,4 +1,4 @@
-// From the kernel.
+// Random numbers from the kernel, fit for keys.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 
 namespace mtier {
 
+/// `count` is at most 256.
 std::string RandomBytes(size_t count);
 
 /// Never 0.

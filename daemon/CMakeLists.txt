@@ -10,7 +10,7 @@ add_library(mtier_policy STATIC policy/access.cc policy/allowance.cc policy/refu
 target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger)
 
 add_library(mtier_banks STATIC banks/bank.cc banks/gpu/probe.cc banks/host/host_bank.cc
-                               banks/host/pager.cc banks/host/reserve.cc banks/inherited.cc
+                               banks/host/page_allocator.cc banks/host/reserve.cc banks/inherited.cc
                                banks/memory_budget.cc banks/open.cc banks/record.cc)
 target_link_libraries(mtier_banks PUBLIC mtier_config mtier_proto PRIVATE PkgConfig::numa
                                                                 PkgConfig::gnutls)

@@ -29,6 +29,8 @@ PROGRAM = shutil.which("clang-tidy-22") or "clang-tidy"
 NOT_ANALYZED = ("tests", "bench")
 # The flags were chosen for GCC.
 TOLERANCE = ("-Wno-unknown-warning-option", "-Wno-ignored-optimization-argument")
+# Checks the annotations of common/mutex.h, which GCC ignores.
+LOCK_CHECKS = ("-Wthread-safety",)
 # Most of the analyzer's time would go to the few functions in which it gives up anyway.
 BUDGET = ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=25000")
 LINE_MARKER = re.compile(rb'^# \d+ "(/[^"]+)"', re.MULTILINE)
@@ -108,7 +110,7 @@ def check(source: Path, command: Command | None, version: bytes) -> tuple[str, s
     if key and (CACHE / key).exists():
         return "cached", ""
     result = subprocess.run(
-        [*tidy, "--", *command.flags, *TOLERANCE, *BUDGET],
+        [*tidy, "--", *command.flags, *TOLERANCE, *LOCK_CHECKS, *BUDGET],
         cwd=command.directory,
         capture_output=True,
         text=True,

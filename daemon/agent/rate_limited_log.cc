@@ -14,7 +14,7 @@ constexpr size_t kMaxLineBytes = 1024;
 }  // namespace
 
 void RateLimitedLog::Warn(std::string_view text) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const Deadline now = Clock::now(); now >= period_ends_) {
     if (in_period_ > kLinesInPeriod) {
       spdlog::warn("agent: {} warnings were left out", in_period_ - kLinesInPeriod);

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <string_view>
 
 #include "common/clock.h"
+#include "common/mutex.h"
 
 namespace mtier::daemon::agent {
 
@@ -14,9 +14,9 @@ class RateLimitedLog {
   void Warn(std::string_view text);
 
  private:
-  std::mutex mutex_;
-  Deadline period_ends_;
-  size_t in_period_ = 0;
+  Mutex mutex_;
+  Deadline period_ends_ GUARDED_BY(mutex_);
+  size_t in_period_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace mtier::daemon::agent

@@ -12,19 +12,19 @@
 namespace mtier::daemon {
 namespace {
 
-class Counted : public Segment {
+class CountedSegment : public Segment {
  public:
-  Counted(Bank& bank, uint64_t size) : bank_(bank), size_(size) { bank.Count(size); }
-  ~Counted() override { bank_.Uncount(size_); }
+  CountedSegment(Bank& bank, uint64_t size) : bank_(bank), size_(size) { bank.Count(size); }
+  ~CountedSegment() override { bank_.Uncount(size_); }
 
  private:
   Bank& bank_;
   const uint64_t size_;
 };
 
-class DeclaredSegment final : public Counted {
+class DeclaredSegment final : public CountedSegment {
  public:
-  using Counted::Counted;
+  using CountedSegment::CountedSegment;
 
   Handle Export(v1::HandleType) const override { FailInherited(); }
   void Seal() override { FailInherited(); }
@@ -32,10 +32,10 @@ class DeclaredSegment final : public Counted {
 };
 
 // A memfd or a file. As when it was new, each holder's description has a shared lock.
-class InheritedFile final : public Counted {
+class InheritedFile final : public CountedSegment {
  public:
   InheritedFile(Bank& bank, uint64_t size, v1::HandleType type, const Fd& exported)
-      : Counted(bank, size),
+      : CountedSegment(bank, size),
         type_(type),
         flags_(O_RDONLY | (fcntl(exported.get(), F_GETFL) & O_DIRECT)),
         file_(Open(exported)) {}
@@ -58,10 +58,10 @@ class InheritedFile final : public Counted {
 };
 
 // The descriptor itself is handed on, since the driver may refuse to export what it has imported.
-class InheritedGpuMemory final : public Counted {
+class InheritedGpuMemory final : public CountedSegment {
  public:
   InheritedGpuMemory(Bank& bank, uint64_t size, const Fd& exported)
-      : Counted(bank, size), exported_(Copy(exported)) {}
+      : CountedSegment(bank, size), exported_(Copy(exported)) {}
 
   Handle Export(v1::HandleType) const override { return {.descriptor = Copy(exported_)}; }
   std::optional<v1::HandleType> sole_handle_type() const override {

@@ -58,13 +58,11 @@ std::vector<MemoryBudget::Bound> MemoryBudget::Bounds(std::optional<uint32_t> no
 }
 
 MemoryBudget::Bound MemoryBudget::Smallest(std::optional<uint32_t> node) const {
-  const std::vector<Bound> bounds = Bounds(node);
-  return *std::min_element(bounds.begin(), bounds.end(),
-                           [](const Bound& a, const Bound& b) { return a.total < b.total; });
+  return std::ranges::min(Bounds(node), {}, &Bound::total);
 }
 
 void MemoryBudget::Require(uint64_t bytes, std::optional<uint32_t> node) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   RequireLocked(bytes, node);
 }
 
@@ -80,13 +78,13 @@ void MemoryBudget::RequireLocked(uint64_t bytes, std::optional<uint32_t> node) c
 
 MemoryBudget::Claim::Claim(MemoryBudget& budget, uint64_t bytes, std::optional<uint32_t> node)
     : budget_(budget), bytes_(bytes) {
-  const std::lock_guard lock(budget_.mutex_);
+  const MutexLock lock(budget_.mutex_);
   budget_.RequireLocked(bytes, node);
   budget_.claimed_ += bytes;
 }
 
 MemoryBudget::Claim::~Claim() {
-  const std::lock_guard lock(budget_.mutex_);
+  const MutexLock lock(budget_.mutex_);
   budget_.claimed_ -= bytes_;
 }
 

@@ -4,12 +4,12 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "common/cgroups.h"
+#include "common/mutex.h"
 
 namespace mtier::daemon {
 
@@ -49,12 +49,12 @@ class MemoryBudget {
 
  private:
   std::vector<Bound> Bounds(std::optional<uint32_t> node) const;
-  void RequireLocked(uint64_t bytes, std::optional<uint32_t> node) const;
+  void RequireLocked(uint64_t bytes, std::optional<uint32_t> node) const REQUIRES(mutex_);
 
   std::filesystem::path root_;
   std::vector<Cgroup> cgroups_;
-  std::mutex mutex_;
-  uint64_t claimed_ = 0;
+  Mutex mutex_;
+  uint64_t claimed_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace mtier::daemon

@@ -78,10 +78,10 @@ DescriptorStore::Label ReadLabel(const Fd& memfd) {
 }  // namespace
 
 // Being destroyed takes nothing out, since that is also how the daemon stops.
-class DescriptorStore::Kept final : public Segment {
+class DescriptorStore::KeptSegment final : public Segment {
  public:
-  Kept(DescriptorStore& store, std::shared_ptr<Segment> segment, Place place,
-       const ShareRecord& record)
+  KeptSegment(DescriptorStore& store, std::shared_ptr<Segment> segment, Place place,
+              const ShareRecord& record)
       : store_(store),
         segment_(std::move(segment)),
         slot_(std::move(place.slot)),
@@ -96,14 +96,14 @@ class DescriptorStore::Kept final : public Segment {
   bool InUse() const override { return segment_->InUse(); }
 
   void Unstore() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!slot_.empty()) store_.Remove(slot_);
     slot_.clear();
   }
 
   // One short write, so that a daemon that is killed leaves the old groups or the new.
   void RecordGroups(const Gids& allow_groups) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!label_ || allow_groups == groups_) return;
     v1::KeptShare change;
     change.mutable_record()->set_allow_groups(EncodeGroups(allow_groups));
@@ -125,10 +125,10 @@ class DescriptorStore::Kept final : public Segment {
  private:
   DescriptorStore& store_;
   const std::shared_ptr<Segment> segment_;
-  std::mutex mutex_;
-  std::string slot_;
+  Mutex mutex_;
+  std::string slot_ GUARDED_BY(mutex_);
   const Fd label_;  // only of a public share, since others reach no other
-  Gids groups_;
+  Gids groups_ GUARDED_BY(mutex_);
 };
 
 DescriptorStore::DescriptorStore(bool enabled) : enabled_(enabled) {
@@ -141,22 +141,20 @@ DescriptorStore::DescriptorStore(bool enabled) : enabled_(enabled) {
   }
   std::free(static_cast<void*>(names));
   was_empty_ = slots.empty();
-  for (auto& [slot, descriptors] : slots) Take(slot, std::move(descriptors));
-}
-
-void DescriptorStore::Take(const std::string& slot, std::vector<Fd> descriptors) {
-  slots_.insert(slot);
-  try {
-    if (descriptors.size() == 2 && IsLabel(descriptors[1]))
-      std::swap(descriptors[0], descriptors[1]);
-    if (descriptors.size() != 2 || !IsLabel(descriptors[0])) {
-      Fail(Code::kDataLoss, "it is not a share's pair of descriptors");
+  for (auto& [slot, descriptors] : slots) {
+    slots_.insert(slot);
+    try {
+      if (IsLabel(descriptors.back())) std::ranges::reverse(descriptors);
+      if (descriptors.size() != 2 || !IsLabel(descriptors[0])) {
+        Fail(Code::kDataLoss, "it is not a share's pair of descriptors");
+      }
+      Label label = ReadLabel(descriptors[0]);
+      found_.push_back(
+          {std::move(label), std::move(descriptors[1]), {slot, std::move(descriptors[0])}});
+    } catch (const Failure& failure) {
+      spdlog::warn("leaving alone {} in systemd's descriptor store: {}", Quote(slot),
+                   failure.what());
     }
-    Label label = ReadLabel(descriptors[0]);
-    found_.push_back(
-        {std::move(label), std::move(descriptors[1]), {slot, std::move(descriptors[0])}});
-  } catch (const Failure& failure) {
-    spdlog::warn("leaving alone {} in systemd's descriptor store: {}", Quote(slot), failure.what());
   }
 }
 
@@ -182,7 +180,7 @@ std::shared_ptr<Segment> DescriptorStore::Keep(std::shared_ptr<Segment> segment,
   const int sent =
       sd_pid_notify_with_fds(0, 0, message.c_str(), descriptors.data(), descriptors.size());
   if (sent < 0) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     slots_.erase(slot);
     FailErrno(-sent, "hand the share to systemd, which keeps it across restarts");
   }
@@ -191,11 +189,11 @@ std::shared_ptr<Segment> DescriptorStore::Keep(std::shared_ptr<Segment> segment,
 
 std::shared_ptr<Segment> DescriptorStore::Resume(std::shared_ptr<Segment> segment, Place place,
                                                  const ShareRecord& record) {
-  return std::make_shared<Kept>(*this, std::move(segment), std::move(place), record);
+  return std::make_shared<KeptSegment>(*this, std::move(segment), std::move(place), record);
 }
 
 std::string DescriptorStore::ClaimSlot() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (slots_.size() >= kMaxShares) {
     Fail(Code::kOutOfMemory,
          "systemd keeps {} shares in memory across restarts, and has that many. Remove some with "
@@ -211,7 +209,7 @@ std::string DescriptorStore::ClaimSlot() {
 void DescriptorStore::Remove(const std::string& slot) {
   const int sent = sd_notify(0, ("FDSTOREREMOVE=1\nFDNAME=" + slot).c_str());
   if (sent < 0) FailErrno(-sent, "take the share out of systemd's descriptor store");
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   slots_.erase(slot);
 }
 

@@ -3,11 +3,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "common/mutex.h"
 #include "daemon/banks/bank.h"
 
 namespace mtier::daemon {
@@ -59,18 +59,17 @@ class DescriptorStore {
                                   const ShareRecord& record);
 
  private:
-  class Kept;
+  class KeptSegment;
 
-  void Take(const std::string& slot, std::vector<Fd> descriptors);
   std::string ClaimSlot();
   void Remove(const std::string& slot);
 
   const bool enabled_;
   bool was_empty_ = true;
   std::vector<Found> found_;
-  std::mutex mutex_;
-  std::set<std::string> slots_;
-  size_t next_slot_ = 0;
+  Mutex mutex_;
+  std::set<std::string> slots_ GUARDED_BY(mutex_);
+  size_t next_slot_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace mtier::daemon

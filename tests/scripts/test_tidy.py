@@ -1,4 +1,4 @@
-"""clang-tidy's cache never hides a finding."""
+"""clang-tidy's cache never hides a finding, and it checks the annotations of locks."""
 
 import json
 import os
@@ -14,6 +14,25 @@ from tests.harness import ROOT
 CONFIG = "Checks: '-*,modernize-use-nullptr'\nWarningsAsErrors: '*'\nHeaderFilterRegex: '.*'\n"
 HEADER = "inline int* None() { return 0; }  // NOLINT\n"
 SOURCE = '#include "a.h"\n#ifdef MORE\nint* more = 0;\n#endif\ntypedef int Number;\n'
+COUNTER = """#include "common/mutex.h"
+
+namespace {
+class Counter {
+ public:
+  int Next() {
+    const mtier::MutexLock lock(mutex_);
+    // Slow work
+    return Bump() + count_;
+  }
+
+ private:
+  int Bump() REQUIRES(mutex_) { return ++count_; }
+
+  mtier::Mutex mutex_;
+  int count_ GUARDED_BY(mutex_) = 0;
+};
+}  // namespace
+"""
 
 
 def configure(project, *flags):
@@ -73,3 +92,24 @@ def test_new_rule_is_checked(project):
 def test_file_that_the_build_leaves_out_is_checked(project):
     (project / "b.cc").write_text("#include <a.h>\nint* pointer = 0;\n")
     assert "modernize-use-nullptr" in tidy(project, "b.cc")
+
+
+@pytest.mark.parametrize("program", ["clang-tidy", "clang-tidy-22"])
+def test_unguarded_access_fails_under_the_projects_own_rules(project, monkeypatch, program):
+    if not shutil.which(program):
+        pytest.skip(f"apt does not offer {program}")
+    # The script prefers this name.
+    (project / "build/clang-tidy-22").symlink_to(shutil.which(program))
+    monkeypatch.setenv("PATH", str(project / "build"), prepend=os.pathsep)
+    shutil.copy(ROOT / ".clang-tidy", project)
+    configure(project, "-std=c++20", f"-I{ROOT}")
+    (project / "a.cc").write_text(COUNTER)
+    assert "1 clean" in tidy(project)
+    for planted in (
+        COUNTER.replace("const mtier::MutexLock lock(mutex_);", ""),
+        COUNTER.replace("// Slow work", "const mtier::MutexUnlock unlock(mutex_);"),
+    ):
+        (project / "a.cc").write_text(planted)
+        findings = tidy(project)
+        assert "reading variable 'count_' requires holding mutex" in findings
+        assert "calling function 'Bump' requires holding mutex" in findings

@@ -1,12 +1,15 @@
 #include "common/wire/ucx_plugin/link.h"
 
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
 #include "common/checksums.h"
+#include "common/unix_socket.h"
 #include "common/wire/ucx_plugin/log.h"
 
 namespace mtier::wire::ucx {
@@ -23,6 +26,47 @@ struct AddressPrefix {
 };
 
 bool InProgress(void* request) { return ucp_request_check_status(request) == UCS_INPROGRESS; }
+
+// At exit UCX's libraries free their globals under any thread that is still using them, their own
+// included. So every link is stopped first.
+struct Registry {
+  const pid_t process = getpid();
+  Mutex mutex;
+  std::set<Link*> links GUARDED_BY(mutex);
+  bool exiting GUARDED_BY(mutex) = false;
+};
+
+// Never destroyed, since threads may outlive main.
+Registry& registry = *new Registry;
+
+// A forked child shares the parent's sockets and epoll sets, and must leave them alone.
+bool InChild() { return getpid() != registry.process; }
+
+// Starts each call, before it takes a lock that a child may have inherited held.
+LogCapture BeginCall() {
+  if (InChild()) throw Broken("the wire belongs to the process that this one was forked from");
+  return {};
+}
+
+void StopAll() {
+  if (InChild()) return;
+  const MutexLock lock(registry.mutex);
+  registry.exiting = true;
+  for (Link* link : registry.links) link->Stop();
+}
+
+std::unique_ptr<UcxWire> Open(int socket, Timeout timeout) {
+  const LogCapture capture = BeginCall();
+  std::unique_ptr<Link> link;  // its destructor takes the lock
+  const MutexLock lock(registry.mutex);
+  if (registry.exiting) Fail(Code::kUnavailable, "the process is exiting");
+  const Context& context = ContextFor(socket);
+  // Only now, so that it runs before the handlers of the drivers that UCX has just loaded.
+  [[maybe_unused]] static const int kHooked = std::atexit(StopAll);
+  link = std::make_unique<Link>(context, socket, timeout);
+  registry.links.insert(link.get());
+  return link;
+}
 
 }  // namespace
 
@@ -43,8 +87,17 @@ Link::Link(const Context& context, int socket, Timeout timeout)
   ucp_worker_release_address(worker_, attributes.address);
 }
 
-void Link::Connect(std::string_view peer_address, uint64_t tag) {
-  const std::lock_guard lock(mutex_);
+Link::~Link() {
+  if (InChild()) return;
+  Stop();
+  const MutexLock lock(registry.mutex);
+  registry.links.erase(this);
+}
+
+void Link::Connect(const std::string& prefixed_address, uint64_t tag) {
+  const LogCapture capture = BeginCall();
+  const MutexLock lock(mutex_);
+  std::string_view peer_address = prefixed_address;
   if (worker_ == nullptr) throw Broken(cause_);
   AddressPrefix prefix{};
   peer_address.remove_prefix(peer_address.copy(reinterpret_cast<char*>(&prefix), sizeof prefix));
@@ -72,16 +125,17 @@ void Link::Connect(std::string_view peer_address, uint64_t tag) {
   tag_ = tag;
 }
 
-void Link::Send(std::span<const Bytes> parts) {
-  const std::lock_guard lock(mutex_);
+void Link::Send(std::initializer_list<std::span<const std::byte>> parts) {
+  const LogCapture capture = BeginCall();
+  const MutexLock lock(mutex_);
   CheckConnected();
-  if (std::ranges::all_of(parts, [](const Bytes& part) { return part.size == 0; })) return;
+  if (std::ranges::all_of(parts, std::ranges::empty)) return;
   // A send that finishes at once would never look.
-  if (peer_status_ != UCS_OK || SocketEnded()) Break(kClosed);
+  if (peer_status_ != UCS_OK || AwaitFd(socket_, POLLRDHUP, Clock::now())) Break(kClosed);
   requests_.reserve(parts.size());
   const ucp_request_param_t params{};
-  for (const Bytes& part : parts) {
-    if (part.size > 0) Track(ucp_tag_send_nbx(endpoint_, part.data, part.size, tag_, &params));
+  for (const auto part : parts) {
+    if (!part.empty()) Track(ucp_tag_send_nbx(endpoint_, part.data(), part.size(), tag_, &params));
   }
   Finish();
   // A send is done once UCX has copied its last segment, which moves only while the worker is
@@ -90,9 +144,11 @@ void Link::Send(std::span<const Bytes> parts) {
   Finish();
 }
 
-void Link::Receive(void* data, size_t size) {
-  const std::lock_guard lock(mutex_);
+void Link::Receive(std::span<std::byte> part) {
+  const LogCapture capture = BeginCall();
+  const MutexLock lock(mutex_);
   CheckConnected();
+  const size_t size = part.size();
   if (size == 0) return;
   requests_.reserve(1);
   DropTrailers();
@@ -105,13 +161,14 @@ void Link::Receive(void* data, size_t size) {
   params.cb.recv = [](void*, ucs_status_t status, const ucp_tag_recv_info_t* info, void* link) {
     if (status == UCS_OK) static_cast<Link*>(link)->received_ = info->length;
   };
-  Track(ucp_tag_recv_nbx(worker_, data, size, tag_, kWholeTag, &params));
+  Track(ucp_tag_recv_nbx(worker_, part.data(), size, tag_, kWholeTag, &params));
   Finish();
   if (received_ != size) Break(fmt::format("{} bytes came where {} were due", received_, size));
 }
 
 bool Link::Await(Deadline deadline) {
-  const std::lock_guard lock(mutex_);
+  const LogCapture capture = BeginCall();
+  const MutexLock lock(mutex_);
   CheckConnected();
   ucp_tag_recv_info_t info;
   while (ucp_tag_probe_nb(worker_, tag_, kWholeTag, /*remove=*/0, &info) == nullptr) {
@@ -124,7 +181,8 @@ bool Link::Await(Deadline deadline) {
 
 void Link::Stop() {
   stopping_ = true;
-  const std::lock_guard lock(mutex_);
+  const LogCapture capture;
+  const MutexLock lock(mutex_);
   TearDown();
 }
 
@@ -176,18 +234,14 @@ Link::Step Link::Advance(Deadline deadline) {
     if (status != UCS_OK) Break("UCX failed: " + Explain(status));
 
     std::array<pollfd, 2> watched = {{{events_, POLLIN, 0}, {socket_, POLLRDHUP, 0}}};
-    mutex_.unlock();
-    poll(watched.data(), watched.size(), MillisecondsUntil(deadline));
-    mutex_.lock();
+    {
+      const MutexUnlock unlock(mutex_);
+      poll(watched.data(), watched.size(), MillisecondsUntil(deadline));
+    }
     socket_ended_ = watched[1].revents != 0;
   }
   if (stopping_) Break("the process is exiting");
   return Step::kWoke;
-}
-
-bool Link::SocketEnded() const {
-  pollfd watched{socket_, POLLRDHUP, 0};
-  return poll(&watched, 1, 0) > 0;
 }
 
 void Link::CheckConnected() const {
@@ -220,3 +274,11 @@ void Link::TearDown() {
 }
 
 }  // namespace mtier::wire::ucx
+
+const mtier::wire::ucx::Plugin* mtier_ucx_plugin() {
+  namespace ucx = mtier::wire::ucx;
+  static std::once_flag once;
+  std::call_once(once, ucx::RedirectLog);
+  static constexpr ucx::Plugin kPlugin = {ucx::kPluginVersion, ucx::Open};
+  return &kPlugin;
+}

@@ -8,33 +8,28 @@
 #include <ucp/api/ucp.h>
 
 #include <atomic>
-#include <mutex>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "common/mutex.h"
 #include "common/wire/ucx_plugin/api.h"
 #include "common/wire/ucx_plugin/context.h"
-#include "common/wire/wire.h"
 
 namespace mtier::wire::ucx {
 
-/// The calls are those of UcxWire, and throw Failure.
-class Link {
+/// Once one call has failed, all do.
+class Link final : public UcxWire {
  public:
   Link(const Context& context, int socket, Timeout timeout);
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  ~Link() { Stop(); }
+  ~Link() override;
 
-  const std::string& address() const { return address_; }
-  bool takes_gpu_memory() const { return context_.takes_gpu_memory; }
-
-  void Connect(std::string_view peer_address, uint64_t tag);
-  void Send(std::span<const Bytes> parts);
-  void Receive(void* data, size_t size);
-  bool Await(Deadline deadline);
+  std::string address() const override { return address_; }
+  bool TakesGpuMemory() const override { return context_.takes_gpu_memory; }
+  void Connect(const std::string& peer_address, uint64_t tag) override;
+  void Send(std::initializer_list<std::span<const std::byte>> parts) override;
+  void Receive(std::span<std::byte> part) override;
+  bool Await(Deadline deadline) override;
 
   /// From any thread. UCX is not called again for this link.
   void Stop();
@@ -42,14 +37,13 @@ class Link {
  private:
   enum class Step { kMoved, kWoke, kEnded };
 
-  void DropTrailers();
-  void Track(ucs_status_ptr_t request);
-  void Finish();
-  Step Advance(Deadline deadline);
-  bool SocketEnded() const;
-  void CheckConnected() const;
-  [[noreturn]] void Break(const std::string& cause);
-  void TearDown();
+  void DropTrailers() REQUIRES(mutex_);
+  void Track(ucs_status_ptr_t request) REQUIRES(mutex_);
+  void Finish() REQUIRES(mutex_);
+  Step Advance(Deadline deadline) REQUIRES(mutex_);
+  void CheckConnected() const REQUIRES(mutex_);
+  [[noreturn]] void Break(const std::string& cause) REQUIRES(mutex_);
+  void TearDown() REQUIRES(mutex_);
 
   const Context& context_;
   const int socket_;
@@ -58,16 +52,16 @@ class Link {
   std::atomic<bool> stopping_ = false;
 
   /// Held through each call, except while it sleeps. Only Stop contends for it.
-  std::mutex mutex_;
-  ucp_worker_h worker_ = nullptr;
+  Mutex mutex_;
+  ucp_worker_h worker_ GUARDED_BY(mutex_) = nullptr;
   int events_ = -1;
-  ucp_ep_h endpoint_ = nullptr;
+  ucp_ep_h endpoint_ GUARDED_BY(mutex_) = nullptr;
   ucp_tag_t tag_ = 0;
-  std::vector<void*> requests_;
+  std::vector<void*> requests_ GUARDED_BY(mutex_);
   size_t received_ = 0;
   ucs_status_t peer_status_ = UCS_OK;
-  bool socket_ended_ = false;
-  std::string cause_ = "the wire is not connected";
+  bool socket_ended_ GUARDED_BY(mutex_) = false;
+  std::string cause_ GUARDED_BY(mutex_) = "the wire is not connected";
 };
 
 }  // namespace mtier::wire::ucx

@@ -49,7 +49,7 @@ bool OnNetwork(const fs::path& path) {
 
 Directory::Directory(Setting path, BankRole role)
     : setting_(std::move(path)), role_(role), path_(ReadDirectory(setting_)) {
-  const fs::path nearest = Nearest();
+  const fs::path nearest = NearestExisting();
   std::error_code error;
   if (!fs::is_directory(nearest, error)) {
     setting_.Reject(fmt::format("{} is not a directory. Give one", Quote(nearest.native())));
@@ -78,7 +78,7 @@ Directory::~Directory() {
   if (role_ == BankRole::kDefault && locked_) rmdir(path_.c_str());
 }
 
-fs::path Directory::Nearest() const {
+fs::path Directory::NearestExisting() const {
   fs::path nearest = path_;
   std::error_code error;
   while (!fs::exists(nearest, error) && nearest.has_relative_path()) {
@@ -98,7 +98,7 @@ void Directory::Open() {
 }
 
 void Directory::Create() const {
-  fs::path made = Nearest();
+  fs::path made = NearestExisting();
   for (const fs::path& part : path_.lexically_relative(made)) {
     if (part == ".") continue;
     const Fd parent(open(made.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -125,7 +125,7 @@ bool Directory::Lock() {
 }
 
 void Directory::RequireRightToStore(const std::string& name) {
-  const std::lock_guard lock(locking_);
+  const MutexLock lock(locking_);
   if (!locked_) {
     // Without O_TMPFILE, the files made so far have lost their names for good.
     if (Probe().tmpfile != 0 || !Lock()) {
@@ -135,9 +135,9 @@ void Directory::RequireRightToStore(const std::string& name) {
            "kind=disk,path=DIRECTORY. A share that is only for this run can have keep=False",
            Quote(path()));
     }
-    unseen_ = List();
+    stored_by_others_ = List();
   }
-  if (std::ranges::count(unseen_, name) > 0) {
+  if (std::ranges::count(stored_by_others_, name) > 0) {
     Fail(Code::kAlreadyExists,
          "another run has stored a share of this name in {}, which this run cannot see. Choose "
          "another name, or start this run again",
@@ -147,40 +147,41 @@ void Directory::RequireRightToStore(const std::string& name) {
 
 Directory::Space Directory::space() const {
   struct statfs system {};
-  if ((directory_ ? fstatfs(directory_.get(), &system) : statfs(Nearest().c_str(), &system)) != 0) {
+  if ((directory_ ? fstatfs(directory_.get(), &system)
+                  : statfs(NearestExisting().c_str(), &system)) != 0) {
     return {};
   }
   const auto unit = static_cast<uint64_t>(system.f_frsize);
   return {system.f_blocks * unit, system.f_bavail * unit, system.f_type == TMPFS_MAGIC};
 }
 
-Refusals Directory::Probe() {
-  if (const std::optional<Refusals> known = refusals()) return *known;
+FeatureErrors Directory::Probe() {
+  if (const std::optional<FeatureErrors> known = feature_errors()) return *known;
   const bool unnamed = Fd(openat(directory_.get(), ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)) ||
                        errno == ENOSPC || errno == EDQUOT || errno == EMFILE || errno == ENFILE;
   const int tmpfile = unnamed ? 0 : errno;
-  const NewFile trial = Make(unnamed);
-  Refusals found;
+  const NewFile trial = CreateFile(unnamed);
+  FeatureErrors found;
   try {
-    found = daemon::Probe(trial.file);
+    found = ProbeFeatures(trial.file);
   } catch (...) {
     if (!trial.name.empty()) Unlink(trial.name);
     throw;
   }
   if (!trial.name.empty()) Unlink(trial.name);
   found.tmpfile = tmpfile;
-  const std::lock_guard lock(mutex_);
-  return refusals_.emplace(found);
+  const MutexLock lock(mutex_);
+  return feature_errors_.emplace(found);
 }
 
-std::optional<Refusals> Directory::refusals() const {
-  const std::lock_guard lock(mutex_);
-  return refusals_;
+std::optional<FeatureErrors> Directory::feature_errors() const {
+  const MutexLock lock(mutex_);
+  return feature_errors_;
 }
 
-Directory::NewFile Directory::Make() { return Make(Probe().tmpfile == 0); }
+Directory::NewFile Directory::CreateFile() { return CreateFile(Probe().tmpfile == 0); }
 
-Directory::NewFile Directory::Make(bool unnamed) const {
+Directory::NewFile Directory::CreateFile(bool unnamed) const {
   // A file that has lost its last name cannot be given another, so one that may become a share
   // keeps its name.
   NewFile made{.name = unnamed ? "" : TemporaryName()};
@@ -207,9 +208,9 @@ std::string Directory::Link(const Fd& file) const {
   return name;
 }
 
-std::string Directory::Spare(const std::string& name) const {
-  const std::string spare = TemporaryName();
-  return linkat(directory_.get(), name.c_str(), directory_.get(), spare.c_str(), 0) == 0 ? spare
+std::string Directory::AddTemporaryName(const std::string& name) const {
+  const std::string added = TemporaryName();
+  return linkat(directory_.get(), name.c_str(), directory_.get(), added.c_str(), 0) == 0 ? added
                                                                                          : "";
 }
 
@@ -219,7 +220,7 @@ int Directory::Rename(const std::string& from, const std::string& to) const {
 
 void Directory::Install(const std::string& from, const std::string& to) const {
   // A file that has lost its last name could not be put back.
-  const std::string earlier = Spare(to);
+  const std::string earlier = AddTemporaryName(to);
   if (const int error = Rename(from, to)) {
     if (!earlier.empty()) Unlink(earlier);
     FailErrno(error, "name a file in " + Quote(path()));
@@ -262,7 +263,7 @@ Fd Directory::Find(const std::string& name) const {
   return file;
 }
 
-bool Directory::Names(const std::string& name, const Fd& file) const {
+bool Directory::IsNameOf(const std::string& name, const Fd& file) const {
   struct stat named {};
   struct stat held {};
   if (fstatat(directory_.get(), name.c_str(), &named, AT_SYMLINK_NOFOLLOW) != 0 ||

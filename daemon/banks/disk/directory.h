@@ -7,12 +7,12 @@
 
 #include <atomic>
 #include <filesystem>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "common/fd.h"
+#include "common/mutex.h"
 #include "daemon/banks/disk/files.h"
 #include "daemon/config/config.h"
 
@@ -53,10 +53,10 @@ class Directory {
   Space space() const;
 
   /// Tries the file system, unless that has been done. It fails on one that is too full.
-  Refusals Probe();
-  std::optional<Refusals> refusals() const;
+  FeatureErrors Probe();
+  std::optional<FeatureErrors> feature_errors() const;
 
-  NewFile Make();
+  NewFile CreateFile();
   /// Gives a file from Make a temporary name, which is returned.
   std::string Link(const Fd& file) const;
   /// Renames a file, lastingly. If the drive fails at that, the file loses both names, and `to`
@@ -68,19 +68,19 @@ class Directory {
   void Sync() const;
 
   std::vector<std::string> List() const;
-  /// Keeps a file in being, and serves to reopen it. Empty if there is none of that name.
+  /// An O_PATH descriptor, which keeps a file alive. Empty if there is none of that name.
   Fd Find(const std::string& name) const;
-  bool Names(const std::string& name, const Fd& file) const;
+  bool IsNameOf(const std::string& name, const Fd& file) const;
   /// Whether a file is the daemon's own, or was put there by the directory's owner.
   bool Trusts(uint32_t owner) const;
 
  private:
   /// The directory, or its nearest ancestor while it does not exist.
-  std::filesystem::path Nearest() const;
+  std::filesystem::path NearestExisting() const;
   void Create() const;
-  NewFile Make(bool unnamed) const;
+  NewFile CreateFile(bool unnamed) const;
   /// Returns a second, temporary name for a file, or "" if there is none or it cannot have one.
-  std::string Spare(const std::string& name) const;
+  std::string AddTemporaryName(const std::string& name) const;
   /// Returns 0 or an errno.
   int Rename(const std::string& from, const std::string& to) const;
 
@@ -89,11 +89,11 @@ class Directory {
   std::filesystem::path path_;
   Fd directory_;
   std::atomic<bool> locked_ = false;
-  std::mutex locking_;
+  Mutex locking_;
   /// What other daemons had stored when this one got the lock, if that was after it started.
-  std::vector<std::string> unseen_;
-  mutable std::mutex mutex_;
-  std::optional<Refusals> refusals_;
+  std::vector<std::string> stored_by_others_ GUARDED_BY(locking_);
+  mutable Mutex mutex_;
+  std::optional<FeatureErrors> feature_errors_ GUARDED_BY(mutex_);
 };
 
 }  // namespace mtier::daemon

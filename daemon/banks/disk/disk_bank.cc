@@ -69,7 +69,7 @@ class DiskBank final : public Bank {
       }
       share.record = std::move(file.record);
       share.size = file.size;
-      share.segment = FileSegment::Adopt(directory_, name, file.checksum);
+      share.segment = std::make_shared<FileSegment>(directory_, name, file.checksum);
     }
     return found;
   }
@@ -87,7 +87,7 @@ class DiskBank final : public Bank {
     }
     std::optional<MemoryBudget::Claim> claim;
     if (space.in_memory) claim.emplace(MemoryBudget::OfMachine(), size, std::nullopt);
-    return FileSegment::Create(directory_, size);
+    return std::make_unique<FileSegment>(directory_, size);
   }
 
   uint64_t Measure(const Setting& size) const override {
@@ -100,23 +100,24 @@ class DiskBank final : public Bank {
     bank.set_available_bytes(std::min(bank.available_bytes(), Room(space)));
     bank.set_detail(fmt::format("files in {}{}", Printable(directory_.path()),
                                 space.in_memory ? ", on tmpfs: in RAM, and lost at a reboot" : ""));
-    const Refusals refusals = directory_.refusals().value_or(Refusals());
+    const FeatureErrors errors = directory_.feature_errors().value_or(FeatureErrors());
     const auto add = [&bank](int error, std::string_view instead, std::string_view refused) {
       if (error == 0) return;
       bank.add_fallbacks(
           fmt::format("{}, since {} is refused ({})", instead, refused, ErrnoText(error)));
     };
-    add(refusals.direct, "the page cache", "O_DIRECT");
-    add(refusals.tmpfile, "files with temporary names", "O_TMPFILE");
-    add(refusals.fallocate, "writes of zeros to allocate", "fallocate");
-    add(refusals.leases, "flock to tell that a publisher has finished", "F_SETLEASE");
+    add(errors.direct, "the page cache", "O_DIRECT");
+    add(errors.tmpfile, "files with temporary names", "O_TMPFILE");
+    add(errors.fallocate, "writes of zeros to allocate", "fallocate");
+    add(errors.leases, "flock to tell that a publisher has finished", "F_SETLEASE");
   }
 
  private:
   // For a temporary daemon. Without O_TMPFILE a file needs its name from the start.
   bool LockIfNeeded() {
     const bool has_shares = HoldsShares(directory_.path());
-    if (!has_shares && directory_.refusals().value_or(Refusals()).tmpfile == 0) return false;
+    if (!has_shares && directory_.feature_errors().value_or(FeatureErrors()).tmpfile == 0)
+      return false;
     if (directory_.Lock()) return true;
     if (has_shares) {
       why_hidden_ = fmt::format("another run is using the shares in {}", Quote(directory_.path()));

@@ -19,23 +19,13 @@ constexpr std::chrono::milliseconds kWriterPause{5};
 
 }  // namespace
 
-std::unique_ptr<FileSegment> FileSegment::Create(Directory& directory, uint64_t size) {
-  auto segment = std::make_unique<FileSegment>(directory);
-  Directory::NewFile made = directory.Make();
-  segment->size_ = size;
-  segment->file_ = std::move(made.file);
-  segment->temporary_name_ = std::move(made.name);
-  Allocate(segment->file_, size, directory.Probe());
-  return segment;
-}
-
-std::unique_ptr<FileSegment> FileSegment::Adopt(Directory& directory, std::string name,
-                                                uint64_t checksum) {
-  auto segment = std::make_unique<FileSegment>(directory);
-  segment->stored_name_ = std::move(name);
-  segment->checksum_ = checksum;
-  segment->sealed_ = true;
-  return segment;
+// It delegates, so that the destructor runs if Allocate throws.
+FileSegment::FileSegment(Directory& directory, uint64_t size) : FileSegment(directory) {
+  Directory::NewFile made = directory.CreateFile();
+  size_ = size;
+  file_ = std::move(made.file);
+  temporary_name_ = std::move(made.name);
+  Allocate(file_, size, directory.Probe());
 }
 
 FileSegment::~FileSegment() {
@@ -66,9 +56,9 @@ void FileSegment::RequireSameVersion() const {
 
 Handle FileSegment::Export(v1::HandleType) const {
   // A file system too full to be tried still serves its shares.
-  const std::optional<Refusals> refusals = directory_.refusals();
-  const int direct = refusals && refusals->direct == 0 ? O_DIRECT : 0;
-  const std::lock_guard lock(mutex_);
+  const std::optional<FeatureErrors> errors = directory_.feature_errors();
+  const int direct = errors && errors->direct == 0 ? O_DIRECT : 0;
+  const MutexLock lock(mutex_);
   if (!stored_name_.empty()) RequireSameVersion();
   return {.descriptor = ForHolder(Open((sealed_ ? O_RDONLY : O_RDWR) | direct))};
 }
@@ -87,12 +77,12 @@ bool FileSegment::HasWriter() const {
 }
 
 bool FileSegment::InUse() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return file_ && HasHolder();
 }
 
 void FileSegment::Seal() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A child that the publisher has just forked has it open for a moment more.
   for (const Deadline give_up = Clock::now() + kWriterWait; !sealed_ && HasWriter();) {
     if (Clock::now() >= give_up) {
@@ -106,7 +96,7 @@ void FileSegment::Seal() {
 }
 
 void FileSegment::Store(const ShareRecord& record) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (drive_failed_) {
     Fail(Code::kDataLoss, "the drive failed as this lease was published. Publish a new one");
   }
@@ -127,19 +117,19 @@ void FileSegment::Store(const ShareRecord& record) {
 }
 
 void FileSegment::Pin() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!file_) file_ = directory_.Find(stored_name_);
 }
 
 void FileSegment::Unstore() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stored_name_.empty() || !file_) return;
-  if (directory_.Names(stored_name_, file_)) {
+  if (directory_.IsNameOf(stored_name_, file_)) {
     if (const int error = directory_.Unlink(stored_name_)) {
       FailErrno(error, "remove " + Printable(directory_.PathOf(stored_name_)));
     }
   }
-  lock.unlock();
+  const MutexUnlock unlock(mutex_);
   directory_.Sync();
 }
 

@@ -1,10 +1,10 @@
-// One file of a disk bank. While it has no lasting name, a descriptor keeps it in being. Once it is
-// stored, its name does, so that thousands of shares cost no descriptors.
+// One file of a disk bank. Until it is stored, a descriptor keeps it alive. After that its name
+// does, so that thousands of shares cost no descriptors.
 #pragma once
 
-#include <mutex>
 #include <string>
 
+#include "common/mutex.h"
 #include "daemon/banks/bank.h"
 #include "daemon/banks/disk/directory.h"
 
@@ -13,12 +13,10 @@ namespace mtier::daemon {
 class FileSegment final : public Segment {
  public:
   /// Makes a file, with all its blocks.
-  static std::unique_ptr<FileSegment> Create(Directory& directory, uint64_t size);
+  FileSegment(Directory& directory, uint64_t size);
   /// Stands for a share's file that is there already, whose record has `checksum`.
-  static std::unique_ptr<FileSegment> Adopt(Directory& directory, std::string name,
-                                            uint64_t checksum);
-
-  explicit FileSegment(Directory& directory) : directory_(directory) {}
+  FileSegment(Directory& directory, std::string name, uint64_t checksum)
+      : directory_(directory), stored_name_(std::move(name)), checksum_(checksum), sealed_(true) {}
   ~FileSegment() override;
 
   Handle Export(v1::HandleType type) const override;
@@ -30,21 +28,23 @@ class FileSegment final : public Segment {
   void Unstore() override;
 
  private:
-  // These are entered with the lock held.
-  Fd Open(int flags) const;
-  void RequireSameVersion() const;
-  bool HasHolder() const;
-  bool HasWriter() const;
+  explicit FileSegment(Directory& directory) : directory_(directory) {}
+
+  Fd Open(int flags) const REQUIRES(mutex_);
+  void RequireSameVersion() const REQUIRES(mutex_);
+  bool HasHolder() const REQUIRES(mutex_);
+  bool HasWriter() const REQUIRES(mutex_);
 
   Directory& directory_;
   uint64_t size_ = 0;  // of one that was created
-  mutable std::mutex mutex_;
-  Fd file_;
-  std::string temporary_name_;
-  std::string stored_name_;
-  uint64_t checksum_ = 0;  // of the stored record
-  bool sealed_ = false;
-  bool drive_failed_ = false;  // a second fsync would succeed, though pages were lost
+  mutable Mutex mutex_;
+  Fd file_ GUARDED_BY(mutex_);
+  std::string temporary_name_ GUARDED_BY(mutex_);
+  std::string stored_name_ GUARDED_BY(mutex_);
+  uint64_t checksum_ GUARDED_BY(mutex_) = 0;  // of the stored record
+  bool sealed_ GUARDED_BY(mutex_) = false;
+  bool drive_failed_ GUARDED_BY(mutex_) =
+      false;  // a second fsync would succeed, though pages were lost
 };
 
 }  // namespace mtier::daemon

@@ -22,7 +22,7 @@ struct alignas(kPageBytes) Page {
 };
 
 // A file system that is full for now has not refused anything.
-int Refusal(bool worked) { return worked || errno == ENOSPC || errno == EDQUOT ? 0 : errno; }
+int FeatureError(bool worked) { return worked || errno == ENOSPC || errno == EDQUOT ? 0 : errno; }
 
 int Fallocate(const Fd& file, uint64_t size) {
   return TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, static_cast<off_t>(size)));
@@ -30,29 +30,29 @@ int Fallocate(const Fd& file, uint64_t size) {
 
 }  // namespace
 
-Refusals Probe(const Fd& file) {
-  Refusals refusals{.leases = TryReadLease(file)};
+FeatureErrors ProbeFeatures(const Fd& file) {
+  FeatureErrors errors{.leases = TryReadLease(file)};
   const Fd plain = Reopen(file, O_RDWR);
   if (!plain) FailErrno(errno, "open a file through /proc/self/fd");
-  refusals.fallocate = Refusal(Fallocate(plain, kPageBytes) == 0);
+  errors.fallocate = FeatureError(Fallocate(plain, kPageBytes) == 0);
   // Some file systems take the flag, and then refuse the write.
   const Page page{};
   const Fd direct = Reopen(file, O_RDWR | O_DIRECT);
-  refusals.direct = Refusal(direct && pwrite(direct.get(), &page, sizeof page, 0) >= 0);
-  return refusals;
+  errors.direct = FeatureError(direct && pwrite(direct.get(), &page, sizeof page, 0) >= 0);
+  return errors;
 }
 
-void Allocate(const Fd& file, uint64_t size, const Refusals& refusals) {
-  const Fd writable = Reopen(file, O_RDWR | (refusals.direct == 0 ? O_DIRECT : 0));
+void Allocate(const Fd& file, uint64_t size, const FeatureErrors& errors) {
+  const Fd writable = Reopen(file, O_RDWR | (errors.direct == 0 ? O_DIRECT : 0));
   if (!writable) FailErrno(errno, "open a segment's file");
-  const int result = refusals.fallocate == 0 ? Fallocate(writable, size)
-                                             : ftruncate(writable.get(), static_cast<off_t>(size));
+  const int result = errors.fallocate == 0 ? Fallocate(writable, size)
+                                           : ftruncate(writable.get(), static_cast<off_t>(size));
   if (result != 0 && errno == EFBIG) {
     Fail(Code::kOutOfMemory, "a file of {} is more than its file system, or ulimit -f, allows",
          FormatSize(size));
   }
   if (result != 0) FailErrno(errno, "allocate a segment's file");
-  if (refusals.fallocate == 0) return;
+  if (errors.fallocate == 0) return;
 
   const std::vector<Page> pages(std::min(size, kZerosAtOnce) / kPageBytes);
   const std::span<const std::byte> zeros = std::as_bytes(std::span(pages));

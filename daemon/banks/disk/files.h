@@ -1,4 +1,4 @@
-// What a disk bank asks of a single file, and which of it a file system refuses.
+// The operations on one file that not every file system supports.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 namespace mtier::daemon {
 
 /// The errno with which a file system refuses each of these, or 0.
-struct Refusals {
+struct FeatureErrors {
   int tmpfile = 0;
   int direct = 0;
   int fallocate = 0;
@@ -16,10 +16,10 @@ struct Refusals {
 };
 
 /// Tries all but O_TMPFILE on an empty file, which is open only for reading.
-Refusals Probe(const Fd& file);
+FeatureErrors ProbeFeatures(const Fd& file);
 
 /// Gives an empty file `size` bytes of real blocks, which read as zeros. Throws Failure.
-void Allocate(const Fd& file, uint64_t size, const Refusals& refusals);
+void Allocate(const Fd& file, uint64_t size, const FeatureErrors& errors);
 
 /// Takes a read lease and gives it back. Returns 0 if no process has the file open for writing,
 /// EAGAIN if one has, or another errno.

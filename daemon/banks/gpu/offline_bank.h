@@ -3,11 +3,11 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "common/failure.h"
+#include "common/mutex.h"
 #include "common/protocol.h"
 #include "daemon/banks/gpu/gpu_bank.h"
 
@@ -31,12 +31,12 @@ class OfflineGpuBank final : public Bank {
   }
 
   std::string reason() const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return reason_;
   }
   /// Returns whether it has changed.
   bool SetReason(const std::string& reason) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(reason_, reason) != reason;
   }
 
@@ -56,8 +56,8 @@ class OfflineGpuBank final : public Bank {
                    .handle_types = {v1::HANDLE_TYPE_CUDA_FABRIC, v1::HANDLE_TYPE_CUDA_IPC,
                                     v1::HANDLE_TYPE_CUDA_FD}};
   std::atomic<Bank*> opened_ = nullptr;
-  mutable std::mutex mutex_;
-  std::string reason_ = "the CUDA driver has not answered yet";
+  mutable Mutex mutex_;
+  std::string reason_ GUARDED_BY(mutex_) = "the CUDA driver has not answered yet";
 };
 
 }  // namespace mtier::daemon

@@ -2,16 +2,19 @@
 
 #include <fcntl.h>
 
-#include <mutex>
 #include <set>
 
 #include "common/failure.h"
+#include "common/mutex.h"
 
 namespace mtier::daemon {
 namespace {
 
 using cuda::Api;
 using cuda::Check;
+
+Mutex fabric_mutex;
+std::set<int> fabric_devices GUARDED_BY(fabric_mutex);  // where a trial has worked
 
 CUmemAllocationProp Properties(int device, unsigned handle_bits) {
   CUmemAllocationProp properties{};
@@ -105,10 +108,8 @@ std::string FabricProblem(int device) {
     return "this GPU or driver has no fabric handles";
   }
   // A reload asks again, perhaps with the GPU too full for the trial.
-  static std::mutex mutex;
-  static std::set<int> proved;
-  const std::lock_guard lock(mutex);
-  if (proved.contains(device)) return "";
+  const MutexLock lock(fabric_mutex);
+  if (fabric_devices.contains(device)) return "";
   try {
     const unsigned bits = CU_MEM_HANDLE_TYPE_FABRIC | CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     const VmmSegment trial(device, bits, VmmGranularity(device, bits));
@@ -118,7 +119,7 @@ std::string FabricProblem(int device) {
                                              CU_MEM_HANDLE_TYPE_FABRIC),
           "import a fabric handle");
     Api().MemRelease(imported);
-    proved.insert(device);
+    fabric_devices.insert(device);
     return "";
   } catch (const Failure& failure) {
     if (failure.code() == Code::kOutOfMemory) return "the GPU is too full to try fabric handles";

@@ -79,11 +79,11 @@ class HostSegment final : public Segment {
 
 class HostBank final : public Bank {
  public:
-  HostBank(BankFacts facts, Pager::HugePages huge_pages, std::optional<Setting> reserve)
+  HostBank(BankFacts facts, PageAllocator::HugePages huge_pages, std::optional<Setting> reserve)
       : facts_(std::move(facts)),
         reserve_setting_(std::move(reserve)),
-        pager_(MemoryBudget::OfMachine(), facts_.numa_node, huge_pages),
-        reserve_(pager_, ReserveTarget(reserve_setting_, facts_.capacity), facts_.capacity) {}
+        allocator_(MemoryBudget::OfMachine(), facts_.numa_node, huge_pages),
+        reserve_(allocator_, ReserveTarget(reserve_setting_, facts_.capacity), facts_.capacity) {}
 
   const BankFacts& facts() const override { return facts_; }
   void Start() override { reserve_.Start(); }
@@ -91,11 +91,11 @@ class HostBank final : public Bank {
 
   std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
     try {
-      return std::make_unique<HostSegment>(Back(size), reserve_);
+      return std::make_unique<HostSegment>(Allocate(size), reserve_);
     } catch (const Failure& failure) {
       if (failure.code() != Code::kOutOfMemory || !reserve_.Drop()) throw;
     }
-    return std::make_unique<HostSegment>(Back(size), reserve_);
+    return std::make_unique<HostSegment>(Allocate(size), reserve_);
   }
 
   uint64_t Measure(const Setting& size) const override { return MeasureHost(size, facts_); }
@@ -114,16 +114,16 @@ class HostBank final : public Bank {
   void Shed() override { reserve_.Drop(); }
 
   void Describe(v1::Bank& bank) const override {
-    bank.set_detail(pager_.Detail());
+    bank.set_detail(allocator_.Detail());
     bank.set_reserve_bytes(reserve_.ready_bytes());
-    for (const std::string& fallback : pager_.Fallbacks()) bank.add_fallbacks(fallback);
+    for (const std::string& fallback : allocator_.Fallbacks()) bank.add_fallbacks(fallback);
   }
 
  private:
-  Pages Back(uint64_t size) {
+  Pages Allocate(uint64_t size) {
     try {
       Pages pages = reserve_.Take(size);
-      pager_.Resize(pages, size, std::min(UsableCpus(), kMaxFaultingThreads));
+      allocator_.Resize(pages, size, std::min(UsableCpus(), kMaxFaultingThreads));
       // Shrinking would leave a GPU on the old pages, and growing would escape the ledger.
       if (fcntl(pages.memfd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
         FailErrno(errno, "seal a segment");
@@ -137,7 +137,7 @@ class HostBank final : public Bank {
 
   BankFacts facts_;
   std::optional<Setting> reserve_setting_;
-  Pager pager_;
+  PageAllocator allocator_;
   Reserve reserve_;
 };
 
@@ -149,16 +149,16 @@ std::unique_ptr<Bank> OpenHostBank(const Table& settings) {
                   .handle_types = {v1::HANDLE_TYPE_MEMFD}};
   if (const std::optional<Setting> node = settings.Find("numa_node")) {
     facts.numa_node = node->Number();
-    const std::string problem = Pager::NodeProblem(*facts.numa_node);
+    const std::string problem = PageAllocator::NodeProblem(*facts.numa_node);
     if (!problem.empty()) node->Reject(problem);
   }
   facts.most_capacity = MemoryBudget::OfMachine().Smallest(facts.numa_node).total;
   facts.capacity = MeasureHost(settings.Get("size", "25%"), facts);
 
   const Setting huge = settings.Get("huge_pages", "auto");
-  const auto huge_pages = static_cast<Pager::HugePages>(huge.Choice({"auto", "on", "off"}));
-  if (huge_pages == Pager::HugePages::kOn) {
-    const std::string problem = Pager::HugePageProblem();
+  const auto huge_pages = static_cast<PageAllocator::HugePages>(huge.Choice({"auto", "on", "off"}));
+  if (huge_pages == PageAllocator::HugePages::kOn) {
+    const std::string problem = PageAllocator::HugePageProblem();
     if (!problem.empty()) huge.Reject(problem + ". Use auto");
   }
 

@@ -23,7 +23,7 @@ constexpr uint64_t kRefillStepBytes = 256 * kMiB;
 
 Reserve::~Reserve() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_all();
@@ -35,49 +35,41 @@ void Reserve::Start() {
 }
 
 void Reserve::Resize(uint64_t target, uint64_t capacity) {
-  std::vector<Pages> excess;  // freed after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   target_ = target;
   capacity_ = capacity;
-  excess = TakeExcess();
-  changed_.notify_all();
+  Rebalance();
 }
 
 Pages Reserve::Take(uint64_t size) {
-  Pages taken;
-  std::vector<Pages> excess;  // freed after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leased_ += size;
-  auto piece = std::find_if(pieces_.begin(), pieces_.end(),
-                            [size](const Pages& pages) { return pages.size >= size; });
-  const bool too_large = piece != pieces_.end() && size * kLeastUsefulPart < piece->size;
-  if ((piece == pieces_.end() || too_large) && piece != pieces_.begin()) --piece;
-  if (piece != pieces_.end() && size * kLeastUsefulPart >= piece->size) {
-    taken = std::move(*piece);
-    pieces_.erase(piece);
-  }
-  excess = TakeExcess();
+  const auto worth_cutting = [size](const Pages& one) {
+    return size * kLeastUsefulPart >= one.size;
+  };
+  auto piece = std::ranges::find_if(pieces_, [size](const Pages& one) { return one.size >= size; });
+  if ((piece == pieces_.end() || !worth_cutting(*piece)) && piece != pieces_.begin()) --piece;
+  Pages taken = piece != pieces_.end() && worth_cutting(*piece) ? Extract(piece) : Pages();
   resume_at_ = std::max(resume_at_, Clock::now() + kQuietTime);
-  changed_.notify_all();
+  Rebalance();
   return taken;
 }
 
 void Reserve::Count(uint64_t size) {
-  std::vector<Pages> excess;  // freed after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leased_ += size;
-  excess = TakeExcess();
+  Rebalance();
 }
 
 void Reserve::Uncount(uint64_t size) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leased_ -= size;
   changed_.notify_all();
 }
 
 bool Reserve::Drop() {
   std::vector<Pages> dropped;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   dropped.swap(pieces_);
   resume_at_ = Clock::now() + kShortagePause;
   changed_.notify_all();
@@ -85,7 +77,7 @@ bool Reserve::Drop() {
 }
 
 uint64_t Reserve::ready_bytes() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return Held();
 }
 
@@ -99,49 +91,53 @@ uint64_t Reserve::Held() const {
   return held;
 }
 
-std::vector<Pages> Reserve::TakeExcess() {
-  std::vector<Pages> excess;
+Pages Reserve::Extract(std::vector<Pages>::iterator piece) {
+  Pages extracted = std::move(*piece);
+  pieces_.erase(piece);
+  return extracted;
+}
+
+void Reserve::Rebalance() {
+  changed_.notify_all();
   while (Held() > Wanted()) {
-    excess.push_back(std::move(pieces_.front()));
-    pieces_.erase(pieces_.begin());
+    Pages excess = Extract(pieces_.begin());
+    const MutexUnlock unlock(mutex_);
+    excess = {};
   }
-  return excess;
 }
 
 void Reserve::Refill() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!stopping_) {
     if (Held() >= Wanted()) {
-      changed_.wait(lock);
+      changed_.wait(mutex_);
       continue;
     }
-    if (Clock::now() < resume_at_) {
-      changed_.wait_until(lock, resume_at_);
+    if (const Deadline resume_at = resume_at_; Clock::now() < resume_at) {
+      changed_.wait_until(mutex_, resume_at);
       continue;
     }
     // Growing the one short piece keeps the reserve in as few pieces as possible.
     const uint64_t missing = std::min(Wanted() - Held(), kRefillStepBytes);
-    Pages piece;
-    if (!pieces_.empty() && pieces_.front().size < kMaxPieceBytes) {
-      piece = std::move(pieces_.front());
-      pieces_.erase(pieces_.begin());
-    }
-    lock.unlock();
-    try {
-      pager_.Resize(piece, std::min(piece.size + missing, kMaxPieceBytes), 1);
-    } catch (const std::exception&) {
-      piece = {};
-    }
-    lock.lock();
-    if (!piece.memfd) {
+    const bool has_short = !pieces_.empty() && pieces_.front().size < kMaxPieceBytes;
+    Pages piece = has_short ? Extract(pieces_.begin()) : Pages();
+    if (Grow(piece, missing)) {
+      pieces_.insert(pieces_.begin(), std::move(piece));
+      Rebalance();
+    } else {
       resume_at_ = Clock::now() + kShortagePause;
-      continue;
     }
-    pieces_.insert(pieces_.begin(), std::move(piece));
-    std::vector<Pages> excess = TakeExcess();
-    lock.unlock();
-    excess.clear();
-    lock.lock();
+  }
+}
+
+bool Reserve::Grow(Pages& piece, uint64_t bytes) {
+  const MutexUnlock unlock(mutex_);
+  try {
+    allocator_.Resize(piece, std::min(piece.size + bytes, kMaxPieceBytes), 1);
+    return true;
+  } catch (const std::exception&) {
+    piece = {};
+    return false;
   }
 }
 

@@ -6,20 +6,20 @@
 
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "common/clock.h"
-#include "daemon/banks/host/pager.h"
+#include "common/mutex.h"
+#include "daemon/banks/host/page_allocator.h"
 
 namespace mtier::daemon {
 
 /// Thread-safe.
 class Reserve {
  public:
-  Reserve(Pager& pager, uint64_t target, uint64_t capacity)
-      : pager_(pager), target_(target), capacity_(capacity) {}
+  Reserve(PageAllocator& allocator, uint64_t target, uint64_t capacity)
+      : allocator_(allocator), target_(target), capacity_(capacity) {}
   ~Reserve();
 
   void Start();
@@ -38,21 +38,25 @@ class Reserve {
   uint64_t ready_bytes() const;
 
  private:
-  uint64_t Wanted() const;
-  uint64_t Held() const;
-  std::vector<Pages> TakeExcess();
+  uint64_t Wanted() const REQUIRES(mutex_);
+  uint64_t Held() const REQUIRES(mutex_);
+  Pages Extract(std::vector<Pages>::iterator piece) REQUIRES(mutex_);
+  /// Follows each change: wakes the thread, and frees what no longer fits, with the lock released.
+  void Rebalance() REQUIRES(mutex_);
   void Refill();
+  /// Faults with the lock released. False if the machine is short.
+  bool Grow(Pages& piece, uint64_t bytes) REQUIRES(mutex_);
 
-  Pager& pager_;
+  PageAllocator& allocator_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  uint64_t target_;
-  uint64_t capacity_;
-  std::vector<Pages> pieces_;  // smallest first
-  uint64_t leased_ = 0;
-  Deadline resume_at_;
-  bool stopping_ = false;
+  mutable Mutex mutex_;
+  std::condition_variable_any changed_;
+  uint64_t target_ GUARDED_BY(mutex_);
+  uint64_t capacity_ GUARDED_BY(mutex_);
+  std::vector<Pages> pieces_ GUARDED_BY(mutex_);  // smallest first
+  uint64_t leased_ GUARDED_BY(mutex_) = 0;
+  Deadline resume_at_ GUARDED_BY(mutex_);
+  bool stopping_ GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

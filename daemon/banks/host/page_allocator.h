@@ -21,7 +21,7 @@ struct Pages {
 };
 
 /// Thread-safe.
-class Pager {
+class PageAllocator {
  public:
   enum class HugePages { kAuto, kOn, kOff };
 
@@ -30,7 +30,7 @@ class Pager {
   /// Why memory cannot be placed on `node`, or "".
   static std::string NodeProblem(uint32_t node);
 
-  Pager(MemoryBudget& budget, std::optional<uint32_t> node, HugePages huge_pages);
+  PageAllocator(MemoryBudget& budget, std::optional<uint32_t> node, HugePages huge_pages);
 
   /// Makes `pages`, which may be empty, `size` bytes long, faulting on up to `threads` threads.
   /// After a Failure they are fit only to be dropped.

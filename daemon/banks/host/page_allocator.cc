@@ -1,4 +1,4 @@
-#include "daemon/banks/host/pager.h"
+#include "daemon/banks/host/page_allocator.h"
 
 #include <fcntl.h>
 #include <numa.h>
@@ -69,7 +69,7 @@ int TryOnOneHugePage(const Trial& trial) {
 
 }  // namespace
 
-std::string Pager::HugePageProblem() {
+std::string PageAllocator::HugePageProblem() {
   const int error =
       TryOnOneHugePage([](const Mapping& page) { return Collapse(page.data(), page.size()); });
   // Having none free just now is not having none at all.
@@ -79,7 +79,7 @@ std::string Pager::HugePageProblem() {
       ErrnoText(error));
 }
 
-std::string Pager::NodeProblem(uint32_t node) {
+std::string PageAllocator::NodeProblem(uint32_t node) {
   const std::filesystem::path nodes = "/sys/devices/system/node";
   const bool present = node < kMaxNodes && exists(nodes / fmt::format("node{}", node));
   if (!present && (node != 0 || exists(nodes))) {
@@ -92,7 +92,8 @@ std::string Pager::NodeProblem(uint32_t node) {
   return "";
 }
 
-Pager::Pager(MemoryBudget& budget, std::optional<uint32_t> node, HugePages huge_pages)
+PageAllocator::PageAllocator(MemoryBudget& budget, std::optional<uint32_t> node,
+                             HugePages huge_pages)
     : budget_(budget), node_(node), huge_pages_(huge_pages) {
   if (huge_pages_ == HugePages::kAuto) huge_page_problem_ = HugePageProblem();
   if (!huge_page_problem_.empty()) huge_pages_ = HugePages::kOff;
@@ -102,7 +103,7 @@ Pager::Pager(MemoryBudget& budget, std::optional<uint32_t> node, HugePages huge_
   }
 }
 
-void Pager::Resize(Pages& pages, uint64_t size, unsigned threads) {
+void PageAllocator::Resize(Pages& pages, uint64_t size, unsigned threads) {
   if (size > pages.size) budget_.Require(size - pages.size, node_);
   if (!pages.memfd) pages.memfd = NewMemfd();
   SetLength(pages.memfd.get(), size);
@@ -112,7 +113,7 @@ void Pager::Resize(Pages& pages, uint64_t size, unsigned threads) {
   pages.size = size;
 }
 
-void Pager::Fault(int memfd, uint64_t from, uint64_t to, unsigned threads) {
+void PageAllocator::Fault(int memfd, uint64_t from, uint64_t to, unsigned threads) {
   const Mapping mapping(memfd, to);
   if (node_ && mbind_problem_.empty()) {
     if (const int error = Bind(mapping, *node_)) FailErrno(error, "place a segment on its node");
@@ -139,7 +140,7 @@ void Pager::Fault(int memfd, uint64_t from, uint64_t to, unsigned threads) {
   for (std::future<void>& helper : running) helper.get();
 }
 
-void Pager::FaultStep(std::byte* start, uint64_t length) {
+void PageAllocator::FaultStep(std::byte* start, uint64_t length) {
   const MemoryBudget::Claim claim(budget_, length, node_);
   const uint64_t whole = RoundDown(length, kHugePageBytes);
   if (huge_pages_ != HugePages::kOff && whole > 0) {
@@ -155,12 +156,12 @@ void Pager::FaultStep(std::byte* start, uint64_t length) {
   Touch(start, length, MachinePageBytes());  // before Linux 5.14
 }
 
-std::string Pager::Detail() const {
+std::string PageAllocator::Detail() const {
   const char* pages = huge_pages_ == HugePages::kOff ? "small pages" : "huge pages";
   return node_ ? fmt::format("NUMA node {}, {}", *node_, pages) : pages;
 }
 
-std::vector<std::string> Pager::Fallbacks() const {
+std::vector<std::string> PageAllocator::Fallbacks() const {
   std::vector<std::string> fallbacks;
   if (!huge_page_problem_.empty()) fallbacks.push_back("small pages: " + huge_page_problem_);
   if (huge_page_misses_ > 0) {
