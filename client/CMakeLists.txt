@@ -17,15 +17,15 @@ target_link_libraries(mtier_client_common PUBLIC mtier_common)
 
 # Apart from libmtier, so that tests can reach inside.
 add_library(mtier_client STATIC
-  allocator.cc arena/arena.cc arena/arena_cache.cc arena/arena_routes.cc arena/arena_use.cc
-  arena/blocks.cc arena/heap.cc arena/tidier.cc base/fork.cc base/kernel_library.cc base/nvtx.cc
-  connection/agent_anchor.cc connection/agent_link.cc connection/agent_socket.cc
-  connection/agents.cc connection/channel.cc connection/connection.cc connection/daemon_supplier.cc
-  connection/holdings.cc connection/link.cc connection/settings.cc engines/cast.cc
-  engines/cast_loops.cc engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/crew.cc
-  engines/stage.cc engines/staged_engine.cc engines/usher.cc segments/file_store.cc
-  segments/host_segment.cc segments/staged_segment.cc segments/wiring.cc session.cc
-  shares/manifest.cc)
+  allocator.cc arena/arena.cc arena/bank_chooser.cc arena/bank_table.cc arena/block_table.cc
+  arena/heap.cc arena/pool.cc arena/segment_cache.cc arena/transfer_order.cc base/background.cc
+  base/fork.cc base/kernel_library.cc base/nvtx.cc base/worker_pool.cc connection/agent_link.cc
+  connection/agent_socket.cc connection/agents.cc connection/channel.cc connection/connection.cc
+  connection/daemon_supplier.cc connection/holdings.cc connection/link.cc connection/settings.cc
+  engines/cast.cc engines/cast_loops.cc engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc
+  engines/host_job.cc engines/staged_engine.cc engines/staging_buffer.cc segments/file_store.cc
+  segments/host_segment.cc segments/pinned_budget.cc segments/staged_segment.cc segments/transfer.cc
+  session.cc shares/manifest.cc)
 if(MTIER_HAS_CUDA)
   set_source_files_properties(base/nvtx.cc PROPERTIES COMPILE_DEFINITIONS MTIER_HAS_NVTX)
   target_sources(mtier_client PRIVATE engines/cuda_engine.cc engines/fences.cc engines/gpu_copies.cc

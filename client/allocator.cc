@@ -23,15 +23,14 @@ void* Allocator::Allocate(std::string_view bank, uint64_t size, const Stream& st
   }
   if (!capturing) FreePending();
   Arena& arena = session_.arena();
-  Arena::Request request = {
-      .bank = bank, .size = size, .device = stream.device, .addressable = true};
+  BlockRequest request = {.bank = bank, .size = size, .device = stream.device, .addressable = true};
   if (!capturing && stream.handle != kPerThreadStream) request.stream = stream;
-  const BlockId block = arena.Allocate(request);
+  const BlockId block = arena.chooser().Allocate(request);
   try {
     void* pointer = session_.View(block, stream.device);
-    const Arena::Place place = arena.Locate(block);
+    const Arena::Location place = arena.Locate(block);
     if (!capturing) place.segment->ProbePages(stream.device);
-    if (const auto names = arena.Overflow(request, place.bank_id)) WarnOfOverflow(*names);
+    if (const auto names = arena.chooser().Overflow(request, place.bank_id)) WarnOfOverflow(*names);
     const std::lock_guard lock(mutex_);
     live_[pointer] = {block, {{stream.handle, stream.device}}, capturing || role == Role::kPool};
     return pointer;

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "client/arena/blocks.h"
+#include "client/arena/block_table.h"
 #include "mtier/mtier.h"
 
 namespace mtier::client {

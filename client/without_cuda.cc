@@ -1,5 +1,5 @@
 // Stands in for the files that call CUDA, in a build that had no headers for it.
-#include "client/engines/cuda_engine.h"
+#include "client/engines/engine.h"
 #include "client/engines/fences.h"
 #include "client/segments/gpu.h"
 

@@ -44,7 +44,8 @@ void mtier_disconnect(mtier_client* client) {
   DisownAllocators(client);
   Session* session = client->session;
   delete client;
-  if (!session->Inherited()) Guard([&] { Session::Retire(std::unique_ptr<Session>(session)); });
+  if (!session->Inherited())
+    Guard([&] { Session::DestroyWhenIdle(std::unique_ptr<Session>(session)); });
 }
 
 mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t bytes,
@@ -54,18 +55,14 @@ mtier_status mtier_allocate(mtier_client* client, const char* bank, uint64_t byt
     *Required(block, "block") = kNoBlock;
     const auto given =
         CheckedAllocateOptions(options, MTIER_NO_WAIT | MTIER_FOR_SHARE | MTIER_ADDRESSABLE);
-    const Arena::Request request = {.bank = BankText(bank),
-                                    .size = bytes,
-                                    .device = CheckedDevice(given.device),
-                                    .addressable = (given.flags & MTIER_ADDRESSABLE) != 0};
+    const BlockRequest request = {.bank = BankText(bank),
+                                  .size = bytes,
+                                  .device = CheckedDevice(given.device),
+                                  .addressable = (given.flags & MTIER_ADDRESSABLE) != 0,
+                                  .dedicated = (given.flags & MTIER_FOR_SHARE) != 0};
     Arena& arena = SessionOf(client).arena();
-    const bool no_wait = (given.flags & MTIER_NO_WAIT) != 0;
-    if ((given.flags & MTIER_FOR_SHARE) == 0) {
-      *block = no_wait ? arena.AllocateCached(request) : arena.Allocate(request);
-    } else if (!no_wait) {
-      *block = arena.AllocateSolo(request);
-      if (bank == nullptr) DaemonSupplier::SetMovable(*arena.Locate(*block).segment);
-    }
+    *block = (given.flags & MTIER_NO_WAIT) != 0 ? arena.chooser().AllocateCached(request)
+                                                : arena.chooser().Allocate(request);
     if (*block == kNoBlock) {
       return Report(MTIER_WOULD_BLOCK, "the cache has no room. Call again without MTIER_NO_WAIT");
     }
@@ -78,7 +75,7 @@ mtier_status mtier_allocate_many(mtier_client* client, const char* bank, const u
                                  size_t count, const mtier_allocate_options* options,
                                  mtier_block* blocks, uint32_t* bank_ids) {
   return Guard([&] {
-    const auto wanted = CheckedArray(sizes, count, Blocks::kMaxBlocks, "sizes");
+    const auto wanted = CheckedArray(sizes, count, kMaxBlocks, "sizes");
     if (count > 0) std::fill_n(Required(blocks, "blocks"), count, kNoBlock);
     for (size_t i = 0; i < count; ++i) {
       const mtier_status status = mtier_allocate(client, bank, wanted[i], options, &blocks[i],
@@ -99,7 +96,7 @@ mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_str
 mtier_status mtier_free_many(mtier_client* client, const mtier_block* blocks, size_t count) {
   return Guard([&] {
     mtier_status last = MTIER_OK;
-    for (const mtier_block block : CheckedArray(blocks, count, Blocks::kMaxBlocks, "blocks")) {
+    for (const mtier_block block : CheckedArray(blocks, count, kMaxBlocks, "blocks")) {
       if (const mtier_status status = mtier_free(client, block, nullptr, 0)) last = status;
     }
     return last;
@@ -108,7 +105,7 @@ mtier_status mtier_free_many(mtier_client* client, const mtier_block* blocks, si
 
 mtier_status mtier_block_describe(mtier_client* client, mtier_block block, mtier_block_info* info) {
   return Guard([&] {
-    const Arena::Place place = SessionOf(client).arena().Locate(block);
+    const Arena::Location place = SessionOf(client).arena().Locate(block);
     const uint64_t address =
         place.segment->addressable() ? place.segment->address() + place.offset : 0;
     Fill(info, {.bank_id = place.bank_id,

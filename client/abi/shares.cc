@@ -58,10 +58,6 @@ class Attached : public mtier_share {
 
 void RequireNewer(const v1::Share& share, uint64_t than) {
   if (share.version() > than) return;
-  if (share.version() == 0) {
-    Fail(Code::kUnsupported, "share {} has no version. Upgrade the mtierd or agent that holds it",
-         Quote(share.name()));
-  }
   Fail(Code::kNotFound,
        "share {} is at version {}, and one newer than {} was asked for. Publish it again, or wait "
        "longer",
@@ -110,9 +106,8 @@ std::string Encode(const mtier_manifest& manifest, uint64_t bytes) {
 
 // Follows the block's earlier transfers.
 void CopyAndWait(Session& session, Direction direction, const mtier_span& span) {
-  const TransferPtr last = session.Start(direction, {&span, 1}, kHost, Cast(), {}, true);
-  if (last && last->Await(Deadline::max()) && last->failure() != nullptr)
-    throw Failure(*last->failure());
+  if (const auto last = session.Start(direction, {&span, 1}, kHost, Cast(), {}, true))
+    last->Finish();
 }
 
 std::optional<uint32_t> BankOfShare(DaemonSupplier& supplier, const std::string& name) {
@@ -130,7 +125,8 @@ std::optional<uint32_t> BankOfShare(DaemonSupplier& supplier, const std::string&
 
 // Returns a block in `bank` that takes the place of `block`. On failure `block` stays.
 BlockId MoveBlock(Session& session, BlockId block, uint64_t bytes, uint32_t bank) {
-  const BlockId moved = session.arena().AllocateSolo({.bank = std::to_string(bank), .size = bytes});
+  const BlockId moved = session.arena().chooser().Allocate(
+      {.bank = std::to_string(bank), .size = bytes, .dedicated = true});
   try {
     std::vector<std::byte> chunk(std::min(bytes, kMoveChunkBytes));
     for (uint64_t at = 0; at < bytes; at += chunk.size()) {
@@ -168,8 +164,8 @@ mtier_status mtier_publish_versioned(mtier_client* client, const char* name, mti
   return Guard([&] {
     if ((flags & ~(MTIER_REPLACE | MTIER_PUBLIC | MTIER_TRANSIENT)) != 0) RefuseUnknownOption();
     Session& session = SessionOf(client);
-    const Arena::Place place = session.arena().Locate(block);
-    if (!place.solo || place.segment->read_only()) {
+    const Arena::Location place = session.arena().Locate(block);
+    if (!place.dedicated || place.segment->read_only()) {
       Fail(Code::kInvalidArgument, "only a block allocated with MTIER_FOR_SHARE can be published");
     }
     v1::PublishRequest request;
@@ -181,11 +177,11 @@ mtier_status mtier_publish_versioned(mtier_client* client, const char* name, mti
     CopyAndWait(session, Direction::kRead, {block, 0, nullptr, 0});
     DaemonSupplier& supplier = session.supplier();
     supplier.CheckPublishable(*place.segment, request.name());
-    if (request.replace() && DaemonSupplier::IsMovable(*place.segment)) {
+    if (request.replace() && place.movable) {
       const std::optional<uint32_t> home = BankOfShare(supplier, request.name());
       if (home && *home != place.bank_id) block = MoveBlock(session, block, place.size, *home);
     }
-    const uint64_t published = supplier.Publish(session.arena().SurrenderSolo(block), request);
+    const uint64_t published = supplier.Publish(session.arena().Surrender(block), request);
     if (version != nullptr) *version = published;
   });
 }
@@ -204,7 +200,7 @@ mtier_status mtier_attach(mtier_client* client, const char* name,
     DaemonSupplier::Attachment got = AwaitShare(session.supplier(), NameOf(name), given);
     const uint64_t bytes = got.segment->size();
     auto attached = std::make_unique<Attached>(got.response, bytes);
-    attached->block = session.arena().AdoptSolo(got.bank, std::move(got.segment), bytes);
+    attached->block = session.arena().Adopt(got.bank, std::move(got.segment), bytes);
     *share = attached.release();
   });
 }

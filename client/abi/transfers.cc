@@ -20,12 +20,12 @@ constexpr size_t kMaxSpans = size_t{1} << 24;
 // A longer time-out would overflow the clock.
 constexpr std::chrono::microseconds kLongestWait = std::chrono::years(100);
 
-Transfer& Own(const mtier_transfer& handle) {
+const TransferPtr& Own(const mtier_transfer& handle) {
   if (handle.born != ForkCount()) {
     Fail(Code::kInvalidArgument,
          "this transfer was started before a fork. Wait for it in the parent");
   }
-  return *handle.transfer;
+  return handle.transfer;
 }
 
 mtier_status Outcome(const Transfer& transfer) {
@@ -37,29 +37,21 @@ mtier_status Outcome(const Transfer& transfer) {
 mtier_status Start(Direction direction, mtier_client* client, const mtier_span* spans, size_t count,
                    const mtier_transfer_options* options, mtier_transfer** handle) {
   return Guard([&] {
-    // Made first, since nothing may fail once the transfer is under way.
-    std::unique_ptr<mtier_transfer> made;
-    if (handle != nullptr) {
-      *handle = nullptr;
-      made = std::make_unique<mtier_transfer>();
-    }
+    if (handle != nullptr) *handle = nullptr;
     const auto given = CheckedOptions(options, kDefaults, MTIER_INLINE);
     const auto batch = CheckedArray(spans, count, kMaxSpans, "spans");
     uint64_t bytes = 0;
     for (const mtier_span& span : batch) bytes += span.length;
     const NvtxRange range(direction == Direction::kWrite ? "offload" : "prefetch", bytes);
-    TransferPtr transfer = SessionOf(client).Start(
+    const TransferPtr transfer = SessionOf(client).Start(
         direction, batch, CheckedDevice(given.device), Cast(given.dtype, given.stored_dtype),
         CheckedStreams(given.streams, given.stream_count),
         handle == nullptr || (given.flags & MTIER_INLINE) != 0);
-    if (!transfer) return MTIER_OK;
-    if (handle == nullptr) {
-      transfer->Await(Deadline::max());
-      return Outcome(*transfer);
-    }
-    made->transfer = std::move(transfer);
-    *handle = made.release();
-    return MTIER_OK;
+    if (!transfer) return;
+    // The call may not fail once the transfer is under way, so with no memory for a handle it
+    // waits.
+    if (handle != nullptr) *handle = new (std::nothrow) mtier_transfer{.transfer = transfer};
+    if (handle == nullptr || *handle == nullptr) transfer->Finish();
   });
 }
 
@@ -80,7 +72,7 @@ mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us) {
   return Guard([&] {
     if (timeout_us < MTIER_FOREVER) timeout_us = 0;  // a deadline that has passed
     const auto timeout = std::min(std::chrono::microseconds(timeout_us), kLongestWait);
-    Transfer& own = Own(*transfer);
+    Transfer& own = *Own(*transfer);
     std::optional<NvtxRange> range;
     if (timeout_us != 0 && !own.ended()) range.emplace("wait");
     if (own.Await(timeout_us < 0 ? Deadline::max() : Clock::now() + timeout)) return Outcome(own);
@@ -88,10 +80,22 @@ mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us) {
   });
 }
 
+mtier_status mtier_transfer_then(mtier_transfer* transfer,
+                                 void (*callback)(void* argument, mtier_status status),
+                                 void* argument) {
+  return Guard([&] {
+    Required(callback, "callback");
+    if (transfer == nullptr) return callback(argument, MTIER_OK);
+    // The callback may release the handle.
+    const TransferPtr own = Own(*transfer);
+    own->Then([callback, argument, &ended = *own] { callback(argument, Outcome(ended)); });
+  });
+}
+
 mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream* stream) {
   if (transfer == nullptr) return MTIER_OK;
   return Guard([&] {
-    Transfer& own = Own(*transfer);
+    Transfer& own = *Own(*transfer);
     Follow(own, {Required(stream, "stream")->handle, stream->device});
     return Outcome(own);
   });
@@ -99,7 +103,7 @@ mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream
 
 mtier_status mtier_transfer_stream(mtier_transfer* transfer, mtier_stream* stream) {
   return Guard([&] {
-    const auto own = transfer != nullptr ? Own(*transfer).stream() : std::nullopt;
+    const auto own = transfer != nullptr ? Own(*transfer)->stream() : std::nullopt;
     *Required(stream, "stream") =
         own ? mtier_stream{own->handle, own->device} : mtier_stream{nullptr, MTIER_HOST};
   });

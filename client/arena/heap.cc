@@ -17,14 +17,9 @@ unsigned Heap::ClassOf(uint64_t size) {
   return shift * kClassesInLevel + static_cast<unsigned>(units >> shift);
 }
 
-Heap::Pool Heap::AddPool() {
-  pools_.emplace_back().heads.fill(kNone);
-  return static_cast<Pool>(pools_.size() - 1);
-}
-
-Heap::Index Heap::AddRange(Pool pool, uint64_t size) {
+Heap::Index Heap::AddRange(uint64_t size) {
   const Index index = NewRecord();
-  pieces_[index] = {.size = size, .range = index, .pool = pool};
+  pieces_[index] = {.size = size, .range = index};
   List(index);
   return index;
 }
@@ -34,20 +29,19 @@ void Heap::RemoveFreeRange(Index first) {
   DropRecord(first);
 }
 
-Heap::Index Heap::Find(Pool pool, uint64_t size) const {
-  const Lists& lists = pools_[pool];
+Heap::Index Heap::Find(uint64_t size) const {
   const unsigned own = ClassOf(size);
   // Tensors come in the same few sizes, so the hole that one left is the best place for the next.
-  Index index = lists.heads[own];
+  Index index = heads_[own];
   if (index != kNone && pieces_[index].size >= size) return index;
 
   unsigned level = own / kClassesInLevel;
-  uint32_t larger = lists.classes[level] & (~uint32_t{1} << (own % kClassesInLevel));
-  if (const uint64_t above = lists.levels & (~uint64_t{1} << level); larger == 0 && above != 0) {
+  uint32_t larger = classes_[level] & (~uint32_t{1} << (own % kClassesInLevel));
+  if (const uint64_t above = levels_ & (~uint64_t{1} << level); larger == 0 && above != 0) {
     level = std::countr_zero(above);
-    larger = lists.classes[level];
+    larger = classes_[level];
   }
-  if (larger != 0) return lists.heads[level * kClassesInLevel + std::countr_zero(larger)];
+  if (larger != 0) return heads_[level * kClassesInLevel + std::countr_zero(larger)];
 
   for (unsigned looked = 0; index != kNone && looked < kMostLookedAt; ++looked) {
     if (pieces_[index].size >= size) return index;
@@ -66,8 +60,7 @@ void Heap::Take(Index index, uint64_t size) {
                    .size = piece.size - size,
                    .range = piece.range,
                    .previous = index,
-                   .next = piece.next,
-                   .pool = piece.pool};
+                   .next = piece.next};
   if (piece.next != kNone) pieces_[piece.next].previous = rest;
   piece.next = rest;
   piece.size = size;
@@ -113,32 +106,30 @@ void Heap::DropRecord(Index index) {
 
 void Heap::List(Index index) {
   Piece& piece = pieces_[index];
-  Lists& lists = pools_[piece.pool];
   const unsigned own = ClassOf(piece.size);
-  piece.free = 1;
+  piece.free = true;
   piece.previous_free = kNone;
-  piece.next_free = lists.heads[own];
+  piece.next_free = heads_[own];
   if (piece.next_free != kNone) pieces_[piece.next_free].previous_free = index;
-  lists.heads[own] = index;
-  lists.classes[own / kClassesInLevel] |= uint32_t{1} << (own % kClassesInLevel);
-  lists.levels |= uint64_t{1} << (own / kClassesInLevel);
+  heads_[own] = index;
+  classes_[own / kClassesInLevel] |= uint32_t{1} << (own % kClassesInLevel);
+  levels_ |= uint64_t{1} << (own / kClassesInLevel);
 }
 
 void Heap::Unlist(Index index) {
   Piece& piece = pieces_[index];
-  piece.free = 0;
+  piece.free = false;
   if (piece.next_free != kNone) pieces_[piece.next_free].previous_free = piece.previous_free;
   if (piece.previous_free != kNone) {
     pieces_[piece.previous_free].next_free = piece.next_free;
     return;
   }
-  Lists& lists = pools_[piece.pool];
   const unsigned own = ClassOf(piece.size);
-  lists.heads[own] = piece.next_free;
+  heads_[own] = piece.next_free;
   if (piece.next_free != kNone) return;
-  uint32_t& classes = lists.classes[own / kClassesInLevel];
+  uint32_t& classes = classes_[own / kClassesInLevel];
   classes &= ~(uint32_t{1} << (own % kClassesInLevel));
-  if (classes == 0) lists.levels &= ~(uint64_t{1} << (own / kClassesInLevel));
+  if (classes == 0) levels_ &= ~(uint64_t{1} << (own / kClassesInLevel));
 }
 
 bool Heap::Consistent() const {
@@ -146,7 +137,7 @@ bool Heap::Consistent() const {
   for (Index index = 0; index < pieces_.size(); ++index) {
     const Piece& piece = pieces_[index];
     if (piece.size == 0) continue;
-    unlisted += piece.free;
+    unlisted += piece.free ? 1 : 0;
     if ((piece.previous == kNone) != (piece.range == index && piece.offset == 0)) return false;
     if (piece.next == kNone) continue;
     const Piece& next = pieces_[piece.next];
@@ -155,18 +146,14 @@ bool Heap::Consistent() const {
       return false;
     }
   }
-  for (Pool pool = 0; pool < pools_.size(); ++pool) {
-    const Lists& lists = pools_[pool];
-    for (unsigned own = 0; own < lists.heads.size(); ++own) {
-      const uint32_t classes = lists.classes[own / kClassesInLevel];
-      if ((classes >> (own % kClassesInLevel) & 1) != (lists.heads[own] != kNone) ||
-          (lists.levels >> (own / kClassesInLevel) & 1) != (classes != 0)) {
-        return false;
-      }
-      for (Index at = lists.heads[own]; at != kNone; at = pieces_[at].next_free, --unlisted) {
-        const Piece& piece = pieces_[at];
-        if (!piece.free || piece.pool != pool || ClassOf(piece.size) != own) return false;
-      }
+  for (unsigned own = 0; own < heads_.size(); ++own) {
+    const uint32_t classes = classes_[own / kClassesInLevel];
+    if ((classes >> (own % kClassesInLevel) & 1) != (heads_[own] != kNone) ||
+        (levels_ >> (own / kClassesInLevel) & 1) != (classes != 0)) {
+      return false;
+    }
+    for (Index at = heads_[own]; at != kNone; at = pieces_[at].next_free, --unlisted) {
+      if (!pieces_[at].free || ClassOf(pieces_[at].size) != own) return false;
     }
   }
   return unlisted == 0;

@@ -16,18 +16,16 @@ namespace mtier::client {
 
 class Heap {
  public:
-  /// Indexes of pieces are small and dense, so the owner can keep its own records in a vector.
+  /// Names a piece.
   using Index = uint32_t;
   static constexpr Index kNone = UINT32_MAX;
   static constexpr uint64_t kAlignment = 256;
 
-  /// Pieces are cut from one pool's ranges at a time.
-  using Pool = uint32_t;
-  Pool AddPool();
+  Heap() { heads_.fill(kNone); }
 
   /// Returns the index of the range's first piece, which stays that until the range is removed.
   /// Sizes are multiples of kAlignment, and not 0.
-  Index AddRange(Pool pool, uint64_t size);
+  Index AddRange(uint64_t size);
   /// For tests.
   bool RangeIsFree(Index first) const {
     return pieces_[first].free && pieces_[first].next == kNone;
@@ -35,15 +33,13 @@ class Heap {
   void RemoveFreeRange(Index first);
 
   /// A free piece of at least `size`, or kNone.
-  Index Find(Pool pool, uint64_t size) const;
+  Index Find(uint64_t size) const;
   /// Takes the front of a free piece, which keeps its index.
   void Take(Index index, uint64_t size);
   void Free(Index index);
 
   Index range(Index index) const { return pieces_[index].range; }
   uint64_t offset(Index index) const { return pieces_[index].offset; }
-  /// Above every index.
-  size_t index_limit() const { return pieces_.size(); }
 
   /// Rechecks every list and neighbour, for tests.
   bool Consistent() const;
@@ -60,14 +56,7 @@ class Heap {
     Index next = kNone;
     Index previous_free = kNone;  // neighbours in the class's list
     Index next_free = kNone;      // also links the spare records
-    uint32_t pool : 31 = 0;
-    uint32_t free : 1 = 0;
-  };
-
-  struct Lists {
-    uint64_t levels = 0;
-    std::array<uint32_t, kLevels> classes{};
-    std::array<Index, size_t{kLevels} * kClassesInLevel> heads{};
+    bool free = false;
   };
 
   static unsigned ClassOf(uint64_t size);
@@ -79,7 +68,9 @@ class Heap {
 
   std::vector<Piece> pieces_;
   Index spare_ = kNone;
-  std::vector<Lists> pools_;
+  uint64_t levels_ = 0;
+  std::array<uint32_t, kLevels> classes_{};
+  std::array<Index, size_t{kLevels} * kClassesInLevel> heads_{};
 };
 
 }  // namespace mtier::client

@@ -1,11 +1,11 @@
-// The link's leases and lanes.
 #include "client/connection/agent_link.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "common/checksums.h"
 #include "common/sizes.h"
-#include "common/threads.h"
+#include "common/wire/frames.h"
 
 namespace mtier::client {
 namespace {
@@ -16,16 +16,25 @@ using namespace std::chrono_literals;
 constexpr auto kSlack = 2s;
 // Keeps an exchange that breaks at once, every time, from spinning.
 constexpr auto kPauseBeforeRetry = 20ms;
+constexpr Clock::duration kFirstRedialPause = 5ms;
+constexpr Clock::duration kLongestRedialPause = 250ms;
+// Nothing answers a release, so only the next welcome shows whether it arrived.
+constexpr size_t kRememberedReleases = 4096;
+
+void DropLostSegments(Arena& arena) {
+  arena.banks().AbandonLost();
+  arena.cache().ReleaseLater();
+}
 
 }  // namespace
 
-// The use of one of the lanes that the agent allows.
-class AgentLink::Lane {
+// The use of one of the data connections that the agent allows.
+class AgentLink::DataConnection {
  public:
-  Lane(AgentLink& link, const v1::Ticket& ticket) : link_(link), ticket_(ticket) {
+  DataConnection(AgentLink& link, const v1::Ticket& ticket) : link_(link), ticket_(ticket) {
     Lock lock(link.mutex_);
     const auto depth = [&] { return std::max(link.welcome_->queue_depth(), 1U); };
-    for (link.AwaitAnchor(lock); link.busy_.size() >= depth(); link.AwaitAnchor(lock)) {
+    for (link.AwaitControl(lock); link.busy_.size() >= depth(); link.AwaitControl(lock)) {
       link.changed_.wait(lock);
     }
     epoch_ = link.epoch_;
@@ -43,10 +52,10 @@ class AgentLink::Lane {
     }
     link.busy_.insert(socket_.get());
   }
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
+  DataConnection(const DataConnection&) = delete;
+  DataConnection& operator=(const DataConnection&) = delete;
 
-  ~Lane() {
+  ~DataConnection() {
     const Lock lock(link_.mutex_);
     link_.busy_.erase(socket_.get());
     if (open_ && epoch_ == link_.epoch_) {
@@ -56,7 +65,7 @@ class AgentLink::Lane {
     link_.changed_.notify_all();
   }
 
-  /// Throws wire::Broken if another lane might do better.
+  /// Throws wire::Broken if another connection might do better.
   void Run(const std::function<void(wire::Wire&)>& exchange) {
     try {
       if (!open_) socket_->Open(ticket_, v1::ROLE_DATA, epoch_, over_ucx_);
@@ -85,36 +94,114 @@ class AgentLink::Lane {
   std::unique_ptr<AgentSocket> socket_;
 };
 
-AgentLink::AgentLink(const v1::Ticket& ticket, Handlers handlers)
+AgentLink::AgentLink(const v1::Ticket& ticket, Arena& arena)
     : ticket_(ticket),
-      handlers_(std::move(handlers)),
+      arena_(arena),
       where_(wire::Resolve(wire::HostPort::Parse(ticket.address(), 0)).front()),
-      wake_(NewEventFd("connect to an agent")),
       grace_(ticket.grace_ms()),
       // The daemon has just reached the agent. If this process cannot, it most likely never will.
-      give_up_(Clock::now() + wire::TimeoutForGrace(grace_) + kSlack),
-      keeper_(StartThread("mtier-anchor", [this] { Keep(); })) {
+      give_up_(Clock::now() + wire::TimeoutForGrace(grace_) + kSlack) {
+  task_.Schedule();
+}
+
+AgentLink::~AgentLink() {
+  Stop();
+  v1::AgentRequest request;
+  request.mutable_farewell();
   try {
-    answerer_ = StartThread("mtier-notice", [this] { Answer(); });
-  } catch (...) {
-    Stop();
-    throw;
+    if (connected_) wire::Send(control_->wire(), request);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the grace period ends it all
   }
 }
 
-AgentLink::~AgentLink() { Stop(); }
-
 void AgentLink::Stop() {
-  {
+  Lock lock(mutex_);
+  stopping_ = true;
+  if (control_ && !connected_) control_->Break();
+  lock.unlock();
+  task_.Stop();
+}
+
+void AgentLink::Serve() {
+  if (Clock::now() < reconnect_at_) return task_.Schedule(reconnect_at_);
+  try {
+    if (!control_) ConnectControl();
+    while (control_->wire().Await(Clock::now())) {
+      const auto reply = wire::Receive<v1::AgentReply>(control_->wire());
+      if (reply.has_notice()) Answer(reply.notice());
+    }
+    SendReleases();
+    task_.Schedule(Deadline::max(), control_->descriptor());
+  } catch (const std::exception& error) {
     const Lock lock(mutex_);
-    stopping_ = true;
-    if (dialling_ != nullptr) dialling_->Break();
+    EndEpoch(control_epoch_, error.what());
+    control_.reset();
+    pause_ = std::clamp(2 * pause_, kFirstRedialPause, kLongestRedialPause);
+    task_.Schedule(reconnect_at_ = Clock::now() + pause_);
   }
+}
+
+void AgentLink::ConnectControl() {
+  Lock lock(mutex_);
+  if (stopping_) throw wire::Broken("the client is closing");
+  control_epoch_ = epoch_;
+  control_.emplace(where_, wire::TimeoutForGrace(grace_));
+  auto stale = std::exchange(idle_, {});
+  lock.unlock();
+  stale.clear();
+  v1::AgentWelcome welcome = control_->Open(ticket_, v1::ROLE_CONTROL, control_epoch_, false);
+  const std::set<uint64_t> alive(welcome.lease_ids().begin(), welcome.lease_ids().end());
+  pause_ = {};
+  lock.lock();
+  grace_ = std::chrono::milliseconds(std::min(welcome.grace_ms(), kMaxGraceMs));
+  welcome_ = std::move(welcome);
+  // None was adopted meanwhile, since that waits for the control connection.
+  for (auto& [lease, held] : held_) {
+    if (alive.contains(lease)) {
+      held.boot_id = welcome_->boot_id();  // it may have been adopted just after a restart
+    } else {
+      MarkLost(held);
+    }
+  }
+  for (const uint64_t lease : std::exchange(released_, {})) {
+    if (alive.contains(lease)) unreleased_.insert(lease);
+  }
+  const bool lost =
+      std::ranges::any_of(held_, [](const auto& entry) { return !entry.second.loss.empty(); });
+  lock.unlock();
+  // First, so that no new block is cut from what has gone.
+  if (lost) DropLostSegments(arena_);
+  lock.lock();
+  connected_ = true;
   changed_.notify_all();
-  noticed_.notify_all();
-  Wake();
-  keeper_.join();
-  if (answerer_.joinable()) answerer_.join();
+}
+
+void AgentLink::Answer(const v1::Notice& notice) {
+  std::set<std::string> banks;
+  Lock lock(mutex_);
+  for (const auto& [lease, held] : held_) banks.insert(held.bank);
+  lock.unlock();
+  const auto [numbers, active_bytes] = arena_.banks().Survey(banks);
+  if (!notice.trim_bank_ids().empty()) arena_.cache().Trim(numbers);
+  // First, so that the space is free when the agent reads the report.
+  SendReleases();
+  v1::AgentRequest request;
+  request.mutable_report()->set_sequence(notice.sequence());
+  // The agent takes only the total.
+  request.mutable_report()->add_holdings()->set_active_bytes(active_bytes);
+  wire::Send(control_->wire(), request);
+}
+
+// The daemon releases them too, if it lives.
+void AgentLink::SendReleases() {
+  Lock lock(mutex_);
+  const std::set<uint64_t> leases = std::exchange(unreleased_, {});
+  released_.insert(released_.end(), leases.begin(), leases.end());
+  while (released_.size() > kRememberedReleases) released_.pop_front();
+  lock.unlock();
+  v1::AgentRequest request;
+  request.mutable_release()->mutable_lease_ids()->Add(leases.begin(), leases.end());
+  if (!leases.empty()) wire::Send(control_->wire(), request);
 }
 
 AgentLink::Terms AgentLink::Adopt(uint64_t lease, const std::string& bank) {
@@ -122,7 +209,7 @@ AgentLink::Terms AgentLink::Adopt(uint64_t lease, const std::string& bank) {
   banks_.insert(bank);
   // The daemon has just reached the agent, so the next dial deserves a wait.
   if (welcome_) give_up_ = std::max(give_up_, Clock::now() + kSlack);
-  AwaitAnchor(lock);
+  AwaitControl(lock);
   held_[lease] = {bank, welcome_->boot_id()};
   return {std::max(RoundDown(welcome_->chunk_bytes(), kPageBytes), kPageBytes),
           std::max(welcome_->queue_depth(), 1U)};
@@ -134,7 +221,7 @@ void AgentLink::Drop(uint64_t lease, bool handed_over) {
   published_ |= handed_over;
   if (handed_over) return;
   unreleased_.insert(lease);
-  Wake();
+  task_.Schedule();
 }
 
 void AgentLink::NoteLost(uint64_t lease) {
@@ -142,7 +229,7 @@ void AgentLink::NoteLost(uint64_t lease) {
     const Lock lock(mutex_);
     MarkLost(held_.at(lease));
   }
-  handlers_.lost();
+  DropLostSegments(arena_);
 }
 
 void AgentLink::MarkLost(Held& held) {
@@ -173,13 +260,13 @@ void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wir
   for (std::optional<Deadline> deadline;; std::this_thread::sleep_for(kPauseBeforeRetry)) {
     const Deadline began = Clock::now();
     const bool last = deadline && began >= *deadline;
-    Lane lane(*this, ticket);
+    DataConnection data(*this, ticket);
     try {
-      return lane.Run(exchange);
-    } catch (const wire::Corrupted& garbled) {
+      return data.Run(exchange);
+    } catch (const wire::Corrupted& corrupted) {
       Fail(Code::kDataLoss,
            "data to or from the agent at {} is damaged on the way: {}. Check the network",
-           address(), garbled.what());
+           address(), corrupted.what());
     } catch (const wire::Broken& broken) {
       // The agent answers, and yet this does not get through.
       if (last) {
@@ -194,8 +281,8 @@ void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wir
   }
 }
 
-void AgentLink::AwaitAnchor(Lock& lock) {
-  while (!anchored_) {
+void AgentLink::AwaitControl(Lock& lock) {
+  while (!connected_) {
     if (Clock::now() >= give_up_) {
       Fail(Code::kUnavailable,
            "the agent at {} is out of reach: {}. Check that it runs, and that this process's "
@@ -210,13 +297,10 @@ void AgentLink::EndEpoch(uint64_t epoch, const std::string& cause) {
   if (epoch != epoch_) return;
   ++epoch_;
   trouble_ = cause;
-  // The next anchor is sent what is unanswered.
-  notice_.reset();
-  report_.reset();
-  if (std::exchange(anchored_, false)) give_up_ = Clock::now() + grace_ + kSlack;
+  if (std::exchange(connected_, false)) give_up_ = Clock::now() + grace_ + kSlack;
   for (const AgentSocket* socket : busy_) socket->Break();
+  if (control_) control_->Break();  // which wakes the task
   changed_.notify_all();
-  Wake();
 }
 
 }  // namespace mtier::client

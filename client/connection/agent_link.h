@@ -1,21 +1,13 @@
-// This client's tie to one agent, which needs no daemon: an anchor connection that keeps its leases
-// there alive, and lanes that move the data. One thread keeps the anchor up, and another
-// answers the agent's notices, which may be slow.
+// This client's link to one agent, which needs no daemon: a control connection that keeps its
+// leases there alive, and data connections. A background task keeps the control connection up,
+// sends releases on it, and answers the agent's notices.
 //
 // All connections belong to an epoch. When one breaks, the epoch ends and takes the others with it.
 // The agent welcomes the next only once nothing of the last can still write.
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <functional>
-#include <map>
-#include <mutex>
-#include <optional>
-#include <set>
-#include <thread>
-#include <vector>
-
+#include "client/arena/arena.h"
+#include "client/base/background.h"
 #include "client/connection/agent_socket.h"
 
 namespace mtier::client {
@@ -23,17 +15,12 @@ namespace mtier::client {
 /// Thread-safe. Destroying it ends all that the client holds at the agent.
 class AgentLink {
  public:
-  /// Called with none of the link's locks held, and on any thread.
-  struct Handlers {
-    /// Gives up the cached segments of these banks, if asked, and returns their active bytes.
-    std::function<uint64_t(const std::set<std::string>& banks, bool trim)> notice;
-    /// Some segment is gone.
-    std::function<void()> lost;
-  };
-
   /// Any of the holder's tickets will do.
-  AgentLink(const v1::Ticket& ticket, Handlers handlers);
+  AgentLink(const v1::Ticket& ticket, Arena& arena);
   ~AgentLink();
+
+  /// Ends the task, after which the arena is not used.
+  void Stop();
 
   const std::string& address() const { return ticket_.address(); }
 
@@ -53,9 +40,9 @@ class AgentLink {
   /// share depends on it.
   bool IsReplacedBy(const v1::Ticket& ticket, const std::string& bank) const;
 
-  /// Runs `exchange` on a lane for the ticket's transport. If that breaks, runs it again on a new
-  /// one, waiting as long as a cut may last. Throws Failure: kDataLoss, which is worth another try,
-  /// if the agent answers and yet the exchange does not get through.
+  /// Runs `exchange` on a data connection for the ticket's transport. If that breaks, runs it again
+  /// on a new one, waiting as long as a cut may last. Throws Failure: kDataLoss, which is worth
+  /// another try, if the agent answers and yet the exchange does not get through.
   void Use(const v1::Ticket& ticket, const std::function<void(wire::Wire&)>& exchange);
 
  private:
@@ -67,35 +54,30 @@ class AgentLink {
     std::string loss;
   };
 
-  class Lane;
+  class DataConnection;
 
-  // In agent_anchor.cc.
-  void Keep();
-  void Dial(AgentSocket& anchor, uint64_t epoch);
-  void Listen(AgentSocket& anchor, uint64_t epoch);
-  void Speak(AgentSocket& anchor);
-  void Answer();
-  void Stop();
-  void Wake() const;
+  // The task, which is the only user of the control connection.
+  void Serve();
+  void ConnectControl();
+  void Answer(const v1::Notice& notice);
+  void SendReleases();
 
   // These are entered with the lock held.
-  void AwaitAnchor(Lock& lock);
+  void AwaitControl(Lock& lock);
   void EndEpoch(uint64_t epoch, const std::string& cause);
   void MarkLost(Held& held);
 
   const v1::Ticket ticket_;
-  const Handlers handlers_;
+  Arena& arena_;
   const wire::Address where_;
-  const PrivateFd wake_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::condition_variable noticed_;
   std::chrono::milliseconds grace_;
   std::optional<v1::AgentWelcome> welcome_;  // the latest
   uint64_t epoch_ = 1;
-  bool anchored_ = false;
-  Deadline give_up_;  // while it is not anchored
+  bool connected_ = false;  // the control connection has been welcomed
+  Deadline give_up_;        // while it is not connected
   std::string trouble_ = "it has not answered";
   bool ucx_has_worked_ = false;
   bool ucx_given_up_ = false;
@@ -104,14 +86,16 @@ class AgentLink {
   std::map<uint64_t, Held> held_;
   std::set<std::string> banks_;  // all that it has had a lease from
   std::set<uint64_t> unreleased_;
-  std::deque<uint64_t> released_;     // the latest on this anchor, which may not have arrived
-  std::optional<v1::Notice> notice_;  // both of this epoch
-  std::optional<v1::Report> report_;
+  std::deque<uint64_t> released_;  // the latest in this epoch, which may not have arrived
   std::vector<std::unique_ptr<AgentSocket>> idle_;
   std::set<const AgentSocket*> busy_;
-  const AgentSocket* dialling_ = nullptr;
-  std::thread keeper_;
-  std::thread answerer_;
+  std::optional<AgentSocket> control_;  // the task changes it only under the lock
+
+  // Only the task uses these three.
+  uint64_t control_epoch_ = 0;
+  Deadline reconnect_at_;
+  Clock::duration pause_{};
+  BackgroundTask task_{[this] { Serve(); }};
 };
 
 }  // namespace mtier::client

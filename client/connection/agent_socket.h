@@ -10,7 +10,7 @@
 
 namespace mtier::client {
 
-/// One connection to an agent: a lane, or the anchor. For one thread at a time, but for Break.
+/// One connection to an agent: for data, or for control. For one thread at a time, but for Break.
 class AgentSocket {
  public:
   /// Not connected yet. Throws Failure.

@@ -92,7 +92,7 @@ class AgentStore final : public Store {
 
 }  // namespace
 
-std::unique_ptr<Store> Agents::Redeem(const v1::Ticket& ticket, const std::string& bank) {
+std::unique_ptr<Store> Agents::OpenStore(const v1::Ticket& ticket, const std::string& bank) {
   return std::make_unique<AgentStore>(LinkFor(ticket, bank), ticket, bank);
 }
 
@@ -108,21 +108,13 @@ std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket, const std::
     spent.push_back(link);
     return true;
   });
-  const auto notice = [this](const std::set<std::string>& banks, bool trim) {
-    const std::shared_lock handling(handling_);
-    return handlers_.notice ? handlers_.notice(banks, trim) : 0;
-  };
-  const auto lost = [this] {
-    const std::shared_lock handling(handling_);
-    if (handlers_.lost) handlers_.lost();
-  };
-  auto link = std::make_shared<AgentLink>(ticket, AgentLink::Handlers{notice, lost});
+  auto link = std::make_shared<AgentLink>(ticket, arena_);
   return links_[key] = std::move(link);
 }
 
-void Agents::Silence() {
-  const std::lock_guard handling(handling_);
-  handlers_ = {};
+void Agents::Stop() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, link] : links_) link->Stop();
 }
 
 }  // namespace mtier::client

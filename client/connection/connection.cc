@@ -1,11 +1,6 @@
 #include "client/connection/connection.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
-#include <array>
-
-#include "common/threads.h"
+#include <thread>
 
 namespace mtier::client {
 namespace {
@@ -18,7 +13,9 @@ constexpr Clock::duration kLongestPause = 100ms;
 // For reporting traffic, and trying again what the daemon did not answer.
 constexpr Clock::duration kTick = 1s;
 
-Clock::duration Longer(Clock::duration pause) { return std::min(2 * pause, kLongestPause); }
+Clock::duration Longer(Clock::duration pause) {
+  return std::clamp(2 * pause, kFirstPause, kLongestPause);
+}
 
 }  // namespace
 
@@ -38,20 +35,18 @@ Connection::Current Connection::Open() {
 
   std::shared_ptr<Link> link = Connect();
   const std::lock_guard lock(mutex_);
-  if (!thread_.joinable()) thread_ = StartThread("mtier-link", [this] { Listen(); });
+  Wake();  // first, since it may fail
   // Bank names mean something on one daemon only, so never wander to another.
   settings_.sockets = {link->path()};
   settings_.expects_daemon = !link->temporary();
   first_epoch_ = NextEpoch();
   link_ = std::move(link);
   lost_at_.reset();
-  Wake();
   return {link_, first_epoch_};
 }
 
 std::shared_ptr<Link> Connection::Connect() {
   std::unique_lock lock(mutex_);
-  if (!wake_) wake_ = NewEventFd("connect to mtierd");
   const bool again = link_ != nullptr;
   const uint64_t epoch = NextEpoch();
   // Closing one that has declared would look like this client's death.
@@ -68,9 +63,10 @@ std::shared_ptr<Link> Connection::Connect() {
     throw;
   }
   if (again && !settings_.observer) {
-    holdings_->Declare(link);
-    handlers_.restarted(link->Call<v1::ListBanksResponse>("ListBanks", v1::ListBanksRequest()),
-                        epoch);
+    holdings_.Declare(link);
+    // Before anyone else is given the link.
+    const auto list = link->Call<v1::ListBanksResponse>("ListBanks", v1::ListBanksRequest());
+    arena_.banks().Renumber(BanksOf(list.banks()), epoch);
   }
   lock.lock();
   unready_.reset();
@@ -92,67 +88,93 @@ Connection::Current Connection::Get() {
   }
 }
 
-void Connection::ReportTraffic() {
-  if (!handlers_.moved()) return;
-  if (const std::optional<Current> current = Peek()) current->link->Report(handlers_.report());
+void Connection::SendReleases() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Link> link = link_;
+  lock.unlock();
+  if (link) link->SendReleases();
 }
 
-void Connection::Silence() {
-  {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
-    if (link_) link_->CancelCalls();
-    if (unready_) unready_->CancelCalls();
+void Connection::NoteTraffic() {
+  if (!unreported_traffic_ && !unreported_traffic_.exchange(true)) {
+    task_.Schedule(Clock::now() + kTick);
   }
-  if (!thread_.joinable()) return;
-  Wake();
-  thread_.join();
 }
 
-void Connection::Wake() const { eventfd_write(wake_.get(), 1); }
+void Connection::ReportTraffic() {
+  if (const auto current = unreported_traffic_ ? Peek() : std::nullopt) Report(*current->link, 0);
+}
 
-void Connection::Listen() {
-  std::shared_ptr<Link> link;
-  for (auto pause = kFirstPause;;) {
-    eventfd_t ignored = 0;
-    eventfd_read(wake_.get(), &ignored);
+// `sequence` is that of the notice which this answers, if any.
+void Connection::Report(Link& link, uint64_t sequence) {
+  unreported_traffic_ = false;
+  v1::Report report;
+  report.set_sequence(sequence);
+  for (const auto& [bank_id, activity] : arena_.banks().TakeActivity()) {
+    v1::Holding& holding = *report.add_holdings();
+    holding.set_bank_id(bank_id);
+    holding.set_active_bytes(activity.active_bytes);
+    holding.set_written_bytes(activity.written_bytes);
+    holding.set_read_bytes(activity.read_bytes);
+  }
+  link.Report(report);
+}
+
+void Connection::Stop() {
+  std::unique_lock lock(mutex_);
+  closing_ = true;
+  if (link_) link_->CancelCalls();
+  if (unready_) unready_->CancelCalls();
+  lock.unlock();
+  task_.Stop();
+}
+
+void Connection::Serve() {
+  try {
+    const std::shared_ptr<Link> link = Peek().value_or(Current()).link;
+    if (served_ && served_ != link) arena_.banks().AbandonLost();
+    served_ = link;
+    if (link) return Answer(link);
     std::unique_lock lock(mutex_);
-    if (closing_) return;
     const bool expects_daemon = settings_.expects_daemon && !settings_.observer;
     lock.unlock();
-    const std::optional<Current> current = Peek();
-    if (link && (!current || current->link != link)) handlers_.closed();
-    link = current ? current->link : nullptr;
-
-    int wait_ms = -1;
-    try {
-      if (link) {
-        pause = kFirstPause;
-        wait_ms = MillisecondsUntil(Clock::now() + kTick);
-        Answer(link);
-      } else if (expects_daemon || holdings_->Owes(nullptr)) {
-        wait_ms = MillisecondsUntil(Clock::now() + std::exchange(pause, Longer(pause)));
-        Open();
-      }
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      // Nobody here can be told. The daemon stops waiting, and asks again when it next needs to.
-    }
-    std::array<pollfd, 2> watched = {
-        {{wake_.get(), POLLIN, 0}, {link ? link->side_socket() : -1, POLLIN, 0}}};
-    poll(watched.data(), watched.size(), wait_ms);
+    if (!expects_daemon && holdings_.empty()) return;
+    task_.Schedule(Clock::now() + (pause_ = Longer(pause_)));
+    Open();
+  } catch (const std::exception&) {
+    // Nobody here can be told. The daemon stops waiting, and asks again when it next needs to.
+    task_.Schedule(Clock::now() + kTick);
   }
 }
 
 void Connection::Answer(const std::shared_ptr<Link>& link) {
-  link->RetryReleases();
+  pause_ = {};
+  task_.Schedule(Deadline::max(), link->side_socket());
   // A lease may have been granted just as the last daemon went.
-  if (holdings_->Owes(link)) holdings_->Declare(link);
+  holdings_.Declare(link);
   const std::optional<v1::Notice> notice = link->TakeNotice();
-  if (!notice) return ReportTraffic();
-  handlers_.notice(*notice);
-  v1::Report report = handlers_.report();
-  report.set_sequence(notice->sequence());
-  link->Report(report);
+  if (notice && notice->reloaded()) arena_.banks().ForgetRoutes();
+  if (notice && !notice->trim_bank_ids().empty()) {
+    arena_.cache().Trim({notice->trim_bank_ids().begin(), notice->trim_bank_ids().end()});
+  }
+  if (!link->SendReleases()) task_.Schedule(Clock::now() + kTick);
+  if (notice || unreported_traffic_) Report(*link, notice ? notice->sequence() : 0);
+}
+
+Supplier::Bank BankOf(uint32_t id, v1::BankKind kind, const std::string& name) {
+  return {id, kind, name, kind == v1::BANK_KIND_HOST || kind == v1::BANK_KIND_GPU};
+}
+
+std::vector<Supplier::Bank> BanksOf(const google::protobuf::RepeatedPtrField<v1::Bank>& described) {
+  std::vector<Supplier::Bank> banks;
+  // A name means a retired bank only if no other has it.
+  for (const bool retired : {false, true}) {
+    for (const v1::Bank& bank : described) {
+      if ((bank.state() == "retired") != retired) continue;
+      banks.push_back(BankOf(bank.id(), bank.kind(), bank.name()));
+    }
+  }
+  return banks;
 }
 
 }  // namespace mtier::client

@@ -1,15 +1,10 @@
-// Keeps a link to the daemon through its restarts. A thread of its own answers the daemon's
-// notices and finds a new run of it, so that an idle program still gives up its cache, and is still
-// counted.
+// Keeps a link to the daemon through its restarts. A background task sends releases, answers the
+// daemon's notices and finds a new run of it, so that an idle program still gives up its cache, and
+// is still counted.
 #pragma once
 
-#include <functional>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <thread>
-#include <vector>
-
+#include "client/arena/arena.h"
+#include "client/base/background.h"
 #include "client/connection/holdings.h"
 #include "client/connection/link.h"
 
@@ -18,29 +13,15 @@ namespace mtier::client {
 /// Thread-safe.
 class Connection {
  public:
-  /// Called on any thread. None may use the connection, except to release leases.
-  struct Handlers {
-    /// Does what the notice asks.
-    std::function<void(const v1::Notice&)> notice;
-    /// What is active, and what has moved since this was last called.
-    std::function<v1::Report()> report;
-    /// Whether anything has.
-    std::function<bool()> moved;
-    std::function<void()> closed;
-    /// With the banks and the first epoch of a new run, before anyone else is given its link.
-    std::function<void(const v1::ListBanksResponse&, uint64_t epoch)> restarted;
-  };
-
   struct Current {
     std::shared_ptr<Link> link;
     uint64_t epoch = 0;  // rises with each link and each reload
   };
 
-  Connection(Settings settings, Handlers handlers)
-      : settings_(std::move(settings)), handlers_(std::move(handlers)) {}
-  ~Connection() { Silence(); }
+  /// It uses `arena` from the first Open until Stop.
+  Connection(Settings settings, Arena& arena) : settings_(std::move(settings)), arena_(arena) {}
 
-  const std::shared_ptr<Holdings>& holdings() const { return holdings_; }
+  Holdings& holdings() { return holdings_; }
 
   /// The link, if it is open.
   std::optional<Current> Peek();
@@ -50,7 +31,7 @@ class Connection {
   Current Get();
 
   /// Runs `attempt(link)`, and again with a new link if the daemon goes meanwhile.
-  auto Persist(const auto& attempt) {
+  auto RetryAcrossRestarts(const auto& attempt) {
     for (const Deadline give_up = Clock::now() + settings_.timeout;;) {
       const std::shared_ptr<Link> link = Get().link;
       try {
@@ -64,28 +45,33 @@ class Connection {
   /// For a call that is safe to repeat.
   template <typename Response>
   Response Call(std::string_view method, const google::protobuf::MessageLite& request) {
-    return Persist(
+    return RetryAcrossRestarts(
         [&](const auto& link) { return link->template Call<Response>(method, request); });
   }
 
-  /// Has the thread look whether there is something to declare.
-  void Wake() const;
+  /// Has the task look whether there is something to declare.
+  void Wake() { task_.Schedule(); }
+  /// Waits, up to the time-out, until the daemon has heard of every release so far.
+  void SendReleases();
+  /// A transfer has started, which the daemon will hear of within a second.
+  void NoteTraffic();
   /// Reports what has moved, if anything has and the link is open. Never waits.
   void ReportTraffic();
 
-  /// Calls no handler, and never waits for the daemon, afterwards. Leases last until it is
-  /// destroyed.
-  void Silence();
+  /// Never waits for the daemon afterwards. Leases last until it is destroyed.
+  void Stop();
 
  private:
   uint64_t NextEpoch() const { return first_epoch_ + 1 + (link_ ? link_->reloads() : 0); }
   std::shared_ptr<Link> Connect();
-  void Listen();
+  void Serve();
   void Answer(const std::shared_ptr<Link>& link);
+  void Report(Link& link, uint64_t sequence);
 
   Settings settings_;  // its sockets are guarded by `connecting_`
-  const Handlers handlers_;
-  const std::shared_ptr<Holdings> holdings_ = std::make_shared<Holdings>();
+  Arena& arena_;
+  Holdings holdings_;
+  std::atomic<bool> unreported_traffic_ = false;
 
   std::timed_mutex connecting_;  // taken before `mutex_`
   std::mutex mutex_;
@@ -94,8 +80,14 @@ class Connection {
   uint64_t first_epoch_ = 0;       // of `link_`
   std::optional<Deadline> lost_at_;
   bool closing_ = false;
-  PrivateFd wake_;
-  std::thread thread_;
+
+  // Only the task uses these two.
+  std::shared_ptr<Link> served_;
+  Clock::duration pause_{};
+  BackgroundTask task_{[this] { Serve(); }};
 };
+
+Supplier::Bank BankOf(uint32_t id, v1::BankKind kind, const std::string& name);
+std::vector<Supplier::Bank> BanksOf(const google::protobuf::RepeatedPtrField<v1::Bank>& described);
 
 }  // namespace mtier::client

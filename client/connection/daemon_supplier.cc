@@ -23,10 +23,10 @@ class DaemonLease final : public Lease {
   DaemonLease(Connection& connection, const std::shared_ptr<Link>& link,
               const v1::Declaration& held)
       : holdings_(connection.holdings()), link_(link), id_(held.lease_id()) {
-    holdings_->Add(held, link);
+    holdings_.Add(held, link);
     if (!link->open()) connection.Wake();
   }
-  ~DaemonLease() override { holdings_->Release(id_); }
+  ~DaemonLease() override { holdings_.Release(id_); }
 
   DaemonWatch Watch() const override {
     return [weak = link_] {
@@ -37,14 +37,11 @@ class DaemonLease final : public Lease {
 
   uint64_t id() const { return id_; }
   std::shared_ptr<Link> link() const { return link_.lock(); }
-  bool movable() const { return movable_; }
-  void set_movable() { movable_ = true; }
 
  private:
-  std::shared_ptr<Holdings> holdings_;
+  Holdings& holdings_;
   std::weak_ptr<Link> link_;  // that granted it
   uint64_t id_;
-  bool movable_ = false;
 };
 
 struct Grant {
@@ -61,10 +58,6 @@ void Accept(Request& request, bool fabric) {
     request.add_accepted_handles(type);
   }
   if (fabric) request.add_accepted_handles(v1::HANDLE_TYPE_CUDA_FABRIC);
-}
-
-Supplier::Bank BankOf(uint32_t id, v1::BankKind kind, const std::string& name) {
-  return {id, kind, name, kind == v1::BANK_KIND_HOST || kind == v1::BANK_KIND_GPU};
 }
 
 v1::BankKind KindThatGives(v1::HandleType type) {
@@ -99,14 +92,14 @@ struct Use {
   Purpose purpose;
 };
 
-std::unique_ptr<Segment> Redeem(const v1::LeaseResponse& response,
-                                const std::shared_ptr<Lease>& lease, const Use& use) {
+std::unique_ptr<Segment> OpenRemote(const v1::LeaseResponse& response,
+                                    const std::shared_ptr<Lease>& lease, const Use& use) {
   v1::Ticket ticket;
   if (!ticket.ParseFromString(response.handle()) || ticket.size_bytes() > kMaxBytes) {
     Fail(Code::kInternal, "mtierd's ticket cannot be read. Install matching versions");
   }
   return std::make_unique<StagedSegment>(lease, ticket.size_bytes(), use.purpose,
-                                         use.agents.Redeem(ticket, response.bank()));
+                                         use.agents.OpenStore(ticket, response.bank()));
 }
 
 std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, const Use& use) {
@@ -128,7 +121,7 @@ std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, 
     return std::make_unique<StagedSegment>(lease, response.size_bytes(), use.purpose,
                                            NewFileStore(std::move(descriptor), response.bank_id()));
   }
-  if (type == v1::HANDLE_TYPE_TICKET) return Redeem(response, lease, use);
+  if (type == v1::HANDLE_TYPE_TICKET) return OpenRemote(response, lease, use);
   GpuHandle handle{.descriptor = descriptor.get(),
                    .bytes = response.handle(),
                    .gpu_uuid = response.gpu_uuid(),
@@ -143,14 +136,14 @@ template <typename Request>
 std::unique_ptr<Segment> AskAndMap(Connection& connection, const std::shared_ptr<Link>& link,
                                    Request& request, const Use& use,
                                    const std::function<Grant()>& ask) {
-  request.set_lease_id(connection.holdings()->NewLeaseId());
+  request.set_lease_id(connection.holdings().NewLeaseId());
   if (use.device != kHost) request.set_gpu_uuid(DescribeGpu(use.device).uuid);
   Accept(request, true);
   Grant grant = ask();
   const auto lease =
       std::make_shared<DaemonLease>(connection, link, DeclarationOf(request.lease_id(), grant));
   if (grant.response.handle_type() == v1::HANDLE_TYPE_CUDA_IPC) {
-    connection.holdings()->Withhold(lease->id());
+    connection.holdings().Withhold(lease->id());
   }
   try {
     return Map(grant, lease, use);
@@ -193,19 +186,6 @@ std::vector<Supplier::Bank> DaemonSupplier::FindBank(std::string_view text, int 
   return BanksOf(Describe(text, device).banks());
 }
 
-std::vector<Supplier::Bank> DaemonSupplier::BanksOf(
-    const google::protobuf::RepeatedPtrField<v1::Bank>& described) {
-  std::vector<Bank> banks;
-  // A name means a retired bank only if no other has it.
-  for (const bool retired : {false, true}) {
-    for (const v1::Bank& bank : described) {
-      if ((bank.state() == "retired") != retired) continue;
-      banks.push_back(BankOf(bank.id(), bank.kind(), bank.name()));
-    }
-  }
-  return banks;
-}
-
 Supplier::Delivery DaemonSupplier::Deliver(const Order& order) {
   const Connection::Current current = connection_.Get();
   const Stale changed({Code::kUnavailable, "mtierd keeps restarting or reloading. See its log"});
@@ -242,7 +222,7 @@ DaemonSupplier::Attachment DaemonSupplier::Attach(std::string_view name, int dev
   request.set_name(std::string(name));
   Attachment got;
   v1::LeaseResponse granted;
-  got.segment = connection_.Persist([&](const std::shared_ptr<Link>& link) {
+  got.segment = connection_.RetryAcrossRestarts([&](const std::shared_ptr<Link>& link) {
     return AskAndMap(connection_, link, request, {agents_, device, Purpose::kAttached}, [&] {
       PrivateFd descriptor = link->Acquire("Attach", request.lease_id(), 0, request, got.response);
       return Grant{granted = got.response.segment(), std::move(descriptor), &got.response.share()};
@@ -258,14 +238,6 @@ v1::ListSharesResponse DaemonSupplier::FindShare(const std::string& name) {
   return connection_.Call<v1::ListSharesResponse>("ListShares", named);
 }
 
-void DaemonSupplier::SetMovable(const Segment& segment) {
-  static_cast<DaemonLease&>(*segment.lease()).set_movable();
-}
-
-bool DaemonSupplier::IsMovable(const Segment& segment) {
-  return static_cast<const DaemonLease&>(*segment.lease()).movable();
-}
-
 void DaemonSupplier::CheckPublishable(const Segment& segment, const std::string& name) {
   if (segment.lease()->Watch()()) return;
   connection_.Get();  // so that the caller's next try finds a daemon
@@ -275,7 +247,7 @@ void DaemonSupplier::CheckPublishable(const Segment& segment, const std::string&
 uint64_t DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request) {
   // Releasing it afterwards ends the lease if this fails, and does nothing if it succeeds.
   const auto lease = std::static_pointer_cast<DaemonLease>(segment->lease());
-  connection_.holdings()->Withhold(lease->id());
+  connection_.holdings().Withhold(lease->id());
   const uint64_t bytes = segment->size();
   segment->Seal();
   segment.reset();
@@ -296,10 +268,10 @@ uint64_t DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRe
     version = found.shares(0).version();
   }
   if (request.transient()) {
-    connection_.holdings()->Keep(request.name(), request.version_id(), link);
+    connection_.holdings().Keep(request.name(), request.version_id(), link);
     if (!link || !link->open()) connection_.Wake();
   } else {
-    connection_.holdings()->StopKeeping(request.name());
+    connection_.holdings().StopKeeping(request.name());
   }
   return version;
 }
@@ -309,7 +281,7 @@ void DaemonSupplier::Unpublish(const std::string& name) {
   request.set_name(name);
   int tries = 0;
   try {
-    connection_.Persist([&](const std::shared_ptr<Link>& link) {
+    connection_.RetryAcrossRestarts([&](const std::shared_ptr<Link>& link) {
       ++tries;
       link->Call<v1::UnpublishResponse>("Unpublish", request);
     });
@@ -317,7 +289,7 @@ void DaemonSupplier::Unpublish(const std::string& name) {
     // The try that a restart cut short has removed it.
     if (tries < 2 || failure.code() != Code::kNotFound) throw;
   }
-  connection_.holdings()->StopKeeping(name);
+  connection_.holdings().StopKeeping(name);
 }
 
 }  // namespace mtier::client

@@ -17,7 +17,6 @@ class DaemonSupplier final : public Supplier {
   std::vector<Bank> FindBank(std::string_view text, int device) override;
   Delivery Deliver(const Order& order) override;
 
-  static std::vector<Bank> BanksOf(const google::protobuf::RepeatedPtrField<v1::Bank>& described);
   /// As FindBank, with all that the daemon says of each.
   v1::FindBankResponse Describe(std::string_view text, int device);
 
@@ -29,9 +28,6 @@ class DaemonSupplier final : public Supplier {
   Attachment Attach(std::string_view name, int device);
   /// The share of that name, among the readable or the damaged, if there is one.
   v1::ListSharesResponse FindShare(const std::string& name);
-  /// Whether a segment that Deliver gave was ordered with no bank named.
-  static void SetMovable(const Segment& segment);
-  static bool IsMovable(const Segment& segment);
   /// Throws unless the run of the daemon that granted a segment goes on, as Publish needs.
   void CheckPublishable(const Segment& segment, const std::string& name);
   /// Unmaps a segment that Deliver gave, and makes it a share. `request` lacks only the ids.

@@ -12,7 +12,7 @@ void Holdings::Add(v1::Declaration declaration, const std::shared_ptr<Link>& lin
   held_[lease] = {std::move(declaration), link, link};
 }
 
-void Holdings::Release(uint64_t lease) noexcept {
+void Holdings::Release(uint64_t lease) {
   std::unique_lock lock(mutex_);
   const auto held = held_.extract(lease);
   lock.unlock();
@@ -35,12 +35,9 @@ void Holdings::StopKeeping(const std::string& name) {
   kept_.erase(name);
 }
 
-bool Holdings::Owes(const std::shared_ptr<Link>& link) const {
-  const auto untold = [&](const auto& known) { return !link || known.counted_by.lock() != link; };
+bool Holdings::empty() const {
   const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(
-             held_, [&](auto& one) { return !one.second.withheld && untold(one.second); }) ||
-         std::ranges::any_of(kept_, [&](auto& one) { return untold(one.second); });
+  return kept_.empty() && std::ranges::all_of(held_, [](auto& one) { return one.second.withheld; });
 }
 
 void Holdings::Declare(const std::shared_ptr<Link>& link) {
@@ -52,11 +49,11 @@ void Holdings::Declare(const std::shared_ptr<Link>& link) {
     } catch (const Failure& failure) {
       // A daemon that refuses would refuse again, and the client can do without being counted.
       if (failure.code() == Code::kUnavailable || failure.code() == Code::kTimeout) {
-        Settle(request, link, false);
+        RecordDeclared(request, link, false);
         throw;
       }
     }
-    Settle(request, link, true);
+    RecordDeclared(request, link, true);
   }
 }
 
@@ -76,8 +73,8 @@ v1::DeclareRequest Holdings::NextRequest(const std::shared_ptr<Link>& link) {
 }
 
 // What was released during the call is released again, or that might have overtaken the call.
-void Holdings::Settle(const v1::DeclareRequest& request, const std::shared_ptr<Link>& link,
-                      bool counted) {
+void Holdings::RecordDeclared(const v1::DeclareRequest& request, const std::shared_ptr<Link>& link,
+                              bool counted) {
   std::vector<uint64_t> gone;
   std::unique_lock lock(mutex_);
   for (const v1::Declaration& declared : request.declarations()) {

@@ -20,7 +20,7 @@ class Holdings {
   /// A lease or a hold that `link` has granted.
   void Add(v1::Declaration declaration, const std::shared_ptr<Link>& link);
   /// Forgets it, and tells the daemon that counts it, if that lives.
-  void Release(uint64_t lease) noexcept;
+  void Release(uint64_t lease);
   /// It is never to be declared: its memory ends with the daemon, or it is being published.
   void Withhold(uint64_t lease);
 
@@ -28,9 +28,9 @@ class Holdings {
   void Keep(const std::string& name, uint64_t version_id, const std::shared_ptr<Link>& link);
   void StopKeeping(const std::string& name);
 
-  /// Whether there is anything that `link` has not been told.
-  bool Owes(const std::shared_ptr<Link>& link) const;
-  /// Tells it that. Throws Failure, and then still owes the rest.
+  /// Whether a new daemon would have to be told of anything.
+  bool empty() const;
+  /// Tells `link` all that it has not been told. Throws Failure, and the rest is then still untold.
   void Declare(const std::shared_ptr<Link>& link);
 
  private:
@@ -48,7 +48,8 @@ class Holdings {
   };
 
   v1::DeclareRequest NextRequest(const std::shared_ptr<Link>& link);
-  void Settle(const v1::DeclareRequest& request, const std::shared_ptr<Link>& link, bool counted);
+  void RecordDeclared(const v1::DeclareRequest& request, const std::shared_ptr<Link>& link,
+                      bool counted);
 
   std::atomic<uint64_t> last_lease_ = 0;
   mutable std::mutex mutex_;

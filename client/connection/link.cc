@@ -135,12 +135,12 @@ void Link::Drain() {
       open_ = false;
       wake_();
     } else if (v1::DaemonPacket packet; packet.ParseFromString(received.bytes)) {
-      Keep(packet, std::move(descriptor));
+      HandlePacket(packet, std::move(descriptor));
     }
   }
 }
 
-void Link::Keep(const v1::DaemonPacket& packet, PrivateFd descriptor) {
+void Link::HandlePacket(const v1::DaemonPacket& packet, PrivateFd descriptor) {
   if (packet.has_lease_descriptor()) {
     const uint64_t lease = packet.lease_descriptor().lease_id();
     if (const auto awaited = awaited_.find(lease); awaited != awaited_.end()) {
@@ -206,7 +206,6 @@ Channel::Reply Link::ExchangeOn(std::unique_ptr<Channel> channel, std::string_vi
     std::erase(busy_, channel.get());
     throw;
   }
-  stalled_ = false;
   lock.lock();
   std::erase(busy_, channel.get());
   if (idle_.size() < kMaxIdleChannels) idle_.push_back(std::move(channel));
@@ -224,7 +223,10 @@ void Link::Call(std::string_view method, const google::protobuf::MessageLite& re
   const std::string encoded = request.SerializeAsString();
   const auto patience = timeout_ + bytes / kSlowestPreparing * 1s;
   const Deadline last_try = Clock::now() + std::chrono::milliseconds(kMaxGraceMs);
-  Channel::Reply reply = Exchange(method, encoded, Clock::now() + patience);
+  const Deadline deadline = Clock::now() + patience;
+  // So that the daemon's answer takes in all that this client has freed.
+  SendReleases(deadline);
+  Channel::Reply reply = Exchange(method, encoded, deadline);
   while (CodeFromWire(reply.status) == Code::kNotYet) {
     if (Clock::now() >= last_try) throw Failure(Code::kUnavailable, reply.text);
     std::this_thread::sleep_for(kAskAgainPause);
@@ -245,7 +247,6 @@ void Link::Call(std::string_view method, const google::protobuf::MessageLite& re
 PrivateFd Link::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
                         const google::protobuf::MessageLite& request,
                         google::protobuf::MessageLite& response) {
-  RetryReleases();
   std::unique_lock lock(mutex_);
   awaited_[lease];
   lock.unlock();
@@ -255,37 +256,38 @@ PrivateFd Link::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
   } catch (const Failure& failure) {
     lock.lock();
     awaited_.erase(lease);
-    const bool refused = failure.code() == Code::kOutOfMemory || failure.code() == Code::kNotFound;
-    if (!refused) unreleased_.push_back(lease);
+    lock.unlock();
+    if (failure.code() != Code::kOutOfMemory && failure.code() != Code::kNotFound) Release(lease);
     throw;
   }
   lock.lock();
   return std::move(awaited_.extract(lease).mapped());
 }
 
-void Link::Release(uint64_t lease) noexcept {
-  {
-    const std::lock_guard lock(mutex_);
-    unreleased_.push_back(lease);
-  }
-  // Or trimming would wait out a stopped daemon once for each segment.
-  if (!stalled_) RetryReleases();
+void Link::Release(uint64_t lease) {
+  const std::lock_guard lock(mutex_);
+  unreleased_.push_back(lease);
+  wake_();
 }
 
-void Link::RetryReleases() noexcept {
+bool Link::SendReleases(Deadline deadline) {
   std::unique_lock lock(mutex_);
-  const std::vector<uint64_t> leases = std::exchange(unreleased_, {});
+  if (!released_.wait_until(lock, deadline, [this] { return !releasing_; })) return false;
+  if (unreleased_.empty() || !open_) return true;
+  v1::ReleaseRequest request;
+  request.mutable_lease_ids()->Add(unreleased_.begin(), unreleased_.end());
+  releasing_ = true;
   lock.unlock();
-  if (leases.empty() || !open_ || cancelled_) return;
+  bool sent = false;
   try {
-    v1::ReleaseRequest request;
-    request.mutable_lease_ids()->Add(leases.begin(), leases.end());
-    Call<v1::ReleaseResponse>("Release", request);
-  } catch (const std::exception&) {
-    stalled_ = true;
-    lock.lock();
-    unreleased_.insert(unreleased_.end(), leases.begin(), leases.end());
+    sent = Exchange("Release", request.SerializeAsString(), deadline).status == 0;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they stay for the next try
   }
+  lock.lock();
+  if (sent) unreleased_.erase(unreleased_.begin(), unreleased_.begin() + request.lease_ids_size());
+  releasing_ = false;
+  released_.notify_all();
+  return sent;
 }
 
 }  // namespace mtier::client

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
@@ -22,7 +23,7 @@ namespace mtier::client {
 /// Thread-safe.
 class Link {
  public:
-  /// `wake` is called when TakeNotice or open() has news.
+  /// `wake` is called when TakeNotice or open() has news, or there are releases to send.
   Link(std::chrono::milliseconds timeout, std::function<void()> wake)
       : timeout_(timeout), wake_(std::move(wake)) {}
 
@@ -62,14 +63,16 @@ class Link {
   PrivateFd Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
                     const google::protobuf::MessageLite& request,
                     google::protobuf::MessageLite& response);
-  /// If the daemon cannot be told now, that is left to RetryReleases.
-  void Release(uint64_t lease) noexcept;
-  void RetryReleases() noexcept;
+  /// Never waits. The daemon is told by SendReleases, or ahead of the next call.
+  void Release(uint64_t lease);
+  /// Whether the daemon has heard of every release so far. Waits up to the time-out for that.
+  bool SendReleases() { return SendReleases(Clock::now() + timeout_); }
 
   /// Calls fail at once from now on, those that are running too.
   void CancelCalls();
 
  private:
+  bool SendReleases(Deadline deadline);
   void Greet(const Settings& settings, Deadline deadline);
   void Call(std::string_view method, const google::protobuf::MessageLite& request,
             google::protobuf::MessageLite& response, uint64_t bytes);
@@ -77,7 +80,7 @@ class Link {
   Channel::Reply ExchangeOn(std::unique_ptr<Channel> channel, std::string_view method,
                             std::string_view request, Deadline deadline);
   std::unique_ptr<Channel> OpenChannel(Deadline deadline) const;
-  void Keep(const v1::DaemonPacket& packet, PrivateFd descriptor);
+  void HandlePacket(const v1::DaemonPacket& packet, PrivateFd descriptor);
 
   const std::chrono::milliseconds timeout_;
   const std::function<void()> wake_;
@@ -87,7 +90,6 @@ class Link {
   PrivateFd side_;
   std::atomic<bool> open_ = true;
   std::atomic<bool> cancelled_ = false;
-  std::atomic<bool> stalled_ = false;  // a release has failed, and nothing has been answered since
   std::atomic<uint64_t> reloads_ = 0;
 
   std::mutex mutex_;
@@ -95,6 +97,8 @@ class Link {
   std::vector<const Channel*> busy_;
   std::map<uint64_t, PrivateFd> awaited_;  // by lease, while its call runs
   std::vector<uint64_t> unreleased_;
+  bool releasing_ = false;  // a call for the first of those is running
+  std::condition_variable released_;
   std::optional<v1::Notice> notice_;
 };
 

@@ -3,15 +3,9 @@
 // left.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <cstddef>
-#include <cstdint>
-#include <mutex>
 #include <span>
-#include <thread>
-#include <vector>
 
+#include "client/base/worker_pool.h"
 #include "client/engines/cast.h"
 
 namespace mtier::client {
@@ -32,29 +26,16 @@ class CopyPool {
   static unsigned DefaultThreads();
 
   /// `threads` counts the caller.
-  explicit CopyPool(unsigned threads) : threads_(threads) {}
-  ~CopyPool();
+  explicit CopyPool(unsigned threads);
 
   void Run(std::span<const Copy> copies, Direction direction, const Cast& cast = {});
 
+  /// Also for copies that the caller does not wait for.
+  WorkerPool& workers() { return workers_; }
+
  private:
-  class Job;
-
-  void StartHelpers();
-  void Help(unsigned lane);
-  bool AwaitJob(uint64_t seen);
-
-  unsigned threads_;
-  std::mutex turn_;  // held by the caller whose job the helpers serve
-  std::vector<std::thread> helpers_;
-
-  std::atomic<Job*> job_ = nullptr;
-  std::atomic<uint64_t> jobs_posted_ = 0;
-  std::atomic<unsigned> helping_ = 0;  // helpers that may be looking at job_
-
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  bool stopping_ = false;
+  const unsigned threads_;
+  WorkerPool workers_;
 };
 
 }  // namespace mtier::client

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "client/engines/host_job.h"
 #include "common/sizes.h"
-#include "common/threads.h"
 
 namespace mtier::client {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 constexpr uint64_t kCastAtOnce = 4 * kMiB;
 
 // Handing so little to the worker would take the caller longer than copying it.
-bool Trifling(const Batch& batch) {
+bool IsSmallHostCopy(const Batch& batch) {
   uint64_t total = 0;
   for (const Piece& piece : batch.pieces) {
     if (piece.segment->host() == nullptr) return false;
@@ -20,68 +20,34 @@ bool Trifling(const Batch& batch) {
   return total < CopyPool::kLeastShared;
 }
 
-// Throws if what the batch follows has ended badly.
-void CheckStart(const Batch& batch) {
-  batch.CheckSources();
+void CheckSegments(const Batch& batch) {
   for (const Piece& piece : batch.pieces) piece.segment->CheckIntact();
 }
 
 }  // namespace
 
-CpuEngine::~CpuEngine() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  queued_.notify_all();
-  if (worker_.joinable()) worker_.join();
-}
-
 TransferPtr CpuEngine::Submit(Batch& batch) {
-  const bool here = (batch.caller_waits || Trifling(batch)) &&
-                    std::all_of(batch.after.begin(), batch.after.end(),
-                                [](const TransferPtr& earlier) { return earlier->Poll(); });
-  CheckStart(batch);
-  if (!here) return Enqueue(batch);
+  const bool here = (batch.caller_waits || IsSmallHostCopy(batch)) &&
+                    std::ranges::all_of(batch.after, &Transfer::Poll);
+  batch.CheckSources();
+  CheckSegments(batch);
+  if (!here) {
+    CheckJobLimit();
+    pool_.workers().Start();
+    const auto copy = [this](const Batch& ready, unsigned) {
+      CheckSegments(ready);
+      Copy(ready);
+    };
+    return StartJob(std::move(batch), {{&pool_.workers(), copy}});
+  }
   try {
     Copy(batch);
     return nullptr;
   } catch (const Failure& failure) {
-    auto failed = std::make_shared<HostTransfer>();
-    failed->Spoil(failure);
-    failed->End();
+    auto failed = std::make_shared<Transfer>();
+    failed->MarkFailed(failure);
+    failed->MarkEnded();
     return failed;
-  }
-}
-
-TransferPtr CpuEngine::Enqueue(Batch& batch) {
-  auto transfer = std::make_shared<HostTransfer>();
-  {
-    const std::lock_guard lock(mutex_);
-    CheckQueueRoom(queue_.size());
-    if (!worker_.joinable()) worker_ = StartThread("mtier-transfer", [this] { Work(); });
-    queue_.push_back({std::move(batch), transfer});
-  }
-  queued_.notify_one();
-  return transfer;
-}
-
-void CpuEngine::Work() {
-  while (true) {
-    std::unique_lock lock(mutex_);
-    queued_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
-    const Job job = std::move(queue_.front());
-    queue_.pop_front();
-    lock.unlock();
-    for (const TransferPtr& earlier : job.batch.after) earlier->Await(Deadline::max());
-    try {
-      CheckStart(job.batch);
-      Copy(job.batch);
-    } catch (const std::exception& error) {
-      job.transfer->Spoil(error);
-    }
-    job.transfer->End();
   }
 }
 

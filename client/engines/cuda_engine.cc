@@ -1,5 +1,3 @@
-#include "client/engines/cuda_engine.h"
-
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -17,8 +15,8 @@ constexpr size_t kMaxCopyStreams = 4;
 class CudaEngine final : public Engine {
  public:
   ~CudaEngine() override {
-    for (const auto& [key, lanes] : lanes_) {
-      for (const OwnStream& lane : lanes) GiveBackStream(key.first, lane.stream);
+    for (const auto& [key, streams] : streams_) {
+      for (const OwnStream& own : streams) GiveBackStream(key.first, own.stream);
     }
   }
 
@@ -32,10 +30,10 @@ class CudaEngine final : public Engine {
     CUstream stream = CopyStream(batch);
     auto transfer = std::make_shared<GpuTransfer>(Stream{stream, batch.device});
     // Segments that are not lost yet are all of the same run of the daemon.
-    const auto mortal =
+    const auto watched =
         std::find_if(batch.pieces.begin(), batch.pieces.end(),
                      [](const Piece& piece) { return piece.segment->watch() != nullptr; });
-    if (mortal != batch.pieces.end()) transfer->FailIfLost(mortal->segment->watch());
+    if (watched != batch.pieces.end()) transfer->FailIfLost(watched->segment->watch());
     for (const TransferPtr& earlier : batch.after) earlier->Precede({stream, batch.device});
     batch.CheckSources();
     try {
@@ -64,22 +62,22 @@ class CudaEngine final : public Engine {
 
   CUstream CopyStream(const Batch& batch) {
     const std::lock_guard lock(mutex_);
-    std::vector<OwnStream>& lanes = lanes_[{batch.device, batch.direction}];
-    auto lane = std::find_if(lanes.begin(), lanes.end(),
-                             [&](const OwnStream& known) { return known.origin == batch.origin; });
-    if (lane == lanes.end() && lanes.size() < kMaxCopyStreams) {
-      lane = lanes.insert(lanes.end(), {batch.origin, TakeStream(batch.device)});
-    } else if (lane == lanes.end()) {
-      lane = lanes.begin();  // the one unused for longest
-      lane->origin = batch.origin;
+    std::vector<OwnStream>& streams = streams_[{batch.device, batch.direction}];
+    auto own = std::find_if(streams.begin(), streams.end(),
+                            [&](const OwnStream& known) { return known.origin == batch.origin; });
+    if (own == streams.end() && streams.size() < kMaxCopyStreams) {
+      own = streams.insert(streams.end(), {batch.origin, TakeStream(batch.device)});
+    } else if (own == streams.end()) {
+      own = streams.begin();  // the one unused for longest
+      own->origin = batch.origin;
     }
-    std::rotate(lane, lane + 1, lanes.end());
-    return lanes.back().stream;
+    std::rotate(own, own + 1, streams.end());
+    return streams.back().stream;
   }
 
   Caster caster_;
   std::mutex mutex_;
-  std::map<std::pair<int, Direction>, std::vector<OwnStream>> lanes_;
+  std::map<std::pair<int, Direction>, std::vector<OwnStream>> streams_;
 };
 
 }  // namespace

@@ -41,14 +41,6 @@ struct Batch {
   }
 };
 
-/// Throws if an engine that has this many unfinished transfers can take no more.
-inline void CheckQueueRoom(size_t queued) {
-  constexpr size_t kMaxQueued = size_t{1} << 20;
-  if (queued < kMaxQueued) return;
-  Fail(Code::kOutOfMemory, "{} transfers are queued, which is the limit. Wait for some first",
-       kMaxQueued);
-}
-
 /// Thread-safe. Destroy it only when its transfers have ended.
 class Engine {
  public:
@@ -58,5 +50,9 @@ class Engine {
   /// nothing; any later failure is the transfer's.
   virtual TransferPtr Submit(Batch& batch) = 0;
 };
+
+/// Copies between segments and GPU memory, on streams of its own so that they overlap the caller's
+/// kernels. Only events order them. It does not load the driver until it is given a batch.
+std::unique_ptr<Engine> NewCudaEngine();
 
 }  // namespace mtier::client

@@ -4,10 +4,9 @@
 #include <map>
 #include <shared_mutex>
 
+#include "client/base/background.h"
 #include "client/engines/gpu_transfer.h"
-#include "client/engines/host_transfer.h"
 #include "common/cuda/driver.h"
-#include "common/threads.h"
 
 namespace mtier::client {
 namespace {
@@ -30,17 +29,18 @@ void Synchronize(int device) {
   cuda::Check(cuda::Api().CtxSynchronize(), "wait for the GPU");
 }
 
-// On a thread, since a stream may be waiting for something that the caller has yet to do.
+// Not on the caller's thread, since a stream may be waiting for something that the caller has yet
+// to do.
 TransferPtr SynchronizeInBackground(int device) {
-  auto fence = std::make_shared<HostTransfer>();
-  StartThread("mtier-fence", [fence, device] {
+  auto fence = std::make_shared<Transfer>();
+  RunInBackground([fence, device] {
     try {
       Synchronize(device);
     } catch (const Failure& failure) {
-      fence->Spoil(failure);
+      fence->MarkFailed(failure);
     }
-    fence->End();
-  }).detach();
+    fence->MarkEnded();
+  });
   return fence;
 }
 

@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "client/base/background.h"
 #include "common/cuda/driver.h"
 
 namespace mtier::client {
@@ -49,6 +50,8 @@ class HandlePool {
   std::map<int, std::vector<Handle>> idle_;
 };
 
+std::atomic<uint64_t> events_recorded = 0;
+
 CUstream Native(const Stream& stream) { return static_cast<CUstream>(stream.handle); }
 
 }  // namespace
@@ -89,6 +92,7 @@ void GpuTransfer::GiveBackEvent() {
 
 void GpuTransfer::Record() {
   const CUresult result = Api().EventRecord(event_, Native(stream_));
+  position_ = ++events_recorded;
   if (result == CUDA_SUCCESS) return;
   // The event still stands for whatever it was last used for.
   GiveBackEvent();
@@ -98,6 +102,7 @@ void GpuTransfer::Record() {
 
 void GpuTransfer::RecordDevice(CUcontext context) {
   Check(Api().CtxRecordEvent(context, event_), "follow the GPU's streams");
+  position_ = ++events_recorded;
   Check(Api().StreamWaitEvent(Native(stream_), event_, 0), "make a stream wait");
 }
 
@@ -117,15 +122,27 @@ bool GpuTransfer::Await(Deadline deadline) {
   return true;
 }
 
+// Only the poller calls back, and not a thread of the program's that happens to see the end first.
+void GpuTransfer::Then(Callback callback) {
+  if (ended()) return callback();
+  PollUntilTrue({{stream_.device, stream_.handle}, position_},
+                [self = shared_from_this(), callback = std::move(callback)] {
+                  static thread_local const cuda::RelaxedCapture relaxed;  // the poller stays so
+                  const bool over = self->Query();
+                  if (over) callback();
+                  return over;
+                });
+}
+
 void GpuTransfer::Precede(const Stream& stream) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(event_mutex_);
   if (ended()) return;
   const cuda::ContextScope scope(stream.device);
   Check(Api().StreamWaitEvent(Native(stream), event_, 0), "make a stream wait");
 }
 
 bool GpuTransfer::Query() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(event_mutex_);
   if (ended()) return true;
   try {
     CUresult result = Api().EventQuery(event_);

@@ -17,7 +17,7 @@ void GiveBackStream(int device, CUstream stream);
 /// In the stream's ContextScope. Throws if work put on it would go into a CUDA graph.
 void RefuseCapture(const Stream& stream);
 
-class GpuTransfer final : public Transfer {
+class GpuTransfer final : public Transfer, public std::enable_shared_from_this<GpuTransfer> {
  public:
   /// In the ContextScope of the stream's device, as are the next two.
   explicit GpuTransfer(const Stream& stream);
@@ -28,12 +28,12 @@ class GpuTransfer final : public Transfer {
   /// It ends with the work now on every stream of the device, which its own is made to follow.
   void RecordDevice(CUcontext context);
 
-  /// These two only before other threads know of it.
-  using Transfer::MarkFailed;
+  /// Only before other threads know of it.
   void FailIfLost(DaemonWatch watch) { watch_ = std::move(watch); }
 
   bool Await(Deadline deadline) override;
   void Precede(const Stream& stream) override;
+  void Then(Callback callback) override;
   std::optional<Stream> stream() const override { return stream_; }
 
  private:
@@ -41,7 +41,8 @@ class GpuTransfer final : public Transfer {
   void GiveBackEvent();
 
   const Stream stream_;
-  std::mutex mutex_;
+  uint64_t position_ = 0;  // rises with each record
+  std::mutex event_mutex_;
   CUevent event_ = nullptr;
   DaemonWatch watch_;
 };

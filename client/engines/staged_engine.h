@@ -1,15 +1,14 @@
 // Moves bytes between the caller's memory, on the host or a GPU, and segments that have no address.
 //
-// A transfer waits for what it follows without taking a worker, and then hands its chunks to the
-// crews of their stores. So a held stream or a silent agent delays only what depends on it.
+// Each drive or agent has workers of its own, so a silent one holds up no other. A worker moves one
+// chunk at a time through its own buffer: while some copy and checksum, others wait for the store.
 #pragma once
 
 #include <map>
 #include <mutex>
-#include <optional>
 
-#include "client/engines/crew.h"
-#include "client/engines/usher.h"
+#include "client/base/worker_pool.h"
+#include "client/engines/staging_buffer.h"
 
 namespace mtier::client {
 
@@ -26,20 +25,18 @@ class StagedEngine final : public Engine {
 
   /// Pieces in segments that do have addresses go to `host` or `gpu`, by where their pointers are.
   StagedEngine(Tuning tuning, Engine& host, Engine& gpu);
-  ~StagedEngine() override;
 
   TransferPtr Submit(Batch& batch) override;
 
  private:
-  struct Job;
-  using JobPtr = std::shared_ptr<Job>;
+  struct StoreWorkers {
+    StoreWorkers(unsigned count, uint64_t buffer_bytes, Engine& gpu);
 
-  void Prepare(Job& job, bool may_wait);
-  void Follow(const JobPtr& job, const std::vector<TransferPtr>& after, const Stream& origin);
-  void Advance(JobPtr job);
-  bool Launch(const JobPtr& job);
-  void Move(const JobPtr& job, size_t index, Stage& stage);
-  std::vector<JobPtr> Finish(Job& job);
+    std::deque<StagingBuffer> buffers;  // by worker
+    WorkerPool pool;
+  };
+
+  StoreWorkers& WorkersFor(const Store::Traits& store);
 
   const Tuning tuning_;
   Engine& host_;
@@ -48,9 +45,7 @@ class StagedEngine final : public Engine {
   const std::unique_ptr<Engine> gpu_for_staging_;
 
   std::mutex mutex_;
-  size_t unfinished_ = 0;
-  std::map<std::string, Crew> crews_;  // by place
-  std::optional<Usher> usher_;
+  std::map<std::string, StoreWorkers> workers_;  // by place
 };
 
 }  // namespace mtier::client

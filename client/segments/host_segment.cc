@@ -34,14 +34,14 @@ class HostSegment : public Segment {
     for (auto& [start, pinning] : parts_) {
       if (!pinning) continue;
       pinning.reset();  // the pages count until they are unlocked
-      wiring().Give(LengthAt(start));
+      pinned_budget().Give(LengthAt(start));
     }
   }
 
   Extent Reach(int device, uint64_t offset) final {
     const std::lock_guard lock(mutex_);
     const uint64_t start = RoundDown(offset, part_bytes_);
-    if (!parts_.contains(start) && wiring().Take(LengthAt(start))) PinPart(device, start);
+    if (!parts_.contains(start) && pinned_budget().Take(LengthAt(start))) PinPart(device, start);
     const auto part = parts_.find(start);
     if (part != parts_.end() && part->second) return part->second->Reach(device, offset - start);
     return {address() + offset, start + LengthAt(start) - offset, true};
@@ -71,10 +71,10 @@ class HostSegment : public Segment {
     try {
       parts_[start] = Pin(host() + start, length, device, access);
     } catch (...) {
-      wiring().Give(length);
+      pinned_budget().Give(length);
       throw;
     }
-    if (!parts_[start]) wiring().Give(length);
+    if (!parts_[start]) pinned_budget().Give(length);
   }
 
   std::unique_ptr<Mapping> mapping_;

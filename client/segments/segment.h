@@ -6,8 +6,8 @@
 #include <functional>
 #include <memory>
 
+#include "client/segments/pinned_budget.h"
 #include "client/segments/transfer.h"
-#include "client/segments/wiring.h"
 
 namespace mtier::client {
 
@@ -83,7 +83,7 @@ class Segment {
   virtual void Seal() {}
 
   /// Before any use: what its pinned bytes count against. That must outlive it.
-  void ChargeTo(Wiring& wiring) { wiring_ = &wiring; }
+  void ChargeTo(PinnedBudget& budget) { pinned_budget_ = &budget; }
 
   /// Empty unless the memory goes with the daemon. What is copied after that is undefined, so an
   /// engine asks both before and after.
@@ -97,7 +97,7 @@ class Segment {
   Segment(std::shared_ptr<Lease> lease, uint64_t size, Access access = Access::kWritable)
       : lease_(std::move(lease)), size_(size), access_(access) {}
 
-  Wiring& wiring() const { return *wiring_; }
+  PinnedBudget& pinned_budget() const { return *pinned_budget_; }
 
   /// Each once, from the constructor.
   void EndsWithDaemon() { watch_ = lease_->Watch(); }
@@ -111,7 +111,7 @@ class Segment {
   DaemonWatch watch_;
   uint64_t size_;
   Access access_;
-  Wiring* wiring_ = nullptr;
+  PinnedBudget* pinned_budget_ = nullptr;
   uint64_t address_ = 0;
   int device_ = kHost;
 };

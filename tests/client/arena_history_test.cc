@@ -12,21 +12,19 @@ namespace {
 constexpr int kSteps = 1000;
 // Scopes are numbered as the banks are, and then comes all of them.
 constexpr uint32_t kAll = 2;
-constexpr std::array<Arena::Scope, 3> kScopes = {"fast", "slow", std::nullopt};
+constexpr std::array<SegmentCache::Scope, 3> kScopes = {"fast", "slow", std::nullopt};
 
 // Only the test ends it, and on the same thread, so waiting would be in vain.
 class Fence final : public Transfer {
  public:
   bool Await(Deadline) override { return ended(); }
-  void Precede(const Stream&) override {}
-  using Transfer::MarkEnded;
 };
 
 class ArenaHistory : public testing::TestWithParam<int> {
  protected:
   struct Known {
     BlockId id;
-    Arena::Place place;
+    Arena::Location place;
     std::shared_ptr<Fence> fence;  // set once it is retiring
   };
 
@@ -50,7 +48,7 @@ class ArenaHistory : public testing::TestWithParam<int> {
   }
 
   void Check(uint32_t scope) {
-    const Arena::Figures figures = arena_.Usage(kScopes[scope]);
+    const mtier_usage figures = arena_.cache().Usage(kScopes[scope]);
     Account& account = accounts_[scope];
     account.peak = std::max(account.peak, Active(scope));
     const uint64_t granted =
@@ -74,7 +72,7 @@ class ArenaHistory : public testing::TestWithParam<int> {
   uint64_t Active(uint32_t scope) const {
     uint64_t bytes = 0;
     for (const Known& block : live_) {
-      if (In(block, scope) && !block.place.solo) bytes += block.place.size;
+      if (In(block, scope) && !block.place.dedicated) bytes += block.place.size;
     }
     return bytes;
   }
@@ -85,11 +83,12 @@ class ArenaHistory : public testing::TestWithParam<int> {
     return all;
   }
 
-  uint64_t Occupied(uint32_t scope, bool solo) const {
+  uint64_t Occupied(uint32_t scope, bool dedicated) const {
     std::set<const Segment*> seen;
     uint64_t bytes = 0;
     for (const Known& block : All()) {
-      if (In(block, scope) && block.place.solo == solo && seen.insert(block.place.segment).second) {
+      if (In(block, scope) && block.place.dedicated == dedicated &&
+          seen.insert(block.place.segment).second) {
         bytes += block.place.segment->size();
       }
     }
@@ -103,16 +102,17 @@ class ArenaHistory : public testing::TestWithParam<int> {
     return taken;
   }
 
-  void Allocate(bool solo) {
+  void Allocate(bool dedicated) {
     const uint32_t bank = Below(2);
     const uint64_t most = Below(2) == 0 ? 4 * kKiB : 24 * kMiB;
-    const Arena::Request request = {*kScopes[bank], Below(most)};
+    const BlockRequest request = {
+        .bank = *kScopes[bank], .size = Below(most), .dedicated = dedicated};
     const auto passes = [&](uint32_t scope) {
-      return !solo && Active(scope) + request.size > accounts_[scope].memory_limit;
+      return !dedicated && Active(scope) + request.size > accounts_[scope].memory_limit;
     };
     BlockId id = kNoBlock;
     try {
-      id = solo ? arena_.AllocateSolo(request) : arena_.Allocate(request);
+      id = arena_.chooser().Allocate(request);
     } catch (const Failure& failure) {
       EXPECT_EQ(failure.code(), Code::kOutOfMemory);
       const bool full = model_.capacity[1] - model_.leased[1] <
@@ -120,21 +120,22 @@ class ArenaHistory : public testing::TestWithParam<int> {
       EXPECT_TRUE(full || passes(bank) || passes(1) || passes(kAll)) << failure.what();
       return;
     }
-    const Arena::Place place = arena_.Locate(id);
+    const Arena::Location place = arena_.Locate(id);
     EXPECT_FALSE(passes(place.bank_id) || passes(kAll));
     EXPECT_EQ(place.size, request.size);
-    EXPECT_EQ(place.solo, solo);
+    EXPECT_EQ(place.dedicated, dedicated);
     EXPECT_LE(place.offset + place.size, place.segment->size());
     for (const Known& other : All()) {
       if (other.place.segment != place.segment) continue;
-      EXPECT_FALSE(solo || other.place.solo);
+      EXPECT_FALSE(dedicated || other.place.dedicated);
       EXPECT_TRUE(other.place.offset + other.place.size <= place.offset ||
                   place.offset + place.size <= other.place.offset);
     }
     live_.push_back({id, place, nullptr});
   }
 
-  // These two tidy only when a session would, so a wrong Leftover shows as a limit passed.
+  // The surplus is released later only if the arena asks, so a missed request shows as a limit
+  // passed.
   void Free() {
     if (live_.empty()) return;
     Known block = TakeAny(live_);
@@ -143,21 +144,21 @@ class ArenaHistory : public testing::TestWithParam<int> {
       fences.push_back(block.fence = std::make_shared<Fence>());
       retiring_.push_back(block);
     }
-    const Arena::Leftover leftover = arena_.Free(block.id, fences);
-    if (leftover != Arena::Leftover::kNone) tidier_awake_ = arena_.Tidy();
+    arena_.Free(block.id, fences);
   }
 
   void EndFence() {
     if (retiring_.empty()) return;
     TakeAny(retiring_).fence->MarkEnded();
-    if (tidier_awake_) tidier_awake_ = arena_.Tidy();
+    if (std::exchange(release_later_, false)) arena_.cache().ReleaseSurplus();
   }
 
   void Surrender() {
-    const auto solo = std::ranges::find_if(live_, [](const Known& b) { return b.place.solo; });
-    if (solo == live_.end()) return;
-    EXPECT_EQ(arena_.SurrenderSolo(solo->id).get(), solo->place.segment);
-    live_.erase(solo);
+    const auto dedicated =
+        std::ranges::find_if(live_, [](const Known& b) { return b.place.dedicated; });
+    if (dedicated == live_.end()) return;
+    EXPECT_EQ(arena_.Surrender(dedicated->id).get(), dedicated->place.segment);
+    live_.erase(dedicated);
   }
 
   void SetLimit() {
@@ -165,21 +166,20 @@ class ArenaHistory : public testing::TestWithParam<int> {
     const bool cache = Below(2) == 0;
     const uint64_t bytes = Below(2) == 0 ? kMaxBytes : Below(5) * 16 * kMiB;
     Account& account = accounts_[scope];
-    EXPECT_EQ(arena_.SetLimit(kScopes[scope], cache ? Arena::Limit::kCache : Arena::Limit::kMemory,
-                              bytes),
+    EXPECT_EQ(arena_.cache().SetLimit(kScopes[scope],
+                                      cache ? MTIER_CACHE_LIMIT : MTIER_MEMORY_LIMIT, bytes),
               std::exchange(cache ? account.cache_limit : account.memory_limit, bytes));
-    if (cache) tidier_awake_ = arena_.Tidy();
   }
 
   void Trim() {
-    const Arena::Scope scope = kScopes[Below(kScopes.size())];
-    arena_.ClearCache(scope);
-    EXPECT_EQ(arena_.Usage(scope).cached_bytes, 0U);
+    const SegmentCache::Scope scope = kScopes[Below(kScopes.size())];
+    arena_.cache().Clear(scope);
+    EXPECT_EQ(arena_.cache().Usage(scope).cached_bytes, 0U);
   }
 
   void ResetPeak() {
     const uint32_t scope = Below(kScopes.size());
-    arena_.ResetPeak(kScopes[scope]);
+    arena_.cache().ResetPeak(kScopes[scope]);
     for (uint32_t each = 0; each <= kAll; ++each) {
       if (scope == kAll || scope == each) accounts_[each].peak = 0;
     }
@@ -187,11 +187,11 @@ class ArenaHistory : public testing::TestWithParam<int> {
 
   std::mt19937_64 random_{static_cast<uint64_t>(GetParam())};
   ModelSupplier model_;
-  Arena arena_{model_, 0, Clock::duration::zero()};
+  Arena arena_{model_, 0, Clock::duration::zero(), [this] { release_later_ = true; }};
   std::vector<Known> live_;
   std::vector<Known> retiring_;
   std::array<Account, 3> accounts_;
-  bool tidier_awake_ = false;
+  bool release_later_ = false;
 };
 
 TEST_P(ArenaHistory, FiguresMatchTheBlocksAndNoLimitIsPassed) {

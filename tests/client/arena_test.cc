@@ -23,7 +23,7 @@ class ModelEngine final : public Engine {
 
 class ArenaTest : public testing::Test {
  protected:
-  BlockId Allocate(uint64_t size) { return arena_.Allocate({"fast", size}); }
+  BlockId Allocate(uint64_t size) { return arena_.chooser().Allocate({"fast", size}); }
   uint32_t BankOf(BlockId id) { return arena_.Locate(id).bank_id; }
   // Returns what the batch was told to follow.
   std::vector<TransferPtr> Submit(BlockId id, const std::function<TransferPtr()>& submit) {
@@ -31,19 +31,20 @@ class ArenaTest : public testing::Test {
     char byte = 0;
     const mtier_span span = {id, 0, &byte, 1};
     Batch batch;
-    arena_.Submit(engine, {&span, 1}, batch);
+    arena_.order().Submit(engine, {&span, 1}, batch);
     return batch.after;
   }
 
   ModelSupplier model_;
-  Arena arena_{model_, 0, 30s};
+  bool release_later_ = false;
+  Arena arena_{model_, 0, 30s, [this] { release_later_ = true; }};
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
 };
 
 TEST_F(ArenaTest, SegmentsGrowWithDemand) {
   model_.capacity[0] = 64 * kGiB;
   for (int i = 0; i < 4096; ++i) Allocate(kMiB);
-  const Blocks::Usage usage = arena_.Usage("fast");
+  const mtier_usage usage = arena_.cache().Usage("fast");
   EXPECT_EQ(usage.active_bytes, 4 * kGiB);
   EXPECT_EQ(usage.leased_bytes, model_.leased[0]);
   EXPECT_LE(usage.leased_bytes, 6 * kGiB);
@@ -51,7 +52,7 @@ TEST_F(ArenaTest, SegmentsGrowWithDemand) {
 }
 
 TEST_F(ArenaTest, AWarmCacheAsksForNothing) {
-  EXPECT_EQ(arena_.AllocateCached({"fast", 1}), kNoBlock);
+  EXPECT_EQ(arena_.chooser().AllocateCached({"fast", 1}), kNoBlock);
   arena_.Free(Allocate(8 * kMiB), {});
   for (uint64_t size = 0; size < 8 * kMiB; size = size * 2 + 1) arena_.Free(Allocate(size), {});
   EXPECT_EQ(model_.orders, 1);
@@ -81,11 +82,11 @@ TEST_F(ArenaTest, ReturnsToTheFirstBankOnceAnotherClientLeavesIt) {
 
 TEST_F(ArenaTest, AnExactAllocationNeverOverflows) {
   model_.capacity[1] = kGiB;
-  arena_.Allocate({"fast", kMiB, kHost, true});
+  arena_.chooser().Allocate({"fast", kMiB, kHost, true});
   EXPECT_EQ(model_.leased[0], kMiB);
   EXPECT_TRUE(Fails(
       [&] {
-        arena_.Allocate({"fast", 64 * kMiB, kHost, true});
+        arena_.chooser().Allocate({"fast", 64 * kMiB, kHost, true});
       },
       Code::kOutOfMemory, {}));
 }
@@ -94,8 +95,8 @@ TEST_F(ArenaTest, TrimGivesUpOnlyEmptySegmentsOfTheBanksNamed) {
   model_.capacity[1] = 64 * kMiB;
   Allocate(16 * kMiB);
   arena_.Free(Allocate(32 * kMiB), {});
-  arena_.Free(arena_.Allocate({"slow", 16 * kMiB}), {});
-  arena_.Trim({0});
+  arena_.Free(arena_.chooser().Allocate({"slow", 16 * kMiB}), {});
+  arena_.cache().Trim({0});
   EXPECT_EQ(model_.leased[0], 16 * kMiB);
   EXPECT_EQ(model_.leased[1], 16 * kMiB);
 }
@@ -103,9 +104,9 @@ TEST_F(ArenaTest, TrimGivesUpOnlyEmptySegmentsOfTheBanksNamed) {
 TEST_F(ArenaTest, ATrimDoesNotEndWhileAnotherIsStillReleasing) {
   arena_.Free(Allocate(kMiB), {});
   model_.before_release = [gate = gate_] { gate->Await(Deadline::max()); };
-  auto first = std::async(std::launch::async, [&] { arena_.Trim({0}); });
+  auto first = std::async(std::launch::async, [&] { arena_.cache().Trim({0}); });
   EXPECT_TRUE(gate_->AwaitWaiter());
-  auto second = std::async(std::launch::async, [&] { arena_.Trim({0}); });
+  auto second = std::async(std::launch::async, [&] { arena_.cache().Trim({0}); });
   EXPECT_EQ(second.wait_for(50ms), std::future_status::timeout);
   gate_->Open();
   second.get();
@@ -118,14 +119,14 @@ TEST_F(ArenaTest, ARetiringBlockIsNeitherReusedNorTrimmed) {
   Submit(id, [&] { return gate_; });
   const auto fence = std::make_shared<Gate>();
   arena_.Free(id, {fence});
-  EXPECT_EQ(arena_.Usage("fast").active_bytes, 0U);
-  EXPECT_EQ(arena_.Unfinished().size(), 2U);
+  EXPECT_EQ(arena_.cache().Usage("fast").active_bytes, 0U);
+  EXPECT_EQ(arena_.Transfers().size(), 2U);
   fence->Open();
-  EXPECT_EQ(arena_.AllocateCached({"fast", 1}), kNoBlock);
-  arena_.Trim({0});
+  EXPECT_EQ(arena_.chooser().AllocateCached({"fast", 1}), kNoBlock);
+  arena_.cache().Trim({0});
   EXPECT_EQ(model_.leased[0], 16 * kMiB);
   gate_->Open();
-  EXPECT_NE(arena_.AllocateCached({"fast", 16 * kMiB}), kNoBlock);
+  EXPECT_NE(arena_.chooser().AllocateCached({"fast", 16 * kMiB}), kNoBlock);
 }
 
 TEST_F(ArenaTest, AFullBankWaitsForWhicheverBlockRetiresFirst) {
@@ -141,10 +142,14 @@ TEST_F(ArenaTest, AFullBankWaitsForWhicheverBlockRetiresFirst) {
   EXPECT_EQ(arena_.Locate(waiter.get()).segment, segment);
 }
 
-TEST_F(ArenaTest, AFullBankRefusesWhenItsPatienceRunsOut) {
-  Arena hasty(model_, 1, 20ms);
-  hasty.Free(hasty.Allocate({"fast", 64 * kMiB}), {gate_});
-  EXPECT_TRUE(Fails([&] { hasty.Allocate({"fast", 1}); }, Code::kOutOfMemory, {"full"}));
+TEST_F(ArenaTest, AFullBankRefusesWhenItsTimeOutHasPassed) {
+  Arena impatient(model_, 1, 20ms);
+  impatient.Free(impatient.chooser().Allocate({"fast", 64 * kMiB}), {gate_});
+  EXPECT_TRUE(Fails(
+      [&] {
+        impatient.chooser().Allocate({"fast", 1});
+      },
+      Code::kOutOfMemory, {"full"}));
 }
 
 TEST_F(ArenaTest, ABankFullOfLiveBlocksIsAskedOnce) {
@@ -154,27 +159,31 @@ TEST_F(ArenaTest, ABankFullOfLiveBlocksIsAskedOnce) {
 }
 
 TEST_F(ArenaTest, FreeingWithinACacheLimitLeavesNothingToDo) {
-  arena_.SetLimit(std::nullopt, Arena::Limit::kCache, 16 * kMiB);
+  arena_.cache().SetLimit(std::nullopt, MTIER_CACHE_LIMIT, 16 * kMiB);
   Allocate(16 * kMiB);
-  EXPECT_EQ(arena_.Free(Allocate(16 * kMiB), {}), Arena::Leftover::kNone);
-  EXPECT_EQ(arena_.Free(Allocate(16 * kMiB), {gate_}), Arena::Leftover::kNone);
-  EXPECT_FALSE(arena_.Tidy());
+  arena_.Free(Allocate(16 * kMiB), {});
+  arena_.Free(Allocate(16 * kMiB), {gate_});
+  arena_.cache().ReleaseSurplus();
+  EXPECT_FALSE(release_later_);
+  EXPECT_EQ(model_.leased[0], 32 * kMiB);
   // Together with the one that is retiring, this passes the limit.
-  EXPECT_NE(arena_.Free(Allocate(16 * kMiB), {}), Arena::Leftover::kNone);
-  EXPECT_TRUE(arena_.Tidy());
+  arena_.Free(Allocate(16 * kMiB), {});
+  EXPECT_TRUE(release_later_);
 }
 
 TEST_F(ArenaTest, AnOverflowThatALimitRefusesKeepsNoSegment) {
   model_.capacity = {0, 64 * kMiB};
-  arena_.SetLimit("slow", Arena::Limit::kMemory, kMiB);
-  arena_.SetLimit("slow", Arena::Limit::kCache, 0);
+  arena_.cache().SetLimit("slow", MTIER_MEMORY_LIMIT, kMiB);
+  arena_.cache().SetLimit("slow", MTIER_CACHE_LIMIT, 0);
   EXPECT_TRUE(Fails([&] { Allocate(2 * kMiB); }, Code::kOutOfMemory, {"slow", "memory limit"}));
   EXPECT_EQ(model_.leased[1], 0U);
 }
 
 TEST_F(ArenaTest, ReservingMoreThanMayBeCachedIsRefused) {
-  arena_.SetLimit("fast", Arena::Limit::kCache, kMiB);
-  const auto reserve = [&](uint64_t size) { arena_.Allocate({"fast", size, kHost, true}); };
+  arena_.cache().SetLimit("fast", MTIER_CACHE_LIMIT, kMiB);
+  const auto reserve = [&](uint64_t size) {
+    arena_.chooser().Allocate({"fast", size, kHost, true});
+  };
   EXPECT_TRUE(Fails([&] { reserve(2 * kMiB); }, Code::kOutOfMemory, {"cache limit"}));
   EXPECT_EQ(model_.orders, 0);
   reserve(kMiB);
@@ -183,13 +192,13 @@ TEST_F(ArenaTest, ReservingMoreThanMayBeCachedIsRefused) {
 
 TEST_F(ArenaTest, ABanksLimitsOutliveSegmentsThatEndWithTheDaemon) {
   model_.mortal = true;
-  arena_.SetLimit("fast", Arena::Limit::kMemory, kMiB);
-  arena_.SetLimit("fast", Arena::Limit::kCache, 32 * kMiB);
+  arena_.cache().SetLimit("fast", MTIER_MEMORY_LIMIT, kMiB);
+  arena_.cache().SetLimit("fast", MTIER_CACHE_LIMIT, 32 * kMiB);
   arena_.Free(Allocate(kMiB), {});
   ++model_.epoch;
-  arena_.AbandonLost();
+  arena_.banks().AbandonLost();
   EXPECT_TRUE(Fails([&] { Allocate(2 * kMiB); }, Code::kOutOfMemory, {"memory limit"}));
-  EXPECT_EQ(arena_.Usage("fast").cache_limit, 32 * kMiB);
+  EXPECT_EQ(arena_.cache().Usage("fast").cache_limit, 32 * kMiB);
 }
 
 TEST_F(ArenaTest, RefusesStaleAndForeignIds) {
@@ -198,10 +207,21 @@ TEST_F(ArenaTest, RefusesStaleAndForeignIds) {
   const BlockId live = Allocate(1);
   EXPECT_TRUE(Fails([&] { arena_.Free(stale, {}); }, Code::kInvalidArgument, {"freed"}));
   Arena other(model_, 1, 30s);
-  for (const BlockId id : {other.Allocate({"fast", 1}), kNoBlock, ~kNoBlock}) {
+  for (const BlockId id : {other.chooser().Allocate({"fast", 1}), kNoBlock, ~kNoBlock}) {
     EXPECT_TRUE(Fails([&] { arena_.Free(id, {}); }, Code::kInvalidArgument, {"not this client's"}));
   }
   EXPECT_EQ(arena_.Locate(live).size, 1U);
+}
+
+TEST_F(ArenaTest, AnIdDoesNotNameAPlace) {
+  const BlockId first = Allocate(kMiB);
+  const Arena::Location before = arena_.Locate(first);
+  arena_.Free(first, {gate_});
+  // The row is free at once, though its place is still retiring.
+  const BlockId second = Allocate(kMiB);
+  EXPECT_EQ(second % kMaxBlocks, first % kMaxBlocks);
+  EXPECT_NE(second, first);
+  EXPECT_NE(arena_.Locate(second).offset, before.offset);
 }
 
 TEST_F(ArenaTest, ARefusedSubmissionLeavesTheBlocksOrderAsItWas) {

@@ -1,5 +1,6 @@
 // A daemon that is absent, stopped, restarted or short of room.
 #include <poll.h>
+#include <sys/resource.h>
 
 #include "common/protocol.h"
 #include "common/unix_socket.h"
@@ -83,6 +84,75 @@ TEST(Connection, DisconnectingDoesNotWaitForAStoppedDaemon) {
   EXPECT_EQ(leaving.wait_for(kPatience), std::future_status::ready);
   daemon.Resume();
   EXPECT_TRUE(Eventually([&] { return daemon.LeasedBytes() == 0; }));
+}
+
+TEST(Connection, FreeingDoesNotWaitForAStoppedDaemon) {
+  const Daemon daemon;
+  Client client = daemon.Connect(1h);
+  client.SetLimit(MTIER_CACHE_LIMIT, 0);
+  client.Publish("s", client.AllocateForShare(kMiB), {});
+  std::optional<Share> share = client.Attach("s");
+  Block block = client.Allocate(60 * kMiB);
+  daemon.Pause();
+  const auto freeing = InBackground([&] {
+    share.reset();
+    block.Free();
+    EXPECT_EQ(client.Usage().leased_bytes, 0U);
+  });
+  EXPECT_EQ(freeing.wait_for(kPatience), std::future_status::ready);
+  daemon.Resume();
+  // The client's next call comes after its releases.
+  EXPECT_EQ(client.FindShare("s")->readers, 0U);
+  EXPECT_EQ(client.Allocate(60 * kMiB).bank_id(), 0U);
+  // And with no further call, the daemon still hears.
+  EXPECT_TRUE(Eventually([&] { return daemon.LeasedBytes() < 60 * kMiB; }));
+}
+
+TEST(Connection, ASilentAgentHoldsUpOnlyWhatDependsOnIt) {
+  const Daemon daemon({kHostBank, "name=remote,kind=dpu,{agent}"});
+  Client client = daemon.Connect(1h);
+  client.SetLimit(MTIER_CACHE_LIMIT, 0, "remote");
+  Block dropped = Stored(client, kMiB, 0, "remote");
+  const Block remote = Stored(client, kMiB, 1, "remote");
+  std::vector<Block> local(64);  // as many as there can be workers
+  std::string bytes(kMiB, '-');
+  std::string first(local.size(), '-');
+  std::vector<mtier_span> spans = {remote.Span(bytes.data())};
+  for (size_t i = 0; i < local.size(); ++i) {
+    local[i] = Stored(client, 256 * kKiB, 2, "ram");
+    spans.push_back(local[i].Span(&first[i], 0, 1));
+  }
+  daemon.agent().Pause();
+  const Transfer stuck = client.ReadAsync(spans);
+  const std::string next = Pattern(256 * kKiB, 3);
+  for (Block& block : local) (void)block.WriteAsync(next.data());
+  dropped.Free();
+  const std::string unrelated = Pattern(20 * kMiB, 4);  // which needs a new lease, too
+  EXPECT_TRUE(
+      client.Allocate(unrelated.size(), "ram").WriteAsync(unrelated.data()).WaitFor(kPatience));
+  EXPECT_FALSE(stuck.Ready());
+  daemon.agent().Resume();
+  stuck.Wait();
+  EXPECT_TRUE(bytes == Pattern(kMiB, 1));
+  for (const Block& block : local) EXPECT_TRUE(Holds(block, 3));
+}
+
+TEST(Connection, AnIdleClientSleeps) {
+  const Daemon daemon;
+  Client client = daemon.Connect();
+  client.Allocate(kMiB).WriteAsync(Pattern(kMiB, 1).data()).Wait();
+  const auto wake_ups = [] {
+    rusage all{};
+    rusage own{};
+    getrusage(RUSAGE_THREAD, &own);
+    getrusage(RUSAGE_SELF, &all);
+    return all.ru_nvcsw - own.ru_nvcsw;
+  };
+  EXPECT_TRUE(Eventually([&] {
+    const auto before = wake_ups();
+    std::this_thread::sleep_for(1100ms);  // longer than any timer of the library's
+    return wake_ups() == before;
+  }));
 }
 
 TEST(Connection, BlocksOutliveARestartAndTheClientReconnects) {

@@ -40,6 +40,54 @@ TEST_P(Contract, ATimeOutIsNotAnEnd) {
   EXPECT_TRUE(to.Holds(1));
 }
 
+TEST_P(Contract, ACallbackComesOnceAtTheEnd) {
+  const Block block = Stored(*client_, kSize, 1);
+  const Buffer to(device_, kSize);
+  Stream stream;
+  stream.Hold();
+  Callback callback;
+  callback.Follow(block.ReadAsync(to.pointer(), stream.Before(to)));  // and its handle is released
+  EXPECT_FALSE(callback.Came(kGlance));
+  stream.Open();
+  ASSERT_TRUE(callback.Came(kPatience));
+  EXPECT_TRUE(to.Holds(1));
+  EXPECT_EQ(callback.status, MTIER_OK);
+  EXPECT_NE(callback.thread, std::this_thread::get_id());
+}
+
+TEST_P(Contract, ACallbackGetsTheFailure) {
+  Block block = Allocate(kSize);
+  const Buffer from(device_, kSize);
+  Stream stream;
+  stream.Hold();
+  const Transfer write = block.WriteAsync(from.pointer(), stream.Before(from));
+  Callback before;
+  before.Follow(write);
+  fake_cuda_fail("cuEventQuery", CUDA_ERROR_LAUNCH_FAILED, 0, 1);
+  ASSERT_TRUE(before.Came(kPatience));
+  EXPECT_TRUE(Gives([&] { write.Wait(); }, before.status, before.message));
+  EXPECT_NE(before.message.find("the GPU has failed"), std::string::npos);
+  Callback after;
+  after.Follow(write);
+  EXPECT_EQ(after.thread, std::this_thread::get_id());
+  EXPECT_EQ(after.status, before.status);
+}
+
+TEST_P(Contract, AHeldTransferHoldsUpNoOtherNorItsCallback) {
+  Block held = Allocate(kSize);
+  Block other = Allocate(kMiB);
+  const Buffer from(device_, kMiB);
+  Stream streams[2];
+  streams[0].Hold();
+  Callback callbacks[2];
+  callbacks[0].Follow(held.WriteAsync(from.pointer(), streams[0].Before(from)));
+  callbacks[1].Follow(other.WriteAsync(from.pointer(), streams[1].Before(from)));
+  EXPECT_TRUE(callbacks[1].Came(kPatience));
+  EXPECT_FALSE(callbacks[0].Came(0s));
+  streams[0].Open();
+  EXPECT_TRUE(callbacks[0].Came(kPatience));
+}
+
 TEST_P(Contract, ATransferFollowsTheBlocksEarlierOnesWhereverTheyRun) {
   for (const int later_device : {kHost, 0, 1}) {
     for (const int kind : {0, 1, 2, 3}) {

@@ -12,7 +12,6 @@ namespace {
 constexpr uint64_t kUnit = Heap::kAlignment;
 
 struct Range {
-  Heap::Pool pool = 0;
   uint64_t size = 0;
   std::map<uint64_t, uint64_t> taken;  // sizes, by offset
 
@@ -34,7 +33,6 @@ class HeapHistory : public testing::TestWithParam<int> {};
 TEST_P(HeapHistory, AgreesWithAListOfIntervals) {
   std::mt19937_64 random(GetParam());
   Heap heap;
-  const Heap::Pool pools[] = {heap.AddPool(), heap.AddPool()};
   std::map<Heap::Index, Range> ranges;
   std::vector<Heap::Index> live;
   const auto free_one = [&] {
@@ -54,21 +52,19 @@ TEST_P(HeapHistory, AgreesWithAListOfIntervals) {
       free_one();
       continue;
     }
-    const Heap::Pool pool = pools[random() % 2];
     const uint64_t size = kUnit * (1 + random() % (uint64_t{1} << random() % 14));
-    if (heap.Find(pool, size) == Heap::kNone) {
+    if (heap.Find(size) == Heap::kNone) {
       for (const auto& [first, range] : ranges) {
-        ASSERT_TRUE(range.pool != pool || range.LargestGapPlusOne() <= size) << "missed a gap";
+        ASSERT_TRUE(range.LargestGapPlusOne() <= size) << "missed a gap";
       }
       const uint64_t grown = size + kUnit * (random() % 20000);
-      ranges[heap.AddRange(pool, grown)] = {pool, grown};
+      ranges[heap.AddRange(grown)] = {grown};
     }
-    const Heap::Index index = heap.Find(pool, size);
+    const Heap::Index index = heap.Find(size);
     ASSERT_NE(index, Heap::kNone);
     heap.Take(index, size);
     live.push_back(index);
     Range& range = ranges.at(heap.range(index));
-    ASSERT_EQ(range.pool, pool);
     ASSERT_TRUE(range.taken.emplace(heap.offset(index), size).second);
     ASSERT_NE(range.LargestGapPlusOne(), 0U);
   }
@@ -82,10 +78,9 @@ INSTANTIATE_TEST_SUITE_P(Seeds, HeapHistory, testing::Range(0, 4));
 TEST(Heap, FitsARangeExactlyAtEveryScale) {
   for (uint64_t size = kUnit; size <= uint64_t{1} << 50; size = size * 3 + kUnit) {
     Heap heap;
-    const Heap::Pool pool = heap.AddPool();
-    const Heap::Index first = heap.AddRange(pool, size);
-    EXPECT_EQ(heap.Find(pool, size), first);
-    EXPECT_EQ(heap.Find(pool, size + kUnit), Heap::kNone);
+    const Heap::Index first = heap.AddRange(size);
+    EXPECT_EQ(heap.Find(size), first);
+    EXPECT_EQ(heap.Find(size + kUnit), Heap::kNone);
   }
 }
 

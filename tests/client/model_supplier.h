@@ -16,29 +16,16 @@ namespace mtier::client {
 class Gate final : public Transfer {
  public:
   bool Await(Deadline deadline) override {
-    std::unique_lock lock(mutex_);
-    if (Clock::now() >= deadline) return ended();
-    awaited_ = true;
-    changed_.notify_all();
-    return changed_.wait_until(lock, deadline, [this] { return ended(); });
+    if (Clock::now() < deadline) awaited_.MarkEnded();
+    return Transfer::Await(deadline);
   }
-  void Precede(const Stream&) override { Await(Deadline::max()); }
 
-  void Open() {
-    const std::lock_guard lock(mutex_);
-    MarkEnded();
-    changed_.notify_all();
-  }
+  void Open() { MarkEnded(); }
   /// False if nobody comes to wait.
-  bool AwaitWaiter() {
-    std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, std::chrono::seconds(30), [this] { return awaited_; });
-  }
+  bool AwaitWaiter() { return awaited_.Await(Clock::now() + std::chrono::seconds(30)); }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool awaited_ = false;
+  Transfer awaited_;
 };
 
 /// Bank 0, "fast", overflows to bank 1, "slow". Its segments have no memory.

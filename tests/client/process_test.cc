@@ -98,6 +98,30 @@ TEST_F(Process, AChildIsRefusedItsParentsHandlesAndMayDropThem) {
   EXPECT_TRUE(Holds(block, 1));
 }
 
+TEST_F(Process, AChildGetsCallbacksOfItsOwnAndNoneOfItsParents) {
+  const std::string bytes = Pattern(kMiB, 1);
+  const Transfer parents = client_.Allocate(kMiB).WriteAsync(bytes.data());
+  const auto child = [&] {
+    const auto never = [](void*, mtier_status) { _exit(3); };
+    Callback own;
+    own.Follow(client_.Allocate(kMiB).WriteAsync(bytes.data()));
+    return mtier_transfer_then(parents.get(), never, nullptr) == MTIER_INVALID_ARGUMENT &&
+           own.Came(kPatience) && own.status == MTIER_OK;
+  };
+  EXPECT_EQ(StatusOf(Fork(child)), 0);
+  parents.Wait();
+}
+
+TEST_F(Process, ASmallCopyIsDoneInTheCallAndSoIsItsCallback) {
+  const Transfer write = client_.Allocate(4 * kKiB).WriteAsync(Pattern(4 * kKiB, 1).data());
+  EXPECT_EQ(write.get(), nullptr);
+  Callback callback;
+  callback.Follow(write);
+  EXPECT_EQ(callback.thread, std::this_thread::get_id());
+  EXPECT_EQ(callback.status, MTIER_OK);
+  EXPECT_EQ(mtier_transfer_then(nullptr, nullptr, nullptr), MTIER_INVALID_ARGUMENT);
+}
+
 TEST_F(Process, AChildReadsAViewAndItsWritesStayItsOwn) {
   Block block = Stored(client_, kMiB, 1);
   auto* view = static_cast<char*>(block.View());

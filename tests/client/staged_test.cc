@@ -224,6 +224,20 @@ TEST_F(Staged, AStuckDriveHoldsUpNoOther) {
   EXPECT_FALSE(Outcome(held));
 }
 
+TEST_F(Staged, AFailureRunsDownALongChain) {
+  const auto gate = std::make_shared<Gate>();
+  std::string byte = "x";
+  TransferPtr last = gate;
+  for (int i = 0; i < 20'000; ++i) {
+    Batch batch{.pieces = {At(*segment_, 0, byte)}, .after = {last}, .sources = {last}};
+    last = engine_.Submit(batch);
+  }
+  gate->MarkFailed(Failure(Code::kInternal, "no"));
+  gate->Open();
+  EXPECT_EQ(Outcome(last), Code::kDataLoss);
+  EXPECT_EQ(drive_.requests, 0);
+}
+
 TEST_F(Staged, ATransferThatWaitsTakesNoWorker) {
   const auto gate = std::make_shared<Gate>();
   std::string bytes = Pattern(kSegmentBytes / 2, 1);

@@ -57,6 +57,17 @@ bool StillRuns(const std::future<void>& action) {
   return action.wait_for(kGlance) == std::future_status::timeout;
 }
 
+void Callback::Follow(const Transfer& transfer) {
+  const auto record = [](void* argument, mtier_status outcome) {
+    auto& self = *static_cast<Callback*>(argument);
+    self.status = outcome;
+    self.message = mtier_last_error();
+    self.thread = std::this_thread::get_id();
+    std::shared_ptr(self.promise_)->set_value();  // a copy, since the test may end at once
+  };
+  EXPECT_EQ(mtier_transfer_then(transfer.get(), record, this), MTIER_OK);
+}
+
 Block Stored(Client& client, uint64_t size, uint64_t seed, const BankRef& bank) {
   Block block = client.Allocate(size, bank);
   block.Write(Pattern(size, seed).data());

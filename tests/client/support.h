@@ -35,6 +35,23 @@ testing::AssertionResult Gives(const std::function<void()>& action, mtier_status
 std::future<void> InBackground(std::function<void()> action);
 bool StillRuns(const std::future<void>& action);
 
+/// What mtier_transfer_then reported. A second call would end the test's process.
+class Callback {
+ public:
+  void Follow(const Transfer& transfer);
+  bool Came(std::chrono::milliseconds within) const {
+    return came_.wait_for(within) == std::future_status::ready;
+  }
+
+  mtier_status status = MTIER_INTERNAL;
+  std::string message;
+  std::thread::id thread;
+
+ private:
+  std::shared_ptr<std::promise<void>> promise_ = std::make_shared<std::promise<void>>();
+  std::future<void> came_ = promise_->get_future();
+};
+
 /// A block that holds Pattern(size, seed).
 Block Stored(Client& client, uint64_t size, uint64_t seed, const BankRef& bank = {});
 bool Holds(const Block& block, uint64_t seed);
@@ -57,6 +74,7 @@ class Daemon {
   void Stop(int signal);
   void Pause() const;
   void Resume() const;
+  const Daemon& agent() const { return *agent_; }
 
  private:
   std::string Log() const;

@@ -92,7 +92,7 @@ def test_q_works_while_the_daemon_is_stuck(daemon, tmux):
     daemon.process.send_signal(signal.SIGSTOP)
     os.waitpid(daemon.pid, os.WUNTRACED)
     threads = Path(f"/proc/{pid_of(terminal)}/task")
-    until(lambda: len(list(threads.iterdir())) > 2, "a reading to start")
+    until(lambda: len(list(threads.iterdir())) > 3, "a reading to start")
     terminal.type("q")
     assert status_once_given_back(terminal) == 0
 

@@ -1,5 +1,4 @@
 import math
-from pathlib import Path
 
 from tests.end_to_end.support import listing
 
@@ -13,13 +12,9 @@ def holding(agent, worker, figure="leased_bytes"):
     return sum(row[figure] for row in listing(agent, "clients") if row["pid"] == worker.pid)
 
 
-def anchors(worker):
-    """How many links to agents a client has."""
-    try:
-        names = [path.read_text() for path in Path(f"/proc/{worker.pid}/task").glob("*/comm")]
-    except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
-        return anchors(worker)
-    return names.count("mtier-anchor\n")
+def holders(agent, worker):
+    """How many links to the agent a client has."""
+    return sum(row["pid"] == worker.pid for row in listing(agent, "clients"))
 
 
 def flip(data):

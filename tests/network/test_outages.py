@@ -9,7 +9,7 @@ from tests.agent.support import RAM
 from tests.dpu.support import stopped
 from tests.end_to_end.support import leased
 from tests.harness import KIB, MIB, until
-from tests.network.support import Damage, anchors, flip, holding, state
+from tests.network.support import Damage, holders, flip, holding, state
 
 
 def test_killing_the_daemon_loses_nothing_held_at_the_agent(
@@ -39,7 +39,7 @@ def test_links_from_earlier_runs_of_the_daemon_do_not_pile_up(agent, start_node,
         daemon.start()
         until(lambda: state(daemon) == "ready")
         worker.run(use)
-    until(lambda: anchors(worker) == 1, "the old links to end")
+    until(lambda: holders(agent, worker) == 1, "the old links to end")
 
 
 def test_release_that_is_lost_on_the_way_is_sent_again(agent, relay, start_node, start_worker):

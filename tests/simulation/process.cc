@@ -82,12 +82,12 @@ void Process::Step() {
   } else if (dice < 87) {
     Attach();
   } else if (dice < 92) {
-    arena_->Tidy();
+    arena_->cache().ReleaseSurplus();
   } else if (dice < 93) {
-    arena_->SetLimit(std::nullopt, Arena::Limit::kCache, world.Below(4) * 32 * kMiB);
+    arena_->cache().SetLimit(std::nullopt, MTIER_CACHE_LIMIT, world.Below(4) * 32 * kMiB);
   } else if (dice < 95) {
-    arena_->ClearCache(std::nullopt);
-    Require(arena_->Usage(std::nullopt).cached_bytes == 0, "a trim leaves no cache");
+    arena_->cache().Clear(std::nullopt);
+    Require(arena_->cache().Usage(std::nullopt).cached_bytes == 0, "a trim leaves no cache");
   } else if (node_.running()) {
     Epoch();  // as its thread does, unasked
     RetryReleases();
@@ -100,15 +100,15 @@ void Process::Check() {
   std::erase_if(retiring_, [](const Block& block) { return block.work->over(); });
   uint64_t active = 0;
   for (const Block& block : live_) {
-    const Arena::Place place = arena_->Locate(block.id);
+    const Arena::Location place = arena_->Locate(block.id);
     Require(place.segment == block.place.segment && place.offset == block.place.offset,
             "a block stays where it is");
     const Holding& holding = held_.at(static_cast<const Memory*>(place.segment)->lease_id);
     Require(!connected() || place.bank_id == node_.NumberOf(holding.bank),
             "a block knows its bank");
-    if (!place.solo) active += place.size;
+    if (!place.dedicated) active += place.size;
   }
-  Require(arena_->Usage(std::nullopt).active_bytes == active, "bytes add up");
+  Require(arena_->cache().Usage(std::nullopt).active_bytes == active, "bytes add up");
   if (!connected()) return;
   std::map<LeaseId, Holding> counted = node_.HoldingsOf(client_);
   for (const LeaseId lease : unreleased_) counted.erase(lease);
@@ -127,7 +127,7 @@ uint64_t Process::Epoch() {
   unreleased_.clear();
   for (const auto& [lease, holding] : held_) node_.Declare(client_, lease, holding);
   for (const uint64_t version : published_) node_.Readopt(client_, version);
-  arena_->Renumber({Describe(0), Describe(1), Describe(2)}, boot_);
+  arena_->banks().Renumber({Describe(0), Describe(1), Describe(2)}, boot_);
   return boot_;
 }
 
@@ -172,9 +172,10 @@ Process::Delivery Process::Deliver(const Order& order) {
 
 void Process::Answer(BankId bank) {
   if (stopped) return;
-  arena_->Trim({bank});
-  Require(arena_->Usage(kBanks.at(node_.PlaceOf(bank))).cached_bytes == 0 || !retiring_.empty(),
-          "a trim leaves no cache");
+  arena_->cache().Trim({bank});
+  Require(
+      arena_->cache().Usage(kBanks.at(node_.PlaceOf(bank))).cached_bytes == 0 || !retiring_.empty(),
+      "a trim leaves no cache");
 }
 
 void Process::Release(LeaseId lease, const client::Segment& segment) {
@@ -197,10 +198,11 @@ void Process::RetryReleases() {
   for (const LeaseId lease : std::exchange(unreleased_, {})) node_.Release(client_, lease);
 }
 
-void Process::Allocate(bool solo) {
-  const Arena::Request request = {kBanks.at(world.Below(kBanks.size())), AnySize()};
+void Process::Allocate(bool dedicated) {
+  const client::BlockRequest request = {
+      .bank = kBanks.at(world.Below(kBanks.size())), .size = AnySize(), .dedicated = dedicated};
   try {
-    Keep(solo ? arena_->AllocateSolo(request) : arena_->Allocate(request), request.size);
+    Keep(arena_->chooser().Allocate(request), request.size);
   } catch (const Failure& failure) {
     Require(failure.code() != Code::kInternal && failure.code() != Code::kInvalidArgument,
             failure.what());
@@ -209,7 +211,7 @@ void Process::Allocate(bool solo) {
 }
 
 void Process::Keep(client::BlockId id, uint64_t size) {
-  const Arena::Place place = arena_->Locate(id);
+  const Arena::Location place = arena_->Locate(id);
   Require(place.size == size && place.offset + size <= place.segment->size() &&
               place.offset % client::Heap::kAlignment == 0,
           "a block lies in its segment, aligned");
@@ -232,16 +234,16 @@ void Process::Free() {
     fences.push_back(block.work = std::make_shared<Work>());
     retiring_.push_back(block);
   }
-  if (arena_->Free(block.id, fences) == Arena::Leftover::kNow) arena_->Tidy();
+  arena_->Free(block.id, fences);
 }
 
 void Process::Publish() {
   const auto block = std::ranges::find_if(live_, [&](const Block& one) {
     const auto& memory = *static_cast<const Memory*>(one.place.segment);
-    return one.place.solo && memory.boot == boot_ && held_.at(memory.lease_id).version == 0;
+    return one.place.dedicated && memory.boot == boot_ && held_.at(memory.lease_id).version == 0;
   });
   if (block == live_.end() || !connected()) return;
-  const std::unique_ptr<client::Segment> segment = arena_->SurrenderSolo(block->id);
+  const std::unique_ptr<client::Segment> segment = arena_->Surrender(block->id);
   live_.erase(block);
   const bool transient = world.OneIn(2);
   const uint64_t version =
@@ -253,8 +255,8 @@ void Process::Attach() {
   Epoch();
   const LeaseId lease = ++last_lease_;
   if (const std::optional<Holding> hold = node_.Attach(client_, lease, AnyName())) {
-    Keep(arena_->AdoptSolo(Describe(hold->bank), std::make_unique<Memory>(*this, lease, *hold),
-                           hold->size),
+    Keep(arena_->Adopt(Describe(hold->bank), std::make_unique<Memory>(*this, lease, *hold),
+                       hold->size),
          hold->size);
   }
 }

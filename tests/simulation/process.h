@@ -30,7 +30,7 @@ class Process final : client::Supplier {
 
   struct Block {
     client::BlockId id = 0;
-    client::Arena::Place place;
+    client::Arena::Location place;
     std::shared_ptr<Work> work;  // once it is freed, what may still touch it
   };
 
@@ -44,7 +44,7 @@ class Process final : client::Supplier {
   void Answer(BankId bank);
   void Release(LeaseId lease, const client::Segment& segment);
 
-  void Allocate(bool solo);
+  void Allocate(bool dedicated);
   void Keep(client::BlockId id, uint64_t size);
   void Free();
   void Publish();

@@ -78,6 +78,8 @@ class Transfer {
   Transfer() = default;
   explicit Transfer(mtier_transfer* handle) : handle_(handle) {}
 
+  mtier_transfer* get() const { return handle_.get(); }
+
   void Wait() const { detail::Check(mtier_transfer_wait(handle_.get(), MTIER_FOREVER)); }
   /// False if it is still under way.
   bool WaitFor(std::chrono::microseconds timeout) const {

@@ -97,7 +97,7 @@ struct ShareInfo {
       : name(c.name),
         bank(c.bank),
         size_bytes(c.size_bytes),
-        version(c.size >= sizeof c ? c.version : 0),
+        version(c.version),
         bank_id(c.bank_id),
         uid(c.uid),
         readers(c.readers),

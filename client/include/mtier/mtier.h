@@ -127,9 +127,9 @@ mtier_status mtier_allocate_many(mtier_client* client, const char* bank, const u
                                  size_t count, const mtier_allocate_options* options,
                                  mtier_block* blocks, uint32_t* bank_ids);
 
-/* Waits for no transfer. The memory is used again only after the block's transfers, and after the
- * work now on each of `streams`: name those whose kernels use a view of the block. On failure the
- * block stays. */
+/* Waits for no transfer, daemon or agent. The memory is used again only after the block's
+ * transfers, and after the work now on each of `streams`: name those whose kernels use a view of
+ * the block. On failure the block stays. */
 mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
                         size_t stream_count);
 
@@ -190,15 +190,14 @@ mtier_status mtier_get_usage(mtier_client* client, const char* bank, mtier_usage
 /* Lowers peak_bytes to active_bytes. With NULL, for each bank too. */
 mtier_status mtier_reset_peak(mtier_client* client, const char* bank);
 
-/* Gives the daemon every cached segment. */
+/* Gives the daemon every cached segment, and waits for its answer. */
 mtier_status mtier_trim(mtier_client* client, const char* bank);
 
 /* No limit takes away what is in use. */
 typedef enum mtier_limit {
   /* Of active_bytes. Past it, mtier_allocate gives MTIER_OUT_OF_MEMORY. */
   MTIER_MEMORY_LIMIT = 1,
-  /* Of cached_bytes; 0 turns the cache off. Past it, mtier_free gives segments back to the daemon,
-   * and waits for its answer. */
+  /* Of cached_bytes; 0 turns the cache off. Past it, mtier_free gives segments back. */
   MTIER_CACHE_LIMIT = 2,
   /* Of wired_bytes. Past it, a GPU's transfer goes through the driver's own staging, which is
    * slower and waits for its streams in the call, and a GPU's view gives MTIER_OUT_OF_MEMORY. It
@@ -210,7 +209,7 @@ typedef enum mtier_limit {
 mtier_status mtier_set_limit(mtier_client* client, const char* bank, mtier_limit limit,
                              uint64_t bytes, uint64_t* before);
 
-/* Tells the daemon now how many bytes have moved, which it otherwise hears once a second and at
+/* Tells the daemon now how many bytes have moved, which it otherwise hears within a second and at
  * mtier_disconnect. For a program that exits without that. Never waits. */
 mtier_status mtier_report_usage(mtier_client* client);
 
@@ -271,9 +270,10 @@ typedef struct mtier_transfer_options {
 /* Copy into blocks, and out of them. A transfer follows every earlier one on any of its blocks.
  *
  * With `transfer` NULL the call returns when the copies are done. Otherwise it returns at once,
- * and the memory at the pointers must stay, unchanged by others, until the transfer has ended. (A
- * GPU's transfer to or from a host or gpu bank does wait in the call for an unfinished one of the
- * same blocks that the host carries out: one of host memory, or one with a disk or dpu block.)
+ * with NULL if it has already made a small copy of host memory, and the memory at the pointers must
+ * stay, unchanged by others, until the transfer has ended. (A GPU's transfer to or from a host or
+ * gpu bank does wait in the call for an unfinished one of the same blocks that the host carries
+ * out: one of host memory, or one with a disk or dpu block.)
  *
  * Data in a disk or dpu bank is checked as it is read, and damage gives MTIER_DATA_LOSS. After a
  * failed read, what is at the pointers is undefined.
@@ -290,6 +290,16 @@ mtier_status mtier_read(mtier_client* client, const mtier_span* spans, size_t co
 /* The transfer's final status, as often as it is asked for; or MTIER_TIMEOUT, and then the
  * transfer is still under way. A time-out of 0, or below MTIER_FOREVER, only looks. */
 mtier_status mtier_transfer_wait(mtier_transfer* transfer, int64_t timeout_us);
+
+/* Calls `callback` once, with the transfer's final status, even if the handle is released or the
+ * client disconnected first. That is on a thread of the library's, where mtier_last_error() gives a
+ * failure's cause, or in this call if the transfer is known to have ended. A wait for the transfer
+ * may return first. The callback holds up other transfers, so it must not block: of these functions
+ * it may call only mtier_last_error and mtier_transfer_release. A forked child gets no callback of
+ * its parent's. If this call fails, there is none. */
+mtier_status mtier_transfer_then(mtier_transfer* transfer,
+                                 void (*callback)(void* argument, mtier_status status),
+                                 void* argument);
 
 /* Work put on `stream` from now on follows the transfer. The host waits here, unless the transfer
  * is a GPU's and all its blocks have addresses. */

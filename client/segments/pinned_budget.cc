@@ -1,4 +1,4 @@
-#include "client/segments/wiring.h"
+#include "client/segments/pinned_budget.h"
 
 #include <unistd.h>
 
@@ -14,14 +14,14 @@ uint64_t PhysicalMemory() {
 // The kernel can neither move nor reclaim pinned pages, and needs some that it can.
 uint64_t RecommendedWorkingSet() { return PhysicalMemory() / 10 * 9; }
 
-bool Wiring::Take(uint64_t bytes) {
+bool PinnedBudget::Take(uint64_t bytes) {
   if (!TakeOwn(bytes)) return false;
   if (parent_ == nullptr || parent_->TakeOwn(bytes)) return true;
   used_ -= bytes;
   return false;
 }
 
-bool Wiring::TakeOwn(uint64_t bytes) {
+bool PinnedBudget::TakeOwn(uint64_t bytes) {
   uint64_t used = used_;
   while (used + bytes <= limit_) {
     if (used_.compare_exchange_weak(used, used + bytes)) return true;
@@ -29,12 +29,12 @@ bool Wiring::TakeOwn(uint64_t bytes) {
   return false;
 }
 
-void Wiring::Give(uint64_t bytes) {
+void PinnedBudget::Give(uint64_t bytes) {
   used_ -= bytes;
   if (parent_ != nullptr) parent_->used_ -= bytes;
 }
 
-uint64_t Wiring::SetLimit(uint64_t bytes) {
+uint64_t PinnedBudget::SetLimit(uint64_t bytes) {
   if (bytes > RecommendedWorkingSet()) {
     Fail(Code::kInvalidArgument,
          "a wired limit of {} is above the recommended working set, {} of this machine's {}. "

@@ -10,9 +10,9 @@ uint64_t PhysicalMemory();
 uint64_t RecommendedWorkingSet();
 
 /// Counts page-locked bytes against a limit, and against its parent's. Thread-safe.
-class Wiring {
+class PinnedBudget {
  public:
-  explicit Wiring(Wiring* parent = nullptr) : parent_(parent) {}
+  explicit PinnedBudget(PinnedBudget* parent = nullptr) : parent_(parent) {}
 
   /// False, and nothing is counted, if either limit would be passed.
   bool Take(uint64_t bytes);
@@ -26,7 +26,7 @@ class Wiring {
  private:
   bool TakeOwn(uint64_t bytes);
 
-  Wiring* const parent_;
+  PinnedBudget* const parent_;
   std::atomic<uint64_t> used_ = 0;
   std::atomic<uint64_t> limit_ = RecommendedWorkingSet();
 };
