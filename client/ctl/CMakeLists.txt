@@ -1,15 +1,14 @@
-# Apart, for its fuzzer.
-add_library(mtier_safetensors STATIC input_file.cc safetensors.cc safetensors_header.cc)
+# A library of its own, so that its fuzzer can link it.
+add_library(mtier_safetensors STATIC input_file.cc safetensors.cc)
 target_include_directories(mtier_safetensors PUBLIC ../include)
 target_link_libraries(mtier_safetensors PUBLIC mtier_common nlohmann_json::nlohmann_json)
 
 add_executable(mtierctl
-  admin.cc bench.cc completion/completion.cc display.cc doctor/banks.cc doctor/daemon.cc
-  doctor/doctor.cc doctor/huge_pages.cc doctor/limits.cc figures.cc listings.cc main.cc
-  output_file.cc progress.cc pull.cc push.cc row_major.cc run.cc table.cc top/live.cc top/meter.cc
-  top/screen.cc top/top.cc top/view.cc)
+  admin.cc bench.cc completion/completion.cc doctor/banks.cc doctor/daemon.cc doctor/doctor.cc
+  doctor/machine.cc formatting.cc listings.cc main.cc output_file.cc progress.cc pull.cc push.cc
+  row_major.cc run.cc table.cc terminal.cc top/meter.cc top/top.cc top/view.cc)
 if(MTIER_HAS_CUDA)
-  target_sources(mtierctl PRIVATE doctor/gpus.cc doctor/persistence.cc)
+  target_sources(mtierctl PRIVATE doctor/gpus.cc)
 else()
   target_sources(mtierctl PRIVATE doctor/without_cuda.cc)
 endif()

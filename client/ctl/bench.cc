@@ -1,10 +1,8 @@
-#include "client/ctl/bench.h"
-
+// mtierctl bench: times copies between this process's host memory and each bank.
 #include <algorithm>
 
-#include "client/ctl/figures.h"
-#include "client/ctl/json.h"
-#include "client/ctl/table.h"
+#include "client/ctl/formatting.h"
+#include "client/ctl/verbs.h"
 #include "common/clock.h"
 #include "common/failure.h"
 #include "common/sizes.h"
@@ -16,57 +14,38 @@ namespace {
 constexpr uint64_t kLarge = 256 * kMiB;
 constexpr uint64_t kSmall = 16 * kKiB;
 constexpr uint64_t kSmallInBatch = 4096;
-constexpr size_t kLeastRounds = 3;
-constexpr auto kLeastTime = std::chrono::milliseconds(250);
+constexpr size_t kMinRounds = 3;
+constexpr auto kMinTime = std::chrono::milliseconds(250);
 
-struct Load {
+struct Workload {
   uint64_t tensor_bytes = 0;
   uint64_t batch_size = 1;
 
   uint64_t bytes() const { return tensor_bytes * batch_size; }
 };
 
-struct Row {
-  BankInfo bank;
-  Load load;
-  double offload_seconds = 0;
-  double prefetch_seconds = 0;
-  std::string error;
-};
-
-// What is left to choose takes at most half of the bank's room, since jobs may be using it.
-std::vector<Load> LoadsFor(const BankInfo& bank, const BenchOptions& options) {
-  const uint64_t batch_size = options.batch_size.value_or(1);
-  if (options.tensor_bytes) return {{*options.tensor_bytes, batch_size}};
+// Unless --size is given, each takes at most half of the bank's free room, which jobs may want.
+std::vector<Workload> WorkloadsFor(const BankInfo& bank, const Arguments& args) {
+  const uint64_t batch_size = args.batch_size.value_or(1);
+  if (args.tensor_bytes) return {{*args.tensor_bytes, batch_size}};
   const uint64_t room = std::clamp(RoundDown(bank.available_bytes / 2, kSmall), kSmall, kLarge);
-  if (options.batch_size) {
+  if (args.batch_size) {
     return {{std::max<uint64_t>(RoundDown(room / batch_size, MTIER_PAGE_BYTES), 1), batch_size}};
   }
   return {{room, 1}, {kSmall, std::min(kSmallInBatch, room / kSmall)}, {kSmall, 1}};
 }
 
-void CheckOwnMemory(const BenchOptions& options) {
-  const uint64_t most = mtier_physical_memory() / 2;
-  const uint64_t batch_size = options.batch_size.value_or(1);
-  if (options.tensor_bytes.value_or(0) <= most / batch_size) return;
-  Fail(Code::kInvalidArgument,
-       "cannot measure {} x {}: the limit is half of this machine's memory, {}. Give a smaller "
-       "--size or --batch-size",
-       batch_size, FormatSize(options.tensor_bytes.value_or(0)), FormatSize(most));
-}
-
-// The median, once warm.
-double Seconds(decltype(mtier_write)* move, const Client& client,
-               const std::vector<mtier_span>& spans) {
+double MedianSeconds(decltype(mtier_write)* move, const Client& client,
+                     const std::vector<mtier_span>& spans) {
   const auto once = [&] {
     const auto start = Clock::now();
     detail::Check(move(client.get(), spans.data(), spans.size(), nullptr, nullptr));
     return std::chrono::duration<double>(Clock::now() - start).count();
   };
-  once();
+  once();  // to warm up
   std::vector<double> rounds;
-  const Deadline enough = Clock::now() + kLeastTime;
-  while (rounds.size() < kLeastRounds || Clock::now() < enough) rounds.push_back(once());
+  const Deadline enough = Clock::now() + kMinTime;
+  while (rounds.size() < kMinRounds || Clock::now() < enough) rounds.push_back(once());
   std::ranges::sort(rounds);
   return rounds[rounds.size() / 2];
 }
@@ -74,10 +53,10 @@ double Seconds(decltype(mtier_write)* move, const Client& client,
 // No two words are alike, so that a misplaced page shows, and no drive can compress them.
 uint64_t WordAt(uint64_t index) { return (index + 1) * 0x9e3779b97f4a7c15; }
 
-void Measure(Client& client, Row& row) {
-  if (row.bank.state != "ready") Fail(Code::kUnavailable, "it is {}", row.bank.state);
-  const Load& load = row.load;
-  const BankRef bank(static_cast<int>(row.bank.id));
+// Fills in the figures of `row`, or throws and leaves them null.
+void Measure(Client& client, const BankInfo& info, const Workload& load, Json& row) {
+  if (!IsReady(info)) Fail(Code::kUnavailable, "it is {}", info.state);
+  const BankRef bank(static_cast<int>(info.id));
   // Unlike an allocation, this cannot overflow to another bank.
   client.Reserve(RoundUp(load.tensor_bytes, MTIER_PAGE_BYTES) * load.batch_size, bank);
 
@@ -88,47 +67,28 @@ void Measure(Client& client, Row& row) {
   std::vector<mtier_span> spans;
   for (uint64_t at = 0; at < memory.size(); at += load.tensor_bytes) {
     const Block& block = blocks.emplace_back(client.Allocate(load.tensor_bytes, bank));
-    if (block.bank_id() != row.bank.id) Fail(Code::kOutOfMemory, "another process took the room");
+    if (block.bank_id() != info.id) Fail(Code::kOutOfMemory, "another process took the room");
     spans.push_back(block.Span(&memory[at]));
   }
 
-  row.offload_seconds = Seconds(mtier_write, client, spans);
+  const double offload = MedianSeconds(mtier_write, client, spans);
   std::ranges::fill(memory, std::byte{0});
-  row.prefetch_seconds = Seconds(mtier_read, client, spans);
+  const double prefetch = MedianSeconds(mtier_read, client, spans);
   for (size_t i = 0; i < words.size(); ++i) {
     if (words[i] != WordAt(i)) Fail(Code::kDataLoss, "what came back is not what was stored");
   }
+  row["offload_seconds"] = offload;
+  row["prefetch_seconds"] = prefetch;
+  row["offload_bytes_per_second"] = static_cast<double>(load.bytes()) / offload;
+  row["prefetch_bytes_per_second"] = static_cast<double>(load.bytes()) / prefetch;
 }
 
-double Rate(const Row& row, double seconds) {
-  return static_cast<double>(row.load.bytes()) / seconds;
-}
-
-void PrintJson(const std::vector<Row>& rows) {
-  Json list = Json::array();
-  for (const Row& row : rows) {
-    const auto figure = [&](double value) { return row.error.empty() ? Json(value) : Json(); };
-    list.push_back({{"bank", row.bank.name},
-                    {"bank_id", row.bank.id},
-                    {"kind", row.bank.kind},
-                    {"size_bytes", row.load.tensor_bytes},
-                    {"batch_size", row.load.batch_size},
-                    {"offload_seconds", figure(row.offload_seconds)},
-                    {"prefetch_seconds", figure(row.prefetch_seconds)},
-                    {"offload_bytes_per_second", figure(Rate(row, row.offload_seconds))},
-                    {"prefetch_bytes_per_second", figure(Rate(row, row.prefetch_seconds))},
-                    {"error", row.error.empty() ? Json() : Json(row.error)}});
-  }
-  Print(list);
-}
-
-std::string Duration(double seconds) {
+std::string FormatSeconds(double seconds) {
   if (seconds < 1e-3) return fmt::format("{:.1f} us", seconds * 1e6);
   return seconds < 1 ? fmt::format("{:.1f} ms", seconds * 1e3) : fmt::format("{:.2f} s", seconds);
 }
 
-void PrintTable(const std::vector<Row>& rows) {
-  constexpr auto kRight = Table::Align::kRight;
+void PrintTable(const Json& rows) {
   Table table({{"BANK"},
                {"KIND"},
                {"SIZE", kRight},
@@ -137,14 +97,14 @@ void PrintTable(const std::vector<Row>& rows) {
                {"TIME", kRight},
                {"PREFETCH", kRight},
                {"TIME", kRight}});
-  for (const Row& row : rows) {
-    std::vector<Table::Cell> cells = {row.bank.name, row.bank.kind,
-                                      FormatSize(row.load.tensor_bytes),
-                                      std::to_string(row.load.batch_size)};
-    for (const double seconds : {row.offload_seconds, row.prefetch_seconds}) {
-      const bool measured = row.error.empty();
-      cells.emplace_back(measured ? fmt::format("{:.2f} GB/s", Rate(row, seconds) / 1e9) : "-");
-      cells.emplace_back(measured ? Duration(seconds) : "-");
+  for (const Json& row : rows) {
+    std::vector<Table::Cell> cells = {row.value("bank", ""), row.value("kind", ""),
+                                      FormatSize(row["size_bytes"]), row["batch_size"].dump()};
+    const bool measured = row["error"].is_null();
+    for (const std::string way : {"offload", "prefetch"}) {
+      const Json& rate = row[way + "_bytes_per_second"];
+      cells.emplace_back(measured ? fmt::format("{:.2f} GB/s", rate.get<double>() / 1e9) : "-");
+      cells.emplace_back(measured ? FormatSeconds(row[way + "_seconds"]) : "-");
     }
     table.Add(std::move(cells));
   }
@@ -153,28 +113,42 @@ void PrintTable(const std::vector<Row>& rows) {
 
 }  // namespace
 
-void Bench(Client& client, const BenchOptions& options) {
-  CheckOwnMemory(options);
+void Bench(Client& client, const Arguments& args) {
+  const uint64_t limit = mtier_physical_memory() / 2;
+  if (args.tensor_bytes > limit / args.batch_size.value_or(1)) {
+    Fail(Code::kInvalidArgument,
+         "cannot measure {} x {}: the limit is half of this machine's memory, {}. Give a smaller "
+         "--size or --batch-size",
+         args.batch_size.value_or(1), FormatSize(*args.tensor_bytes), FormatSize(limit));
+  }
   const std::vector<BankInfo> banks =
-      options.bank.c_str() == nullptr ? client.Banks() : std::vector{client.Bank(options.bank)};
-  std::vector<Row> rows;
+      args.bank.empty() ? client.Banks() : std::vector{client.Bank(args.Bank())};
+  Json rows = Json::array();
   std::string errors;
   for (const BankInfo& bank : banks) {
-    if (IsRetired(bank) && options.bank.c_str() == nullptr) continue;
-    for (const Load& load : LoadsFor(bank, options)) {
-      Row& row = rows.emplace_back(Row{bank, load});
+    if (IsRetired(bank) && args.bank.empty()) continue;
+    for (const Workload& load : WorkloadsFor(bank, args)) {
+      rows.push_back({{"bank", bank.name},
+                      {"bank_id", bank.id},
+                      {"kind", bank.kind},
+                      {"size_bytes", load.tensor_bytes},
+                      {"batch_size", load.batch_size}});
+      for (const char* key : {"offload_seconds", "prefetch_seconds", "offload_bytes_per_second",
+                              "prefetch_bytes_per_second", "error"}) {
+        rows.back()[key] = nullptr;
+      }
       try {
-        Measure(client, row);
+        Measure(client, bank, load, rows.back());
       } catch (const std::runtime_error& error) {
-        row.error = error.what();
+        rows.back()["error"] = error.what();
         errors += fmt::format("{}cannot measure bank {}: {}", errors.empty() ? "" : "\n",
-                              Quote(bank.name), row.error);
+                              Quote(bank.name), error.what());
         break;
       }
     }
     client.Trim();
   }
-  options.json ? PrintJson(rows) : PrintTable(rows);
+  args.json ? PrintJson(rows) : PrintTable(rows);
   std::fflush(stdout);
   if (!errors.empty()) throw std::runtime_error(errors);
 }

@@ -12,8 +12,8 @@ namespace mtier::ctl {
 InputFile::InputFile(std::string path) : path_(std::move(path)) {
   // O_NONBLOCK, or opening a FIFO would wait for its writer.
   fd_.Reset(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
-  if (const int error = errno; !fd_) FailErrno(error, "open " + Quote(path_));
-  opened_ = Status();
+  const int error = fd_ && fstat(fd_.get(), &opened_) == 0 ? 0 : errno;
+  if (error != 0) FailErrno(error, "open " + Quote(path_));
   if (!S_ISREG(opened_.st_mode)) {
     Fail(Code::kInvalidArgument, "cannot push {}: it is not a regular file. {}", Quote(path_),
          S_ISDIR(opened_.st_mode) ? "Name one file in it" : "Save its bytes to a file first");
@@ -36,23 +36,17 @@ void InputFile::Read(uint64_t offset, void* to, uint64_t length) const {
 }
 
 void InputFile::CheckUnchanged() const {
-  // By reading, since a file in /proc is longer than it says.
+  // Its size is not enough to go by: a file in /proc is longer than it says.
   char byte = 0;
   if (pread(fd_.get(), &byte, 1, opened_.st_size) > 0) FailChanged("grew");
-  const struct stat now = Status();
+  struct stat now {};
+  if (const int error = fstat(fd_.get(), &now) == 0 ? 0 : errno) {
+    FailErrno(error, "read " + Quote(path_));
+  }
   if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
     FailChanged("changed");
   }
-}
-
-struct stat InputFile::Status() const {
-  struct stat status {};
-  if (fstat(fd_.get(), &status) != 0) {
-    const int error = errno;
-    FailErrno(error, "read " + Quote(path_));
-  }
-  return status;
 }
 
 void InputFile::FailChanged(const char* how) const {

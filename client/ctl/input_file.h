@@ -20,11 +20,10 @@ class InputFile {
 
   /// Reads all of `length`, or throws.
   void Read(uint64_t offset, void* to, uint64_t length) const;
-  /// Throws if what was read may be a mixture of two versions, or only a start.
+  /// Throws if what was read may be a mixture of two versions, or only a part of the file.
   void CheckUnchanged() const;
 
  private:
-  struct stat Status() const;
   [[noreturn]] void FailChanged(const char* how) const;
 
   std::string path_;

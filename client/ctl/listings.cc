@@ -1,12 +1,10 @@
-#include "client/ctl/listings.h"
-
+// The verbs that only read. Each prints a table, or a JSON array of objects.
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "client/ctl/figures.h"
-#include "client/ctl/json.h"
-#include "client/ctl/table.h"
+#include "client/ctl/formatting.h"
+#include "client/ctl/verbs.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -35,21 +33,21 @@ Json SharesJson(const std::vector<ShareInfo>& shares) {
 
 }  // namespace
 
-void ShowStatus(const Client& client, bool json) {
+void ShowStatus(Client& client, const Arguments& args) {
   const DaemonInfo daemon = client.Daemon();
   const std::vector<BankInfo> banks = client.Banks();
-  if (json) {
-    return Print(Json::array({{{"version", daemon.version},
-                               {"protocol_version", daemon.protocol_version},
-                               {"socket", daemon.socket},
-                               {"pid", daemon.pid},
-                               {"boot_id", daemon.boot_id},
-                               {"uptime_seconds", daemon.uptime_seconds},
-                               {"client_count", daemon.client_count},
-                               {"banks", ToJson(banks)}}}));
+  if (args.json) {
+    return PrintJson(Json::array({{{"version", daemon.version},
+                                   {"protocol_version", daemon.protocol_version},
+                                   {"socket", daemon.socket},
+                                   {"pid", daemon.pid},
+                                   {"boot_id", daemon.boot_id},
+                                   {"uptime_seconds", daemon.uptime_seconds},
+                                   {"client_count", daemon.client_count},
+                                   {"banks", ToJson(banks)}}}));
   }
   fmt::print("mtierd {} on {}\n{}\n\n", Printable(daemon.version), Printable(daemon.socket),
-             Vitals(daemon));
+             Summary(daemon));
   Table table({{"BANK", kRight},
                {"NAME", kLeft, kShortestName},
                {"KIND", kLeft, kUnlimited, 1},
@@ -58,16 +56,17 @@ void ShowStatus(const Client& client, bool json) {
                {"LEASED", kRight},
                {"SIZE", kRight}});
   for (const BankInfo& bank : banks) {
-    table.Add({std::to_string(bank.id), bank.name, bank.kind, State(bank), Bar(bank, kBarCells),
-               FormatSize(bank.leased_bytes), FormatSize(bank.capacity_bytes)});
+    table.Add({std::to_string(bank.id), bank.name, bank.kind, StateCell(bank),
+               UsageBar(bank, kBarCells), FormatSize(bank.leased_bytes),
+               FormatSize(bank.capacity_bytes)});
   }
   table.Print();
 }
 
-void ShowBanks(const Client& client, bool json) {
-  if (json) client.Clients();  // which has them report the bytes that they have moved
+void ShowBanks(Client& client, const Arguments& args) {
+  if (args.json) client.Clients();  // has each client report the bytes that it has moved
   const std::vector<BankInfo> banks = client.Banks();
-  if (json) return Print(ToJson(banks));
+  if (args.json) return PrintJson(ToJson(banks));
   Table table({{"BANK", kRight},
                {"NAME"},
                {"KIND"},
@@ -79,7 +78,7 @@ void ShowBanks(const Client& client, bool json) {
                {"OVERFLOW"}});
   std::string notes;
   for (const BankInfo& bank : banks) {
-    table.Add({std::to_string(bank.id), bank.name, bank.kind, State(bank),
+    table.Add({std::to_string(bank.id), bank.name, bank.kind, StateCell(bank),
                FormatSize(bank.capacity_bytes), FormatSize(bank.leased_bytes),
                FormatSize(bank.available_bytes), FormatSize(bank.peak_bytes),
                bank.overflow_bank_id ? BankName(banks, *bank.overflow_bank_id) : "-"});
@@ -95,10 +94,10 @@ void ShowBanks(const Client& client, bool json) {
   fmt::print("{}\n", notes);
 }
 
-void ShowClients(const Client& client, bool json) {
+void ShowClients(Client& client, const Arguments& args) {
   const std::vector<ClientInfo> clients = client.Clients();
   const std::vector<BankInfo> banks = client.Banks();
-  if (json) return Print(ToJson(clients, banks));
+  if (args.json) return PrintJson(ToJson(clients, banks));
   if (clients.empty()) return fmt::print("No client is connected.\n");
   Table table({{"PID", kRight},
                {"USER"},
@@ -107,23 +106,14 @@ void ShowClients(const Client& client, bool json) {
                {"LEASED", kRight},
                {"ACTIVE", kRight},
                {"COMMAND", kLeft, kShortestText}});
-  for (const ClientInfo& one : clients) {
-    const auto add = [&](const std::string& bank, const mtier_holding& holding) {
-      table.Add({std::to_string(one.pid), UserName(one.uid), one.job.empty() ? "-" : one.job, bank,
-                 FormatSize(holding.leased_bytes), FormatSize(holding.active_bytes),
-                 ShortCommand(one.command)});
-    };
-    if (one.holdings.empty()) add("-", {});
-    for (const mtier_holding& holding : one.holdings)
-      add(BankName(banks, holding.bank_id), holding);
-  }
+  for (const ClientRow& row : ClientRows(clients, banks)) table.Add(row.cells);
   table.Print();
 }
 
-void ShowShares(const Client& client, bool json) {
+void ShowShares(Client& client, const Arguments& args) {
   std::vector<ShareInfo> shares = client.Shares();
   std::ranges::sort(shares, {}, &ShareInfo::name);
-  if (json) return Print(SharesJson(shares));
+  if (args.json) return PrintJson(SharesJson(shares));
   if (shares.empty())
     return fmt::print("There is no share. To make one: mtierctl push FILE NAME\n");
   Table table(

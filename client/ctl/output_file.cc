@@ -23,11 +23,11 @@ namespace fs = std::filesystem;
 constexpr uint64_t kFlushBytes = 32 * kMiB;
 constexpr const char* kAcl = "system.posix_acl_access";
 
-std::atomic<int> doomed_directory;
-std::atomic<const char*> doomed_name;
+std::atomic<int> temporary_directory;
+std::atomic<const char*> temporary_name;
 
-void RemoveAndDie(int signal) {
-  if (const char* name = doomed_name) unlinkat(doomed_directory, name, 0);
+void RemoveTemporaryAndExit(int signal) {
+  if (const char* name = temporary_name) unlinkat(temporary_directory, name, 0);
   std::signal(signal, SIG_DFL);
   std::raise(signal);
 }
@@ -36,21 +36,22 @@ void RemoveAndDie(int signal) {
 
 TemporaryName::TemporaryName(int directory) : directory_(directory) {
   name_ = fmt::format(".mtierctl-{:016x}", RandomId());
-  doomed_directory = directory_;
-  doomed_name = name_.c_str();
+  temporary_directory = directory_;
+  temporary_name = name_.c_str();
   for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) {
-    if (std::signal(signal, RemoveAndDie) == SIG_IGN) std::signal(signal, SIG_IGN);  // nohup
+    if (std::signal(signal, RemoveTemporaryAndExit) == SIG_IGN)
+      std::signal(signal, SIG_IGN);  // nohup
   }
 }
 
 TemporaryName::~TemporaryName() {
   unlinkat(directory_, name_.c_str(), 0);
-  doomed_name = nullptr;
+  temporary_name = nullptr;
 }
 
 OutputFile::OutputFile(std::string path, uint64_t size) : path_(std::move(path)), size_(size) {
   std::signal(SIGXFSZ, SIG_IGN);  // so that ulimit -f is an error with a reason
-  const std::optional<struct stat> old = Existing();
+  const std::optional<struct stat> old = StatTarget();
   // A rename would get past a file's write protection.
   if (old && faccessat(AT_FDCWD, path_.c_str(), W_OK, AT_EACCESS) != 0) FailWriting(errno);
   std::error_code error;
@@ -60,7 +61,7 @@ OutputFile::OutputFile(std::string path, uint64_t size) : path_(std::move(path))
   directory_.Reset(open(target.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   if (!directory_) FailWriting(errno);
   Create(old ? 0600 : 0666);
-  if (old) Inherit(*old);
+  if (old) CopyPermissions(*old);
   if (size > 0 && fallocate(fd_.get(), 0, 0, static_cast<off_t>(size)) != 0) {
     if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) FailWriting(errno);
   }
@@ -76,15 +77,15 @@ void OutputFile::Write(uint64_t offset, std::span<const std::byte> bytes) {
     offset += put;
   }
   if (unflushed_ < kFlushBytes) return;
-  // The disk then works beside the copy, and leaves Commit little to wait for.
+  // The disk then writes while the copy goes on, so Commit has little to wait for.
   sync_file_range(fd_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
   unflushed_ = 0;
 }
 
 void OutputFile::Commit() {
   if (fsync(fd_.get()) != 0) FailWriting(errno);
-  Existing();  // something else may have taken the name during the copy
-  Name();
+  StatTarget();  // something else may have taken the name during the copy
+  MoveToTarget();
   // A directory that may be written but not read cannot be flushed by itself.
   const Fd readable(openat(directory_.get(), ".", O_RDONLY | O_CLOEXEC));
   const int result = readable ? fsync(readable.get()) : syncfs(fd_.get());
@@ -93,7 +94,7 @@ void OutputFile::Commit() {
   }
 }
 
-std::optional<struct stat> OutputFile::Existing() const {
+std::optional<struct stat> OutputFile::StatTarget() const {
   struct stat status {};
   if (stat(path_.c_str(), &status) != 0) {
     if (errno != ENOENT) FailWriting(errno);
@@ -118,8 +119,8 @@ void OutputFile::Create(mode_t mode) {
   if (!fd_) FailWriting(errno);
 }
 
-// As far as this user and this file system allow, and never opening the file to more users.
-void OutputFile::Inherit(const struct stat& old) {
+// Copies as much as this user and this file system allow. It never lets more users in.
+void OutputFile::CopyPermissions(const struct stat& old) {
   const bool same_group = fchown(fd_.get(), old.st_uid, old.st_gid) == 0 ||
                           fchown(fd_.get(), static_cast<uid_t>(-1), old.st_gid) == 0;
   std::vector<char> acl(XATTR_SIZE_MAX);
@@ -130,7 +131,7 @@ void OutputFile::Inherit(const struct stat& old) {
   fchmod(fd_.get(), old.st_mode & (same_access ? 0777 : 0707));
 }
 
-void OutputFile::Name() {
+void OutputFile::MoveToTarget() {
   if (!temporary_) {
     const std::string unnamed = ProcPath(fd_);
     const auto link_as = [&](const char* name) {

@@ -12,8 +12,8 @@
 
 namespace mtier::ctl {
 
-/// A hidden name in a directory. Whatever has it is removed on destruction, or if a signal that
-/// can be caught ends the process. One at a time.
+/// A hidden name in a directory. The file of that name is removed on destruction, or if a signal
+/// that can be caught ends the process. Only one may exist at a time.
 class TemporaryName {
  public:
   explicit TemporaryName(int directory);
@@ -40,10 +40,10 @@ class OutputFile {
   void Commit();
 
  private:
-  std::optional<struct stat> Existing() const;
+  std::optional<struct stat> StatTarget() const;
   void Create(mode_t mode);
-  void Inherit(const struct stat& old);
-  void Name();
+  void CopyPermissions(const struct stat& old);
+  void MoveToTarget();
   [[noreturn]] void FailWriting(int error) const;
 
   std::string path_;  // as it was asked for

@@ -1,10 +1,11 @@
-#include "client/ctl/push.h"
-
+// mtierctl push: publishes a .safetensors file as its tensors, and any other as a tensor of bytes.
 #include <algorithm>
 #include <array>
 
+#include "client/ctl/formatting.h"
 #include "client/ctl/progress.h"
 #include "client/ctl/safetensors.h"
+#include "client/ctl/verbs.h"
 #include "common/failure.h"
 #include "common/sizes.h"
 #include "common/text.h"
@@ -12,18 +13,12 @@
 namespace mtier::ctl {
 namespace {
 
-struct Grain {
-  uint64_t alignment;
-  uint64_t chunk_bytes;
-};
-// A chunk stays in the cache between its two copies.
-constexpr Grain kInMemory = {256, kMiB};
-// Damage is to one tensor alone, and a chunk keeps all the workers busy.
-constexpr Grain kStaged = {MTIER_PAGE_BYTES, 16 * kMiB};
-
-const Grain& GrainOf(const BankInfo& bank) {
-  return bank.kind == "disk" || bank.kind == "dpu" ? kStaged : kInMemory;
-}
+// In memory, a small chunk stays in the CPU's cache between its two copies. In a disk or dpu bank,
+// a large one keeps all the workers busy, and a tensor has its own pages so that damage stays in
+// it.
+bool IsStaged(const BankInfo& bank) { return bank.kind == "disk" || bank.kind == "dpu"; }
+uint64_t ChunkBytes(const BankInfo& bank) { return IsStaged(bank) ? 16 * kMiB : kMiB; }
+uint64_t TensorAlignment(const BankInfo& bank) { return IsStaged(bank) ? MTIER_PAGE_BYTES : 256; }
 
 // Publishing checks all this too, but only after the copy.
 void CheckName(const Client& client, const std::string& name, bool replace) {
@@ -39,17 +34,17 @@ void CheckName(const Client& client, const std::string& name, bool replace) {
        Quote(name), FormatSize(taken->size_bytes), Quote(taken->bank));
 }
 
-std::pair<Manifest, Layout> Describe(const InputFile& file) {
+std::pair<Manifest, Layout> ReadLayout(const InputFile& file) {
   if (IsSafetensorsName(file.path())) return ReadSafetensors(file);
   return {{.tensors = {{kPlainName, kPlainDtype, 1, {file.size()}}}},
-          {.places = {{0, 0}}, .file_bytes = file.size()}};
+          {.order = {0}, .file_bytes = file.size()}};
 }
 
 // Gives each tensor its offset, and returns the block's size.
-uint64_t Arrange(Manifest& manifest, const Layout& layout, uint64_t alignment) {
+uint64_t AssignOffsets(Manifest& manifest, const Layout& layout, uint64_t alignment) {
   uint64_t end = 0;
-  for (const Layout::Place& place : layout.places) {
-    Tensor& tensor = manifest.tensors[place.tensor];
+  for (const size_t i : layout.order) {
+    Tensor& tensor = manifest.tensors[i];
     if (tensor.bytes() == 0) continue;
     tensor.offset = RoundUp(end, alignment);
     end = tensor.offset + tensor.bytes();
@@ -71,11 +66,12 @@ struct Chunk {
 };
 
 // Reads one chunk of the file while the one before is scattered among its tensors.
-void Copy(const InputFile& file, const Manifest& manifest, const Layout& layout,
-          const Client& client, const Block& block, uint64_t chunk_bytes) {
+void CopyFile(const InputFile& file, const Manifest& manifest, const Layout& layout,
+              const Client& client, const Block& block, uint64_t chunk_bytes) {
   Progress progress(layout.file_bytes - layout.data_start);
   std::array<Chunk, 2> chunks;
-  auto place = layout.places.begin();
+  auto next = layout.order.begin();
+  uint64_t copied = 0;  // of that tensor
   size_t turn = 0;
   for (uint64_t start = layout.data_start; start < layout.file_bytes; start += chunk_bytes) {
     const uint64_t end = std::min(start + chunk_bytes, layout.file_bytes);
@@ -85,14 +81,16 @@ void Copy(const InputFile& file, const Manifest& manifest, const Layout& layout,
     file.Read(start, chunk.bytes.data(), end - start);
     std::vector<mtier_span> spans;
     for (uint64_t at = start; at < end;) {
-      const Tensor& tensor = manifest.tensors[place->tensor];
-      const uint64_t copied = at - place->offset;
+      const Tensor& tensor = manifest.tensors[*next];
       const uint64_t length = std::min(tensor.bytes() - copied, end - at);
       if (length > 0) {
         spans.push_back(block.Span(&chunk.bytes[at - start], tensor.offset + copied, length));
       }
       at += length;
-      if (copied + length == tensor.bytes()) ++place;
+      copied += length;
+      if (copied < tensor.bytes()) continue;
+      copied = 0;
+      ++next;
     }
     chunk.transfer = client.WriteAsync(spans);
     progress.Advance(end - start);
@@ -102,28 +100,27 @@ void Copy(const InputFile& file, const Manifest& manifest, const Layout& layout,
 
 }  // namespace
 
-void Push(Client& client, const std::string& path, const std::string& name, const BankRef& bank,
-          const PublishOptions& options) {
-  CheckName(client, name, options.replace);
-  const InputFile file(path);
-  auto [manifest, layout] = Describe(file);
-  Block block;
+void Push(Client& client, const Arguments& args) {
+  CheckName(client, args.share, args.publish.replace);
+  const InputFile file(args.file);
+  auto [manifest, layout] = ReadLayout(file);
   const BankRef asked =
-      bank.c_str() == nullptr && options.replace ? client.FindShareBank(name) : bank;
-  BankInfo home = client.Bank(asked);
-  // If it overflows to a bank of a coarser grain, it is laid out anew.
-  for (uint64_t alignment = 0; alignment < GrainOf(home).alignment;) {
-    alignment = GrainOf(home).alignment;
+      args.bank.empty() && args.publish.replace ? client.FindShareBank(args.share) : args.Bank();
+  BankInfo bank = client.Bank(asked);
+  Block block;
+  // If the block overflows to a bank that needs a larger alignment, it is laid out again.
+  for (uint64_t alignment = 0; alignment < TensorAlignment(bank);) {
+    alignment = TensorAlignment(bank);
     block.Free();
-    block = client.AllocateForShare(Arrange(manifest, layout, alignment), asked);
-    home = client.Bank(static_cast<int>(block.bank_id()));
+    block = client.AllocateForShare(AssignOffsets(manifest, layout, alignment), asked);
+    bank = client.Bank(static_cast<int>(block.bank_id()));
   }
   const uint64_t bytes = block.size();
-  Copy(file, manifest, layout, client, block, GrainOf(home).chunk_bytes);
+  CopyFile(file, manifest, layout, client, block, ChunkBytes(bank));
   file.CheckUnchanged();
-  client.Publish(name, std::move(block), manifest, options);
-  fmt::print("Published {}: {} tensor{}, {} in bank {}.\n", Quote(name), manifest.tensors.size(),
-             manifest.tensors.size() == 1 ? "" : "s", FormatSize(bytes), Quote(home.name));
+  client.Publish(args.share, std::move(block), manifest, args.publish);
+  fmt::print("Published {}: {}, {} in bank {}.\n", Quote(args.share),
+             Count(manifest.tensors.size(), "tensor"), FormatSize(bytes), Quote(bank.name));
 }
 
 }  // namespace mtier::ctl

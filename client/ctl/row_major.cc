@@ -1,11 +1,10 @@
 // A tensor is cut into tiles. Each is read as runs that are contiguous in the block, reordered in
-// memory, and handed on as runs that are contiguous in row-major order. Tiles are shaped to make
-// both kinds of run long, so a tensor that is row-major already moves in plain chunks.
+// memory, and handed on as runs that are contiguous in row-major order. The cuts keep both kinds of
+// run long, so a tensor that is row-major already moves in plain chunks.
 #include "client/ctl/row_major.h"
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "common/sizes.h"
 
@@ -14,87 +13,47 @@ namespace {
 
 constexpr uint64_t kTileBytes = 4 * kMiB;
 
-// Lengths are in elements, and strides in bytes.
+// One dimension of a tile. Strides are in bytes.
 struct Axis {
-  uint64_t length = 0;
-  uint64_t stored_stride = 0;
-  uint64_t row_major_stride = 0;
-  uint64_t tile = 1;
-  uint64_t start = 0;        // of the present tile
-  uint64_t tile_stride = 0;  // in the present tile, as it was read
-
-  uint64_t extent() const { return std::min(tile, length - start); }
+  uint64_t start, length;
+  uint64_t stored_stride, row_major_stride;
+  uint64_t buffer_stride = 0;  // in the tile as it was read
 };
 
-// Innermost first.
-using Order = std::vector<Axis*>;
+// Innermost axis first.
+using Tile = std::vector<Axis>;
 using Stride = uint64_t Axis::*;
 
-// Visits the offset of each element of the present tile, along these axes only.
-template <typename Visit>
-void Walk(std::span<Axis* const> axes, Stride stride, uint64_t offset, const Visit& visit) {
+// Visits the offset of each element, along these axes only.
+void Walk(std::span<const Axis> axes, Stride stride, uint64_t offset, const auto& visit) {
   std::vector<uint64_t> index(axes.size());
   for (;;) {
     visit(offset);
     size_t i = 0;
-    for (; i < axes.size() && ++index[i] == axes[i]->extent(); ++i) {
-      offset -= (std::exchange(index[i], 0) - 1) * (axes[i]->*stride);
+    for (; i < axes.size() && ++index[i] == axes[i].length; ++i) {
+      offset -= (std::exchange(index[i], 0) - 1) * (axes[i].*stride);
     }
     if (i == axes.size()) return;
-    offset += axes[i]->*stride;
+    offset += axes[i].*stride;
   }
 }
 
-// Visits the offset and length of each contiguous run of the present tile.
-template <typename Visit>
-void WalkRuns(const Order& order, Stride stride, uint64_t item_bytes, const Visit& visit) {
+// Visits the offset and length of each contiguous run, by rising offset.
+void WalkRuns(Tile tile, Stride stride, uint64_t item_bytes, const auto& visit) {
+  std::ranges::stable_sort(tile, {}, stride);
   uint64_t origin = 0;
-  for (const Axis* axis : order) origin += axis->start * (axis->*stride);
+  for (const Axis& axis : tile) origin += axis.start * (axis.*stride);
   uint64_t run = item_bytes;
   size_t inner = 0;
-  while (inner < order.size() && order[inner]->*stride == run) run *= order[inner++]->extent();
-  Walk(std::span(order).subspan(inner), stride, origin, [&](uint64_t at) { visit(at, run); });
-}
-
-// The first axis that a tile does not span, or none; and the elements in a run.
-std::pair<Axis*, uint64_t> Frontier(const Order& order) {
-  uint64_t run = 1;
-  for (Axis* axis : order) {
-    run *= axis->tile;
-    if (axis->tile < axis->length) return {axis, run};
-  }
-  return {nullptr, run};
-}
-
-// Doubles whichever kind of run is shorter, while the tile fits. Returns its bytes.
-uint64_t ShapeTile(const Order& stored, const Order& row_major, uint64_t item_bytes) {
-  uint64_t bytes = item_bytes;
-  while (2 * bytes <= kTileBytes) {
-    const auto [read_axis, read_run] = Frontier(stored);
-    const auto [written_axis, written_run] = Frontier(row_major);
-    Axis* axis = read_run < written_run ? read_axis : written_axis;
-    if (axis == nullptr) break;
-    bytes /= axis->tile;
-    axis->tile = std::min(2 * axis->tile, axis->length);
-    bytes *= axis->tile;
-  }
-  return bytes;
-}
-
-bool NextTile(const Order& order) {
-  for (Axis* axis : order) {
-    axis->start += axis->tile;
-    if (axis->start < axis->length) return true;
-    axis->start = 0;
-  }
-  return false;
+  while (inner < tile.size() && tile[inner].*stride == run) run *= tile[inner++].length;
+  Walk(std::span(tile).subspan(inner), stride, origin, [&](uint64_t at) { visit(at, run); });
 }
 
 template <size_t kItemBytes>
-void Gather(const Order& row_major, const std::byte* from, std::byte* to) {
-  const uint64_t count = row_major.front()->extent();
-  const uint64_t step = row_major.front()->tile_stride;
-  Walk(std::span(row_major).subspan(1), &Axis::tile_stride, 0, [&](uint64_t offset) {
+void Gather(const Tile& tile, const std::byte* from, std::byte* to) {
+  const uint64_t count = tile.front().length;
+  const uint64_t step = tile.front().buffer_stride;
+  Walk(std::span(tile).subspan(1), &Axis::buffer_stride, 0, [&](uint64_t offset) {
     std::byte* const row = std::exchange(to, to + count * kItemBytes);
     const std::byte* const first = from + offset;
     for (uint64_t i = 0; i < count; ++i) {
@@ -103,61 +62,73 @@ void Gather(const Order& row_major, const std::byte* from, std::byte* to) {
   });
 }
 
-void Reorder(const Order& stored, const Order& row_major, uint64_t item_bytes,
-             const std::byte* from, std::byte* to) {
+void Reorder(Tile tile, uint64_t item_bytes, const std::byte* from, std::byte* to) {
+  std::ranges::stable_sort(tile, {}, &Axis::stored_stride);
   uint64_t stride = item_bytes;
-  for (Axis* axis : stored) axis->tile_stride = std::exchange(stride, stride * axis->extent());
-  if (item_bytes == 1) Gather<1>(row_major, from, to);
-  if (item_bytes == 2) Gather<2>(row_major, from, to);
-  if (item_bytes == 4) Gather<4>(row_major, from, to);
-  if (item_bytes == 8) Gather<8>(row_major, from, to);
+  for (Axis& axis : tile) axis.buffer_stride = std::exchange(stride, stride * axis.length);
+  std::ranges::sort(tile, {}, &Axis::row_major_stride);
+  if (item_bytes == 1) Gather<1>(tile, from, to);
+  if (item_bytes == 2) Gather<2>(tile, from, to);
+  if (item_bytes == 4) Gather<4>(tile, from, to);
+  if (item_bytes == 8) Gather<8>(tile, from, to);
 }
 
-// Innermost first, without those of length 1, whose strides mean nothing.
-std::vector<Axis> AxesOf(const Tensor& tensor) {
-  std::vector<Axis> axes;
+// Without the axes of length 1, whose strides mean nothing.
+Tile WholeTensor(const Tensor& tensor) {
+  Tile tile;
   uint64_t stride = tensor.item_bytes;
-  for (size_t i = tensor.shape.size(); i-- > 0;) {
-    if (tensor.shape[i] == 1) continue;
+  for (size_t i = tensor.shape.size(); i-- > 0; stride *= tensor.shape[i]) {
     const uint64_t stored = tensor.strides.empty() ? stride : tensor.strides[i] * tensor.item_bytes;
-    axes.push_back(
-        {.length = tensor.shape[i], .stored_stride = stored, .row_major_stride = stride});
-    stride *= tensor.shape[i];
+    if (tensor.shape[i] > 1) tile.push_back({0, tensor.shape[i], stored, stride});
   }
-  return axes;
+  return tile;
+}
+
+// Halves a tile along the axis that leaves the longest runs, and returns the first half.
+Tile CutOffHalf(Tile& tile) {
+  const auto axis = std::ranges::max_element(tile, {}, [](const Axis& one) {
+    return one.length / 2 * std::min(one.stored_stride, one.row_major_stride);
+  });
+  Tile first = tile;
+  const uint64_t half = first[axis - tile.begin()].length /= 2;
+  axis->start += half;
+  axis->length -= half;
+  return first;
 }
 
 }  // namespace
 
-void RowMajorReader::Read(const Tensor& tensor, const Sink& sink) {
+void ReadRowMajor(const Client& client, const Block& block, const Tensor& tensor,
+                  const std::function<void(uint64_t, std::span<const std::byte>)>& sink) {
   if (tensor.bytes() == 0) return;
   const uint64_t item_bytes = tensor.item_bytes;
-  std::vector<Axis> axes = AxesOf(tensor);
-  Order row_major(axes.size());
-  std::iota(row_major.begin(), row_major.end(), axes.data());
-  Order stored = row_major;
-  std::ranges::stable_sort(stored, {}, &Axis::stored_stride);
-  const bool in_order = stored == row_major;
-
-  const uint64_t tile_bytes = ShapeTile(stored, row_major, item_bytes);
-  if (as_stored_.size() < tile_bytes) as_stored_.resize(tile_bytes);
-  if (!in_order && reordered_.size() < tile_bytes) reordered_.resize(tile_bytes);
-  std::vector<mtier_span> spans;
-  do {
-    spans.clear();
-    std::byte* next = as_stored_.data();
-    WalkRuns(stored, &Axis::stored_stride, item_bytes, [&](uint64_t offset, uint64_t length) {
-      spans.push_back(block_.Span(next, tensor.offset + offset, length));
-      next += length;
+  const uint64_t tile_bytes = std::min(tensor.bytes(), kTileBytes);
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(2 * tile_bytes);
+  for (std::vector<Tile> pending = {WholeTensor(tensor)}; !pending.empty();) {
+    Tile& tile = pending.back();
+    uint64_t bytes = item_bytes;
+    for (const Axis& axis : tile) bytes *= axis.length;
+    if (bytes > kTileBytes) {
+      pending.push_back(CutOffHalf(tile));
+      continue;
+    }
+    std::byte* next = buffer.get();
+    std::vector<mtier_span> spans;
+    WalkRuns(tile, &Axis::stored_stride, item_bytes, [&](uint64_t offset, uint64_t length) {
+      spans.push_back(
+          block.Span(std::exchange(next, next + length), tensor.offset + offset, length));
     });
-    client_.ReadAsync(spans).Wait();
-    if (!in_order) Reorder(stored, row_major, item_bytes, as_stored_.data(), reordered_.data());
-    next = in_order ? as_stored_.data() : reordered_.data();
-    WalkRuns(row_major, &Axis::row_major_stride, item_bytes, [&](uint64_t offset, uint64_t length) {
-      sink(offset, {next, length});
-      next += length;
+    client.ReadAsync(spans).Wait();
+    next = buffer.get();
+    if (!std::ranges::is_sorted(tile, {}, &Axis::stored_stride)) {
+      next += tile_bytes;
+      Reorder(tile, item_bytes, buffer.get(), next);
+    }
+    WalkRuns(tile, &Axis::row_major_stride, item_bytes, [&](uint64_t offset, uint64_t length) {
+      sink(offset, {std::exchange(next, next + length), length});
     });
-  } while (NextTile(row_major));
+    pending.pop_back();
+  }
 }
 
 }  // namespace mtier::ctl

@@ -19,9 +19,8 @@ size_t LineWidth(const std::vector<size_t>& widths) {
   return total;
 }
 
-// Where `score` is highest, unless it is 0 everywhere.
-template <typename Score>
-std::optional<size_t> Highest(size_t count, const Score& score) {
+// The index with the highest score, unless all are 0.
+std::optional<size_t> Highest(size_t count, const auto& score) {
   std::optional<size_t> best;
   for (size_t i = 0; i < count; ++i) {
     if (score(i) > (best ? score(*best) : 0)) best = i;
@@ -43,7 +42,7 @@ void Table::Add(std::vector<Cell> cells) {
 std::vector<size_t> Table::Widths(size_t room) const {
   std::vector<size_t> wanted;
   wanted.reserve(columns_.size());
-  for (const Column& column : columns_) wanted.push_back(column.least);
+  for (const Column& column : columns_) wanted.push_back(column.min_width);
   for (const auto& row : rows_) {
     for (size_t i = 0; i < row.size(); ++i) wanted[i] = std::max(wanted[i], Width(row[i].text));
   }
@@ -55,10 +54,10 @@ std::vector<size_t> Table::Widths(size_t room) const {
       if (!widest) break;
       --widths[*widest];
     }
-    const std::optional<size_t> spare =
-        Highest(widths.size(), [&](size_t i) { return wanted[i] > 0 ? columns_[i].spare : 0; });
-    if (LineWidth(widths) <= room || !spare) return widths;
-    wanted[*spare] = 0;
+    const std::optional<size_t> dropped = Highest(
+        widths.size(), [&](size_t i) { return wanted[i] > 0 ? columns_[i].drop_order : 0; });
+    if (LineWidth(widths) <= room || !dropped) return widths;
+    wanted[*dropped] = 0;
   }
 }
 
@@ -71,7 +70,7 @@ std::string Table::Line(const std::vector<Cell>& row, const std::vector<size_t>&
     if (widths[i] == 0) continue;
     const size_t width = std::min(widths[i], room - start);
     const std::string text = Cut(row[i].text, width);
-    const size_t at = start + (columns_[i].align == Align::kRight ? width - Width(text) : 0);
+    const size_t at = start + (columns_[i].align == kRight ? width - Width(text) : 0);
     if (!text.empty()) {
       line.append(at - written, ' ').append(Paint(row[i].style, text));
       written = at + Width(text);
@@ -81,16 +80,18 @@ std::string Table::Line(const std::vector<Cell>& row, const std::vector<size_t>&
   return line;
 }
 
-std::vector<std::string> Table::Lines(size_t width) const {
-  const std::vector<size_t> widths = Widths(width);
-  std::vector<std::string> lines;
-  lines.reserve(rows_.size());
-  for (const auto& row : rows_) lines.push_back(Line(row, widths, width));
+std::vector<std::string> Table::Lines(TerminalSize size) const {
+  const std::vector<size_t> widths = Widths(size.columns);
+  std::vector<std::string> lines(std::min(rows_.size(), size.rows));
+  for (size_t i = 0; i < lines.size(); ++i) lines[i] = Line(rows_[i], widths, size.columns);
+  if (rows_.size() > size.rows && size.rows > 1) {
+    lines.back() = Cut(fmt::format("... and {} more", rows_.size() - size.rows + 1), size.columns);
+  }
   return lines;
 }
 
 void Table::Print() const {
-  const std::vector<size_t> widths = Widths(ExtentOf(STDOUT_FILENO).columns);
+  const std::vector<size_t> widths = Widths(SizeOfTerminal(STDOUT_FILENO).columns);
   for (const auto& row : rows_) fmt::print("{}\n", Line(row, widths, kUnlimited));
 }
 

@@ -3,23 +3,24 @@
 #include <string>
 #include <vector>
 
-#include "client/ctl/display.h"
+#include "client/ctl/terminal.h"
 
 namespace mtier::ctl {
+
+enum Align { kLeft, kRight };
 
 /// Columns of text, aligned for a terminal. Cells are made printable as they are added.
 class Table {
  public:
-  enum class Align { kLeft, kRight };
   struct Column {
     std::string title;
-    Align align = Align::kLeft;
-    /// Where room is short, it may be cut down to this.
+    Align align = kLeft;
+    /// Where room is short, it may be cut down to this width.
     size_t cut_to = kUnlimited;
-    /// If that is not enough, columns are left out, the highest first. One with 0 stays.
-    int spare = 0;
-    /// At least this wide, so that changing figures do not move their neighbours.
-    size_t least = 0;
+    /// If that is not enough, columns are left out, the highest number first. One with 0 stays.
+    int drop_order = 0;
+    /// So that changing figures do not move their neighbours.
+    size_t min_width = 0;
   };
   struct Cell {
     Cell(std::string words, Style look = Style::kPlain) : text(std::move(words)), style(look) {}
@@ -32,9 +33,11 @@ class Table {
   explicit Table(std::vector<Column> columns);
 
   void Add(std::vector<Cell> cells);
-  /// The titles, then a line for each row. None is wider than `width`.
-  std::vector<std::string> Lines(size_t width) const;
-  /// Fits a terminal as far as the columns allow, and loses nothing else.
+  /// With that of the titles.
+  size_t rows() const { return rows_.size(); }
+  /// The titles, then a line for each row. Where rows do not fit, the last line says how many.
+  std::vector<std::string> Lines(TerminalSize size) const;
+  /// On a terminal, cuts or leaves out only the columns that allow it, and else lets lines wrap.
   void Print() const;
 
  private:
@@ -46,8 +49,5 @@ class Table {
   std::vector<Column> columns_;
   std::vector<std::vector<Cell>> rows_;
 };
-
-inline constexpr auto kLeft = Table::Align::kLeft;
-inline constexpr auto kRight = Table::Align::kRight;
 
 }  // namespace mtier::ctl

@@ -140,7 +140,7 @@ def test_a_dumb_terminal_gets_one_plain_frame(daemon):
 def test_a_bad_interval_or_count_is_wrong_usage(option):
     result = ctl("top", option)
     assert result.returncode == 2
-    assert option.partition("=")[0] in result.stderr
+    assert result.stderr.startswith(f"mtierctl: {option.partition('=')[0]}: ")
 
 
 def test_no_daemon_is_status_3():

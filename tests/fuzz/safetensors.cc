@@ -23,10 +23,8 @@ void Parse(std::string_view input) {
   }
   const auto [manifest, layout] = Read(bytes);
   uint64_t next = layout.data_start;
-  for (const ctl::Layout::Place& place : layout.places) {
-    Require(place.offset == next, "the tensors have no gap or overlap");
-    next += manifest.tensors.at(place.tensor).bytes();
-  }
+  for (const size_t i : layout.order) next += manifest.tensors.at(i).bytes();
+  Require(layout.order.size() == manifest.tensors.size(), "each tensor has a place");
   Require(next == bytes.size(), "the tensors fill the file");
   try {
     auto [written, plan] = ctl::PlanSafetensors(manifest, "share");

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "client/ctl/observer.h"
+#include "client/ctl/verbs.h"
+#include "common/text.h"
 
 namespace mtier::ctl {
 namespace {
@@ -12,133 +13,116 @@ namespace {
 // Somebody is waiting at a prompt.
 constexpr std::chrono::seconds kCompletionTimeout{2};
 
-struct Script {
-  std::string_view shell, text;
-};
-
-constexpr Script kScripts[] = {
-    {
-        "bash",
+// In the order of kShells.
+constexpr std::string_view kScripts[] = {
 #include "bash_completion.inc"
-    },
-    {
-        "zsh",
+    ,
 #include "zsh_completion.inc"
-    },
-    {
-        "fish",
+    ,
 #include "fish_completion.inc"
-    },
 };
 
-// Where the words so far have led.
-struct Position {
-  const Grammar* verb;
+// What the words so far have said.
+struct ParseState {
+  const CLI::App* verb;
   /// The option whose value comes next.
-  const Grammar::Parameter* option = nullptr;
+  const CLI::Option* option = nullptr;
   size_t positionals = 0;
   bool past_dashes = false;
   std::string socket;
 };
 
-const Grammar::Parameter* TakesValue(const Grammar& verb, std::string_view name) {
-  const auto found = std::ranges::find(verb.options, name, &Grammar::Parameter::name);
-  return found != verb.options.end() && !found->value.empty() ? &*found : nullptr;
+const CLI::Option* OptionWithValue(const CLI::App& verb, const std::string& name) {
+  const CLI::Option* option = name.starts_with("--") ? verb.get_option_no_throw(name) : nullptr;
+  return option != nullptr && option->get_items_expected_max() > 0 ? option : nullptr;
 }
 
-// Passes over "--option=" at the start of `word`, and returns that.
-std::string TakeJoinedOption(Position& at, std::string& word) {
+// Removes "--option=" from the start of `word`, and returns it.
+std::string StripOption(ParseState& at, std::string& word) {
   const size_t equals = word.find('=');
   if (at.option != nullptr || at.past_dashes || equals == std::string::npos) return "";
-  at.option = TakesValue(*at.verb, word.substr(0, equals));
+  at.option = OptionWithValue(*at.verb, word.substr(0, equals));
   if (at.option == nullptr) return "";
   word.erase(0, equals + 1);
-  return at.option->name + "=";
+  return at.option->get_name() + "=";
 }
 
-void Advance(Position& at, std::string word) {
-  TakeJoinedOption(at, word);
-  if (const Grammar::Parameter* option = std::exchange(at.option, nullptr)) {
+void Advance(ParseState& at, std::string word) {
+  StripOption(at, word);
+  const auto verbs =
+      at.verb->get_subcommands([&](const CLI::App* verb) { return verb->get_name() == word; });
+  if (const CLI::Option* option = std::exchange(at.option, nullptr)) {
     if (word.starts_with("~/")) word.replace(0, 1, Environment("HOME"));
-    if (option->name == "--socket") at.socket = word;
+    if (option->get_name() == "--socket") at.socket = word;
   } else if (!at.past_dashes && word.starts_with('-')) {
     at.past_dashes = word == "--";
-    at.option = TakesValue(*at.verb, word);
-  } else if (const auto verb = std::ranges::find(at.verb->verbs, word, &Grammar::name);
-             verb != at.verb->verbs.end()) {
-    at.verb = &*verb;
+    at.option = OptionWithValue(*at.verb, word);
+  } else if (!verbs.empty()) {
+    at.verb = verbs.front();
   } else {
     ++at.positionals;
   }
 }
 
-std::vector<std::string> Names(const std::string& value, const std::string& socket) {
-  if (value == "SHELL") return Shells();
-  std::vector<std::string> names;
-  try {
-    if (value == "BANK") {
-      for (const BankInfo& bank : Observe(socket, kCompletionTimeout).Banks())
-        names.push_back(bank.name);
-    } else if (value == "NAME") {
-      for (const ShareInfo& one : Observe(socket, kCompletionTimeout).Shares())
-        names.push_back(one.name);
+// What may stand for a placeholder of --help, such as BANK.
+std::vector<std::string> Candidates(const std::string& placeholder, const std::string& socket) try {
+  if (placeholder == "SHELL") return kShells;
+  if (placeholder != "BANK" && placeholder != "NAME") return {};
+  const Client client = Connect(socket, MTIER_OBSERVER, kCompletionTimeout);
+  const auto names = [](const auto& records) {
+    std::vector<std::string> printable;
+    for (const auto& record : records) {
+      if (Printable(record.name) == record.name) printable.push_back(record.name);
     }
-  } catch (const Error&) {
-    return {};  // a prompt is no place for that news
-  }
-  std::erase_if(names, [](const std::string& name) { return Printable(name) != name; });
-  return names;
+    return printable;
+  };
+  return placeholder == "BANK" ? names(client.Banks()) : names(client.Shares());
+} catch (const Error&) {
+  return {};  // an error message would garble the prompt
 }
 
-template <typename Described>
-void Offer(const std::vector<Described>& choices) {
+// Options or verbs, with their help.
+void Offer(const auto& choices) {
   fmt::print("words\n");
-  for (const Described& choice : choices) fmt::print("{}\t{}\n", choice.name, choice.help);
+  for (const auto* one : choices) fmt::print("{}\t{}\n", one->get_name(), one->get_description());
 }
 
 }  // namespace
 
-std::vector<std::string> Shells() {
-  std::vector<std::string> shells;
-  for (const Script& script : kScripts) shells.emplace_back(script.shell);
-  return shells;
+int PrintCompletionScript(const Arguments& args) {
+  const std::string_view text = kScripts[std::ranges::find(kShells, args.shell) - kShells.begin()];
+  fmt::print("{}", text.substr(text.find('\n') + 1));  // without the #line that embedding adds
+  return 0;
 }
 
-void PrintCompletionScript(const std::string& shell) {
-  for (const Script& script : kScripts) {
-    // Embedding has put a #line first.
-    if (script.shell == shell) fmt::print("{}", script.text.substr(script.text.find('\n') + 1));
-  }
-}
-
-void Complete(const Grammar& grammar, std::vector<std::string> words) {
+void Complete(const CLI::App& app, std::vector<std::string> words) {
   std::string typed = words.empty() ? "" : words.back();
   if (!words.empty()) words.pop_back();
-  Position at{&grammar};
+  ParseState at{&app};
   for (const std::string& word : words) Advance(at, word);
-  const std::string joined = TakeJoinedOption(at, typed);
+  const std::string prefix = StripOption(at, typed);
 
-  const auto& positionals = at.verb->positionals;
-  std::string value;
+  const auto positionals = at.verb->get_options(&CLI::Option::get_positional);
+  std::string placeholder;
   if (at.option != nullptr) {
-    value = at.option->value;
+    placeholder = at.option->get_type_name();
   } else if (!at.past_dashes && typed.starts_with('-')) {
-    return Offer(at.verb->options);
-  } else if (!at.verb->verbs.empty()) {
-    return Offer(at.verb->verbs);
-  } else if (!positionals.empty() && positionals.back().value == "COMMAND") {
-    value = at.positionals == 0 ? "COMMAND" : "FILE";
+    return Offer(at.verb->get_options(&CLI::Option::nonpositional));
+  } else if (at.verb == &app) {
+    return Offer(app.get_subcommands({}));
   } else if (at.positionals < positionals.size()) {
-    value = positionals[at.positionals].value;
+    placeholder = positionals[at.positionals]->get_name();
+  } else if (at.verb->get_name() == "run") {
+    placeholder = "FILE";
   }
 
-  if (value == "FILE" || value == "PATH") return fmt::print("files\n");
-  if (value == "COMMAND") return fmt::print("commands\n");
+  if (placeholder == "FILE" || placeholder == "PATH") return fmt::print("files\n");
+  if (placeholder == "COMMAND") return fmt::print("commands\n");
   fmt::print("words\n");
-  for (const std::string& name : Names(value, at.socket)) {
-    // Elsewhere it would be taken for an option.
-    if (!name.starts_with('-') || at.past_dashes || !joined.empty()) {
-      fmt::print("{}{}\n", joined, name);
+  for (const std::string& name : Candidates(placeholder, at.socket)) {
+    // Anywhere else, a name that starts with a dash would be taken for an option.
+    if (!name.starts_with('-') || at.past_dashes || !prefix.empty()) {
+      fmt::print("{}{}\n", prefix, name);
     }
   }
 }

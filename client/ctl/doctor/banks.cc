@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "client/ctl/doctor/checks.h"
-#include "client/ctl/figures.h"
+#include "client/ctl/formatting.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -12,8 +12,8 @@ namespace mtier::ctl {
 namespace {
 
 struct Advice {
-  /// In the daemon's words for the fall-back.
-  const char* sign;
+  /// Part of the daemon's text for the fall-back.
+  const char* keyword;
   Level level;
   const char* remedy;
 };
@@ -28,7 +28,7 @@ constexpr const char* kOfflineGpuRemedy =
     "The bank comes online by itself once the daemon can use its GPU. Mend a wrong setting, and "
     "reload. If only the service sees no GPU: systemctl restart mtier-gpu-devices mtierd";
 
-// The first that fits.
+// The first that matches is used.
 constexpr Advice kAdvice[] = {
     {"no disk bank", Level::kWarning,
      "Give the daemon a local cache directory that it can write, or configure a disk bank."},
@@ -85,20 +85,20 @@ Finding CheckState(const BankInfo& bank) {
 
 }  // namespace
 
-void CheckBanks(const Patient& patient, Findings& findings) {
-  for (const BankInfo& bank : patient.banks) findings.push_back(CheckState(bank));
+void CheckBanks(const DaemonState& daemon, Findings& findings) {
+  for (const BankInfo& bank : daemon.banks) findings.push_back(CheckState(bank));
 
-  // The daemon's own fall-backs come with every bank, and are said once.
-  std::set<std::string> said;
-  for (const BankInfo& bank : patient.banks) {
+  // The daemon's own fall-backs come with every bank, and are reported once.
+  std::set<std::string> reported;
+  for (const BankInfo& bank : daemon.banks) {
     for (const std::string& fallback : bank.fallbacks) {
-      if (IsRetired(bank) || !said.insert(fallback).second) continue;
+      if (IsRetired(bank) || !reported.insert(fallback).second) continue;
       std::vector<std::string> names;
-      for (const BankInfo& other : patient.banks) {
+      for (const BankInfo& other : daemon.banks) {
         if (std::ranges::count(other.fallbacks, fallback) > 0) names.push_back(Quote(other.name));
       }
       const Advice& advice = *std::ranges::find_if(
-          kAdvice, [&](const Advice& one) { return Contains(fallback, one.sign); });
+          kAdvice, [&](const Advice& one) { return Contains(fallback, one.keyword); });
       findings.push_back({advice.level, "fall-back",
                           fmt::format("{} fell back to {}", fmt::join(names, ", "), fallback),
                           advice.remedy});

@@ -1,8 +1,6 @@
 // The doctor's checks. Each adds what it finds, good or bad, and throws nothing for a fault.
 #pragma once
 
-#include <sys/types.h>
-
 #include <filesystem>
 #include <optional>
 #include <set>
@@ -14,14 +12,8 @@
 
 namespace mtier::ctl {
 
-enum class Level {
-  kOk,
-  /// Worth knowing, and no fault.
-  kNote,
-  /// It works, but slower than it could, or not for long.
-  kWarning,
-  kFailure
-};
+/// A note is no fault. With a warning it works, but slower than it could, or not for long.
+enum class Level { kOk, kNote, kWarning, kFailure };
 
 struct Finding {
   Level level;
@@ -31,21 +23,19 @@ struct Finding {
 };
 using Findings = std::vector<Finding>;
 
-/// What is known of the daemon.
-struct Patient {
+struct DaemonState {
   /// Nothing listens on its socket.
   bool absent = false;
   bool answered = false;
-  /// As this process would name it. Empty for one outside this PID namespace.
+  /// In this PID namespace. Empty for a daemon outside it.
   std::optional<pid_t> pid;
   std::vector<BankInfo> banks;
 };
 
-Patient CheckDaemon(const std::string& socket, Findings& findings);
-void CheckBanks(const Patient& patient, Findings& findings);
-void CheckHugePages(Findings& findings);
-void CheckLimits(const Patient& patient, Findings& findings);
-void CheckGpus(const Patient& patient, Findings& findings);
+DaemonState CheckDaemon(const std::string& socket, Findings& findings);
+void CheckBanks(const DaemonState& daemon, Findings& findings);
+void CheckMachine(const DaemonState& daemon, Findings& findings);
+void CheckGpus(const DaemonState& daemon, Findings& findings);
 
 inline bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;

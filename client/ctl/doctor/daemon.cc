@@ -8,10 +8,11 @@
 #include <algorithm>
 
 #include "client/ctl/doctor/checks.h"
-#include "client/ctl/figures.h"
-#include "client/ctl/observer.h"
+#include "client/ctl/formatting.h"
+#include "client/ctl/verbs.h"
 #include "common/places.h"
 #include "common/protocol.h"
+#include "common/text.h"
 #include "common/unix_socket.h"
 
 namespace mtier::ctl {
@@ -19,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::chrono::seconds kPatience{5};
+constexpr std::chrono::seconds kDoctorTimeout{5};
 constexpr int kMaxGroups = 65536;
 
 std::string GroupName(gid_t gid) {
@@ -27,7 +28,7 @@ std::string GroupName(gid_t gid) {
   return found != nullptr ? found->gr_name : std::to_string(gid);
 }
 
-// By the user database. A process has only the groups that its user had at login.
+// Asks the user database, since a process has only the groups that its user had at login.
 bool UserIsListedIn(gid_t gid) {
   const passwd* user = getpwuid(geteuid());
   int count = kMaxGroups;
@@ -35,8 +36,7 @@ bool UserIsListedIn(gid_t gid) {
   if (user == nullptr || getgrouplist(user->pw_name, user->pw_gid, groups.data(), &count) < 0) {
     return false;
   }
-  groups.resize(count);
-  return std::ranges::count(groups, gid) > 0;
+  return std::count(groups.begin(), groups.begin() + count, gid) > 0;
 }
 
 std::string Ownership(const struct stat& file) {
@@ -44,10 +44,10 @@ std::string Ownership(const struct stat& file) {
                      UserName(file.st_uid), GroupName(file.st_gid));
 }
 
-std::optional<Finding> ClosedDirectory(const fs::path& socket) {
+std::optional<Finding> DiagnoseDirectory(const fs::path& socket) {
   struct stat file {};
   for (fs::path part = socket.parent_path(); part.has_relative_path(); part = part.parent_path()) {
-    // The deepest that can be seen is the one that hides the rest.
+    // The deepest directory that stat can reach is the one that this user may not enter.
     if (stat(part.c_str(), &file) != 0) continue;
     return Finding{
         Level::kFailure, "socket",
@@ -58,10 +58,10 @@ std::optional<Finding> ClosedDirectory(const fs::path& socket) {
 }
 
 // What keeps this user from `socket`, if its files show that.
-std::optional<Finding> Barrier(const fs::path& socket) {
+std::optional<Finding> DiagnosePermission(const fs::path& socket) {
   struct stat file {};
   if (stat(socket.c_str(), &file) != 0) {
-    return errno == EACCES ? ClosedDirectory(socket) : std::nullopt;
+    return errno == EACCES ? DiagnoseDirectory(socket) : std::nullopt;
   }
   if (eaccess(socket.c_str(), W_OK) == 0) return std::nullopt;
   Finding finding{
@@ -82,7 +82,7 @@ std::optional<Finding> Barrier(const fs::path& socket) {
   return finding;
 }
 
-Finding Absence(std::vector<std::string> places) {
+Finding DiagnoseNoDaemon(std::vector<std::string> places) {
   std::error_code ignored;
   for (std::string& place : places) {
     if (!fs::is_socket(place, ignored)) {
@@ -107,10 +107,10 @@ Finding Absence(std::vector<std::string> places) {
 }
 
 Finding Diagnose(const Error& error, const std::vector<std::string>& places) {
-  if (error.status() == MTIER_UNAVAILABLE) return Absence(places);
+  if (error.status() == MTIER_UNAVAILABLE) return DiagnoseNoDaemon(places);
   if (error.status() == MTIER_PERMISSION) {
     for (const std::string& place : places) {
-      if (std::optional<Finding> barrier = Barrier(place)) return *barrier;
+      if (std::optional<Finding> finding = DiagnosePermission(place)) return *finding;
     }
   }
   // The library's message has its own remedy.
@@ -140,8 +140,8 @@ Finding CheckVersions(const DaemonInfo& daemon) {
           {"sudo systemctl restart mtierd"}};
 }
 
-// The pid that the daemon gives for itself means another process in another namespace.
-std::optional<pid_t> Listener(const std::string& path) {
+// The daemon reports its pid in its own namespace. The kernel gives it in ours.
+std::optional<pid_t> ListenerPid(const std::string& path) {
   const Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -153,15 +153,15 @@ std::optional<pid_t> Listener(const std::string& path) {
 
 }  // namespace
 
-Patient CheckDaemon(const std::string& socket, Findings& findings) {
+DaemonState CheckDaemon(const std::string& socket, Findings& findings) {
   try {
-    const Client client = Observe(socket, kPatience);
+    const Client client = Connect(socket, MTIER_OBSERVER, kDoctorTimeout);
     const DaemonInfo daemon = client.Daemon();
-    Patient patient{.answered = true, .pid = Listener(daemon.socket), .banks = client.Banks()};
-    findings.push_back({Level::kOk, "daemon", Vitals(daemon)});
+    DaemonState state{.answered = true, .pid = ListenerPid(daemon.socket), .banks = client.Banks()};
+    findings.push_back({Level::kOk, "daemon", Summary(daemon)});
     findings.push_back(CheckSocket(daemon.socket));
     findings.push_back(CheckVersions(daemon));
-    return patient;
+    return state;
   } catch (const Error& error) {
     findings.push_back(Diagnose(error, SocketPaths(socket)));
     return {.absent = error.status() == MTIER_UNAVAILABLE};

@@ -1,14 +1,11 @@
-#include "client/ctl/doctor/doctor.h"
-
+// mtierctl doctor: checks the daemon, if there is one, and the machine. It changes nothing.
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
 #include "client/ctl/doctor/checks.h"
-#include "client/ctl/exit_status.h"
-#include "client/ctl/figures.h"
-#include "client/ctl/json.h"
+#include "client/ctl/formatting.h"
+#include "client/ctl/verbs.h"
 #include "common/text.h"
 
 namespace mtier::ctl {
@@ -16,36 +13,28 @@ namespace {
 
 constexpr size_t kIndent = std::string_view("warning  ").size();
 
-struct Label {
-  const char* word;
-  Style style;
-};
+// By Level.
+constexpr const char* kLevelNames[] = {"ok", "note", "warning", "failed"};
+constexpr Style kLevelStyles[] = {Style::kGreen, Style::kCyan, Style::kYellow, Style::kRed};
 
-Label LabelOf(Level level) {
-  constexpr std::array<Label, 4> kLabels = {{{"ok", Style::kGreen},
-                                             {"note", Style::kCyan},
-                                             {"warning", Style::kYellow},
-                                             {"failed", Style::kRed}}};
-  return kLabels.at(static_cast<size_t>(level));
-}
-
-void PrintJson(const Findings& findings) {
+Json FindingsJson(const Findings& findings) {
   Json list = Json::array();
   for (const Finding& finding : findings) {
     list.push_back({{"check", finding.check},
-                    {"status", LabelOf(finding.level).word},
+                    {"status", kLevelNames[static_cast<int>(finding.level)]},
                     {"message", finding.message},
                     {"remedy", finding.remedy.empty() ? Json() : Json(finding.remedy)},
                     {"lines", finding.lines}});
   }
-  Print(list);
+  return list;
 }
 
 void PrintText(const Finding& finding) {
-  const size_t width = std::max(ExtentOf(STDOUT_FILENO).columns, kIndent) - kIndent;
-  const Label label = LabelOf(finding.level);
+  const size_t width = std::max(SizeOfTerminal(STDOUT_FILENO).columns, kIndent) - kIndent;
+  const auto level = static_cast<int>(finding.level);
   const std::string indent(kIndent, ' ');
-  std::string margin = Paint(label.style, label.word) + indent.substr(Width(label.word));
+  std::string margin =
+      Paint(kLevelStyles[level], kLevelNames[level]) + indent.substr(Width(kLevelNames[level]));
   for (const std::string& text : {finding.check + ": " + finding.message, finding.remedy}) {
     for (const std::string& line : Wrap(Printable(text), width)) {
       fmt::print("{}{}\n", std::exchange(margin, indent), line);
@@ -58,23 +47,22 @@ void PrintText(const Finding& finding) {
 
 }  // namespace
 
-int Doctor(const std::string& socket, bool json) {
+int Doctor(const Arguments& args) {
   Findings findings;
-  const Patient patient = CheckDaemon(socket, findings);
-  CheckBanks(patient, findings);
-  CheckHugePages(findings);
-  CheckLimits(patient, findings);
-  CheckGpus(patient, findings);
+  const DaemonState daemon = CheckDaemon(args.socket, findings);
+  CheckBanks(daemon, findings);
+  CheckMachine(daemon, findings);
+  CheckGpus(daemon, findings);
 
   const auto failures = std::ranges::count(findings, Level::kFailure, &Finding::level);
   const auto warnings = std::ranges::count(findings, Level::kWarning, &Finding::level);
-  if (json) {
-    PrintJson(findings);
+  if (args.json) {
+    PrintJson(FindingsJson(findings));
   } else {
     for (const Finding& finding : findings) PrintText(finding);
     fmt::print("\n{}, {}.\n", Count(failures, "failure"), Count(warnings, "warning"));
   }
-  if (patient.absent) return kNoDaemon;
+  if (daemon.absent) return kNoDaemon;
   return failures > 0 ? kFailed : 0;
 }
 

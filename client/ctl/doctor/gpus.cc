@@ -1,4 +1,5 @@
 // The CUDA driver and what it stands on. Nothing here makes a context, so it takes no GPU memory.
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -6,8 +7,7 @@
 #include <array>
 
 #include "client/ctl/doctor/checks.h"
-#include "client/ctl/doctor/persistence.h"
-#include "client/ctl/figures.h"
+#include "client/ctl/formatting.h"
 #include "common/cuda/driver.h"
 #include "common/failure.h"
 #include "common/gpu_uuid.h"
@@ -56,7 +56,7 @@ bool HasGpuHardware() {
 bool MayOpen(const fs::path& path) { return eaccess(path.c_str(), R_OK | W_OK) == 0; }
 
 // A driver that is there and broken is a failure. The lack of one, or of a GPU, is not.
-Finding WithoutCuda(const std::string& why) {
+Finding DiagnoseNoCuda(const std::string& why) {
   const bool absent = Contains(why, "cannot be loaded") || Contains(why, "no GPU is visible") ||
                       Contains(why, "toolkit's stub");
   if (!absent) return {Level::kFailure, "cuda", why};
@@ -93,13 +93,25 @@ Finding CheckNodes() {
   return {Level::kOk, "device nodes", fmt::format("this user may open all {}", nodes.size())};
 }
 
+// NVML is the library behind nvidia-smi. Its header comes only with the whole toolkit.
+template <typename... Args>
+bool CallNvml(const char* name, Args... args) {
+  static void* const library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* function = library != nullptr ? dlsym(library, name) : nullptr;
+  return function != nullptr && reinterpret_cast<int (*)(Args...)>(function)(args...) == 0;
+}
+
 Finding CheckPersistence(const std::vector<Gpu>& gpus) {
   std::vector<int> off;
+  const bool has_nvml = CallNvml("nvmlInit_v2");
   bool known = true;
   for (const Gpu& gpu : gpus) {
-    const std::optional<bool> on = IsPersistent(gpu.pci_bus_id);
-    if (!on) known = false;
-    if (on && !*on) off.push_back(gpu.ordinal);
+    void* device = nullptr;
+    int mode = 1;
+    known &= has_nvml &&
+             CallNvml("nvmlDeviceGetHandleByPciBusId_v2", gpu.pci_bus_id.c_str(), &device) &&
+             CallNvml("nvmlDeviceGetPersistenceMode", device, &mode);
+    if (mode == 0) off.push_back(gpu.ordinal);
   }
   if (!off.empty()) {
     return {Level::kWarning,
@@ -141,18 +153,18 @@ Finding CheckImex(const std::vector<Gpu>& gpus) {
           {"options nvidia NVreg_CreateImexChannel0=1"}};
 }
 
-void SuggestBanks(const std::vector<Gpu>& gpus, const Patient& patient, Findings& findings) {
+void SuggestBanks(const std::vector<Gpu>& gpus, const DaemonState& daemon, Findings& findings) {
   std::vector<int> without;
   std::vector<std::string> lines;
   for (const Gpu& gpu : gpus) {
-    if (std::ranges::any_of(patient.banks, [&](const BankInfo& bank) {
+    if (std::ranges::any_of(daemon.banks, [&](const BankInfo& bank) {
           return bank.kind == "gpu" && !IsRetired(bank) && Contains(bank.detail, gpu.uuid);
         })) {
       continue;
     }
     std::string name = fmt::format("gpu{}", gpu.ordinal);
     const auto taken = [&name](const BankInfo& bank) { return Lower(bank.name) == name; };
-    while (std::ranges::any_of(patient.banks, taken)) name += "b";
+    while (std::ranges::any_of(daemon.banks, taken)) name += "b";
     without.push_back(gpu.ordinal);
     lines.insert(lines.end(), {"[[bank]]", fmt::format("name = \"{}\"", name), "kind = \"gpu\"",
                                fmt::format("device = \"{}\"", gpu.uuid), "size = \"50%\""});
@@ -161,7 +173,7 @@ void SuggestBanks(const std::vector<Gpu>& gpus, const Patient& patient, Findings
   findings.push_back(
       {Level::kNote, "gpu banks",
        fmt::format("none {}for GPU {}; they are never implied, since that memory may be a job's",
-                   patient.answered ? "" : "known ", fmt::join(without, ", ")),
+                   daemon.answered ? "" : "known ", fmt::join(without, ", ")),
        "To lend a GPU's memory, add its lines to /etc/mtier/mtierd.toml and run mtierctl reload. "
        "Any [[bank]] replaces the default host and disk banks, so list those too. To keep "
        "its shares, give the disk bank the directory that mtierctl banks shows.",
@@ -170,13 +182,13 @@ void SuggestBanks(const std::vector<Gpu>& gpus, const Patient& patient, Findings
 
 }  // namespace
 
-void CheckGpus(const Patient& patient, Findings& findings) {
+void CheckGpus(const DaemonState& daemon, Findings& findings) {
   std::vector<Gpu> gpus;
   try {
     gpus = ListGpus();
     if (gpus.empty()) Fail(Code::kUnsupported, "no GPU is visible. Check nvidia-smi");
   } catch (const Failure& failure) {
-    findings.push_back(WithoutCuda(failure.what()));
+    findings.push_back(DiagnoseNoCuda(failure.what()));
     if (findings.back().level != Level::kOk) findings.push_back(CheckNodes());
     return;
   }
@@ -188,7 +200,7 @@ void CheckGpus(const Patient& patient, Findings& findings) {
   findings.push_back(CheckNodes());
   findings.push_back(CheckPersistence(gpus));
   findings.push_back(CheckImex(gpus));
-  SuggestBanks(gpus, patient, findings);
+  SuggestBanks(gpus, daemon, findings);
 }
 
 }  // namespace mtier::ctl

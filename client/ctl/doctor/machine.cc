@@ -1,8 +1,12 @@
-// The limits on this process, which jobs started beside it share, and on the daemon.
+// Huge pages, and the limits on the daemon and on this process, which jobs started here inherit.
 #include <fmt/core.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include "client/ctl/doctor/checks.h"
+#include "common/failure.h"
+#include "common/fd.h"
+#include "common/mapping.h"
 #include "common/sizes.h"
 
 namespace mtier::ctl {
@@ -12,13 +16,48 @@ namespace {
 constexpr uint64_t kEnoughJobFiles = 1024;
 constexpr uint64_t kEnoughDaemonFiles = 4096;
 
+constexpr const char* kShmemSetting = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
+
+// Asks for one as the daemon does. Returns 0 or an errno value.
+int TryHugePage() {
+  const Fd memfd(memfd_create("mtierctl", MFD_CLOEXEC));
+  if (!memfd || ftruncate(memfd.get(), kHugePageBytes) != 0) return errno;
+  const Mapping page(memfd.get(), kHugePageBytes);
+  *static_cast<volatile std::byte*>(page.data()) = std::byte{0};
+  return madvise(page.data(), page.size(), kCollapse) == 0 ? 0 : errno;
+}
+
+Finding CheckHugePages() {
+  if (Contains(ReadText(kShmemSetting), "[deny]")) {
+    return {Level::kWarning,
+            "huge pages",
+            "shmem_enabled is deny, so host banks use small pages, which are slower to map",
+            "Any other setting will do. Then restart mtierd.",
+            {fmt::format("echo never | sudo tee {}", kShmemSetting)}};
+  }
+  const int error = TryHugePage();
+  if (error == 0) return {Level::kOk, "huge pages", "host banks can have them"};
+  if (error == ENOMEM || error == EAGAIN || error == EBUSY) {
+    return {Level::kNote,
+            "huge pages",
+            "the kernel has them, but none free just now",
+            "If that lasts, compact the memory:",
+            {"echo 1 | sudo tee /proc/sys/vm/compact_memory"}};
+  }
+  return {Level::kWarning, "huge pages",
+          fmt::format("MADV_COLLAPSE is refused ({}), so host banks use small pages, which are "
+                      "slower to map",
+                      ErrnoText(error)),
+          "Run Linux 6.1 or later, built with CONFIG_TRANSPARENT_HUGEPAGE."};
+}
+
 uint64_t OwnLimit(int resource) {
   rlimit limit{};
   getrlimit(resource, &limit);
   return limit.rlim_cur;
 }
 
-void CheckFiles(const Patient& patient, Findings& findings) {
+void CheckFiles(const DaemonState& daemon, Findings& findings) {
   const uint64_t own = OwnLimit(RLIMIT_NOFILE);
   Finding& here = findings.emplace_back(
       Finding{Level::kOk, "open files", fmt::format("{} for jobs started here", own)});
@@ -27,13 +66,13 @@ void CheckFiles(const Patient& patient, Findings& findings) {
     here.remedy = "Each segment takes one. Raise it in /etc/security/limits.conf, or with:";
     here.lines = {"ulimit -n 4096"};
   }
-  if (!patient.pid) return;
-  const auto daemon =
-      NumberAfter(ReadText(fmt::format("/proc/{}/limits", *patient.pid)), "Max open files");
-  if (!daemon) return;
-  const bool enough = *daemon >= kEnoughDaemonFiles;
+  if (!daemon.pid) return;
+  const auto limit =
+      NumberAfter(ReadText(fmt::format("/proc/{}/limits", *daemon.pid)), "Max open files");
+  if (!limit) return;
+  const bool enough = *limit >= kEnoughDaemonFiles;
   findings.push_back({enough ? Level::kOk : Level::kWarning, "open files",
-                      fmt::format("{} for mtierd", *daemon),
+                      fmt::format("{} for mtierd", *limit),
                       enough ? ""
                              : "Each client takes three, and each segment one. Raise its hard "
                                "limit (LimitNOFILE=524288 in its unit), and restart it."});
@@ -53,30 +92,23 @@ Finding CheckLockedMemory() {
           "LimitMEMLOCK=infinity; in Docker, --ulimit memlock=-1."};
 }
 
-// The least limit of a process's cgroup and those above it, in either version of cgroups.
-std::optional<uint64_t> CgroupLimit(const std::string& process) {
-  std::optional<uint64_t> least;
-  for (const Cgroup& cgroup : CgroupsOf(process)) {
-    if (const auto limit = cgroup.Limit(); limit && (!least || *limit < *least)) least = limit;
-  }
-  return least;
-}
-
-Finding CheckMemory(const Patient& patient) {
-  if (patient.answered && !patient.pid) {
+Finding CheckMemory(const DaemonState& daemon) {
+  if (daemon.answered && !daemon.pid) {
     return {Level::kNote, "memory", "mtierd's own limits cannot be seen from this PID namespace",
             "Run doctor on the host too."};
   }
-  const auto limit = CgroupLimit(patient.pid ? std::to_string(*patient.pid) : "self");
-  const bool confined = limit && *limit < mtier_physical_memory();
-  const uint64_t most = confined ? *limit : mtier_physical_memory();
+  uint64_t most = mtier_physical_memory();
+  for (const Cgroup& cgroup : CgroupsOf(daemon.pid ? std::to_string(*daemon.pid) : "self")) {
+    most = std::min(most, cgroup.Limit().value_or(most));
+  }
+  const bool confined = most < mtier_physical_memory();
   const std::string bound =
       fmt::format("the {} of {}", FormatSize(most), confined ? "its cgroup limit" : "this machine");
-  if (!patient.answered) {
+  if (!daemon.answered) {
     return {Level::kOk, "memory", "a daemon started here would have " + bound};
   }
   uint64_t promised = 0;
-  for (const BankInfo& bank : patient.banks) {
+  for (const BankInfo& bank : daemon.banks) {
     if (bank.kind == "host") promised += bank.capacity_bytes;
   }
   const std::string sum = "mtierd's host banks add up to " + FormatSize(promised);
@@ -90,10 +122,11 @@ Finding CheckMemory(const Patient& patient) {
 
 }  // namespace
 
-void CheckLimits(const Patient& patient, Findings& findings) {
-  CheckFiles(patient, findings);
+void CheckMachine(const DaemonState& daemon, Findings& findings) {
+  findings.push_back(CheckHugePages());
+  CheckFiles(daemon, findings);
   findings.push_back(CheckLockedMemory());
-  findings.push_back(CheckMemory(patient));
+  findings.push_back(CheckMemory(daemon));
 }
 
 }  // namespace mtier::ctl

@@ -1,4 +1,4 @@
-#include "client/ctl/display.h"
+#include "client/ctl/terminal.h"
 
 #include <fmt/core.h>
 #include <sys/ioctl.h>
@@ -15,15 +15,18 @@
 namespace mtier::ctl {
 namespace {
 
-constexpr Extent kUsualExtent = {80, 24};
+constexpr TerminalSize kUsualSize = {80, 24};
 constexpr std::string_view kEllipsis = "...";
+// The second screen, no cursor, and no wrapping: a terminal may find an emoji wider than we do.
+constexpr const char* kEnter = "\x1b[?1049h\x1b[?25l\x1b[?7l";
+constexpr const char* kLeave = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
 struct Character {
   size_t bytes, cells;
 };
 
 // By the C library's tables, which terminals use too. The text is UTF-8 in any locale.
-Character First(std::string_view text) {
+Character FirstCharacter(std::string_view text) {
   if (static_cast<unsigned char>(text[0]) < 0x80) return {1, 1};
   static const auto utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
   const auto before = uselocale(utf8);
@@ -33,16 +36,16 @@ Character First(std::string_view text) {
   const int cells = wcwidth(value);
   uselocale(before);
   if (bytes > text.size()) return {1, 1};
-  // One that is newer than the tables may well be wide.
+  // A character that is newer than the tables may well be wide.
   return {bytes, cells < 0 ? 2 : static_cast<size_t>(cells)};
 }
 
 }  // namespace
 
-Extent ExtentOf(int fd) {
+TerminalSize SizeOfTerminal(int fd) {
   winsize size{};
   if (ioctl(fd, TIOCGWINSZ, &size) != 0) return {};
-  return size.ws_col > 0 && size.ws_row > 0 ? Extent{size.ws_col, size.ws_row} : kUsualExtent;
+  return size.ws_col > 0 && size.ws_row > 0 ? TerminalSize{size.ws_col, size.ws_row} : kUsualSize;
 }
 
 bool TakesEscapes(int fd) {
@@ -59,7 +62,7 @@ std::string Paint(Style style, std::string_view text) {
 size_t Width(std::string_view text) {
   size_t width = 0;
   while (!text.empty()) {
-    const Character first = First(text);
+    const Character first = FirstCharacter(text);
     width += first.cells;
     text.remove_prefix(first.bytes);
   }
@@ -71,7 +74,7 @@ std::string Cut(std::string_view text, size_t width) {
   const std::string_view mark = width > kEllipsis.size() ? kEllipsis : "";
   size_t kept = 0;
   for (size_t room = width - mark.size();;) {
-    const Character next = First(text.substr(kept));
+    const Character next = FirstCharacter(text.substr(kept));
     if (next.cells > room) return fmt::format("{}{}", text.substr(0, kept), mark);
     room -= next.cells;
     kept += next.bytes;
@@ -94,6 +97,41 @@ std::vector<std::string> Wrap(std::string_view text, size_t width) {
 
 void Flush() {
   if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write the output");
+}
+
+bool Screen::Available() {
+  // This fails on a terminal that is not the controlling one, where job control does not apply.
+  const pid_t foreground = tcgetpgrp(STDOUT_FILENO);
+  return TakesEscapes(STDOUT_FILENO) && (foreground < 0 || foreground == getpgrp());
+}
+
+void Screen::Draw(const std::vector<std::string>& lines) {
+  if (!Available()) return;
+  std::string text;
+  if (!saved_) {
+    tcgetattr(STDOUT_FILENO, &saved_.emplace());
+    termios keys = *saved_;
+    keys.c_lflag &= ~static_cast<tcflag_t>(ICANON | ECHO);
+    keys.c_cc[VMIN] = 1;
+    keys.c_cc[VTIME] = 0;
+    tcsetattr(STDOUT_FILENO, TCSANOW, &keys);
+    text = kEnter;
+  }
+  // A line is erased before it is written, since afterwards that would take its last column too.
+  for (size_t row = 1; const std::string& line : lines) {
+    text += fmt::format("\x1b[{};1H\x1b[K{}", row++, line);
+  }
+  std::fputs(text.c_str(), stdout);
+  Flush();
+}
+
+void Screen::Leave() {
+  if (saved_ && Available()) {
+    std::fputs(kLeave, stdout);
+    std::fflush(stdout);
+    tcsetattr(STDOUT_FILENO, TCSANOW, &*saved_);
+  }
+  saved_.reset();
 }
 
 }  // namespace mtier::ctl
