@@ -11,9 +11,9 @@
 
 using namespace mtier;
 using namespace mtier::client;
-using kernels::L2;
+using kernels::L2Cache;
 
-static_assert(MTIER_MAX_SMS == device::kMostSms);
+static_assert(MTIER_MAX_SMS == device::kMaxSms);
 
 const char* mtier_kernels_last_error() { return LastError(); }
 
@@ -48,7 +48,7 @@ mtier_status mtier_launch_cast(void* to, mtier_dtype to_dtype, const void* from,
 mtier_status mtier_describe_sides(int32_t device, mtier_sides_info* info) {
   return Guard([&] {
     const cuda::DeviceScope scope(device);
-    const kernels::Sides& sides = L2::Of(device).sides();
+    const kernels::Sides& sides = L2Cache::Of(device).sides();
     mtier_sides_info record = {.sm_count = static_cast<uint32_t>(sides.sm_sides.size()),
                                .mask = sides.mask,
                                .unclear = sides.clear() ? nullptr : sides.unclear.c_str()};
@@ -62,10 +62,11 @@ mtier_status mtier_probe_pages(int32_t device, void* address, uint64_t bytes) {
   return Guard([&] {
     if (bytes > kMaxBytes) Fail(Code::kInvalidArgument, "{} bytes are over the limit", bytes);
     const cuda::DeviceScope scope(device);
-    L2::Of(device).ProbePages(reinterpret_cast<uintptr_t>(Required(address, "address")), bytes);
+    L2Cache::Of(device).ProbePages(reinterpret_cast<uintptr_t>(Required(address, "address")),
+                                   bytes);
   });
 }
 
 void mtier_forget_pages(int32_t device, void* address) {
-  Guard([&] { L2::Of(device).ForgetPages(reinterpret_cast<uintptr_t>(address)); });
+  Guard([&] { L2Cache::Of(device).ForgetPages(reinterpret_cast<uintptr_t>(address)); });
 }

@@ -9,7 +9,6 @@
 #include <optional>
 #include <vector>
 
-#include "client/kernels/nvrtc.h"
 #include "common/checksums.h"
 #include "common/failure.h"
 #include "common/fd.h"
@@ -24,8 +23,8 @@ namespace fs = std::filesystem;
 
 // Part of each key, so another layout is simply another file.
 constexpr int kFormat = 1;
-constexpr uint64_t kLargestFile = 64 * kMiB;
-constexpr uint64_t kLargestCache = 256 * kMiB;
+constexpr uint64_t kMaxFileBytes = 64 * kMiB;
+constexpr uint64_t kMaxCacheBytes = 256 * kMiB;
 constexpr std::string_view kPrefix = "kernel-";
 
 // A file is this, and then Image::bytes.
@@ -49,7 +48,7 @@ std::optional<Image> Read(const fs::path& path, std::string_view key) {
   Header header{};
   if (!file || fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode) ||
       status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0 ||
-      std::cmp_greater(status.st_size, kLargestFile) ||
+      std::cmp_greater(status.st_size, kMaxFileBytes) ||
       std::cmp_less(status.st_size, sizeof header) ||
       read(file.get(), &header, sizeof header) != sizeof header) {
     return std::nullopt;
@@ -76,22 +75,22 @@ void Prune(const fs::path& directory) {
   }
   std::ranges::sort(files, std::greater());
   for (uint64_t total = 0; const auto& [time, size, path] : files) {
-    if ((total += size) > kLargestCache) fs::remove(path, error);
+    if ((total += size) > kMaxCacheBytes) fs::remove(path, error);
   }
 }
 
-// Under another name first, since the ranks of a job all do this at once.
+// Writes under a temporary name first, since the ranks of a job all do this at once.
 void Write(const fs::path& path, const Image& image) {
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
-  std::string draft = path.native() + ".XXXXXX";
-  const Fd file(mkostemp(draft.data(), O_CLOEXEC));
+  std::string temporary = path.native() + ".XXXXXX";
+  const Fd file(mkostemp(temporary.data(), O_CLOEXEC));
   if (!file) return;
   const Header header = {ChecksumOf(image), image.signature};
   if (write(file.get(), &header, sizeof header) != sizeof header ||
       write(file.get(), image.bytes.data(), image.bytes.size()) != std::ssize(image.bytes) ||
-      rename(draft.c_str(), path.c_str()) != 0) {
-    unlink(draft.c_str());
+      rename(temporary.c_str(), path.c_str()) != 0) {
+    unlink(temporary.c_str());
   }
   Prune(path.parent_path());
 }
@@ -106,8 +105,8 @@ Image Build(const Program& program, int architecture) {
   if (!directory.empty()) {
     if (std::optional<Image> cached = Read(path, key)) return std::move(*cached);
   }
-  const Compiled compiled = Compile(program, architecture);
-  Image image = {compiled.image + key, compiled.signature};
+  Image image = Compile(program, architecture);
+  image = {image.bytes + key, image.signature};
   if (!directory.empty()) Write(path, image);
   return image;
 }

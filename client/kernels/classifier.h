@@ -1,4 +1,4 @@
-// Reads the sides of the L2 cache off the probe's timings. Plain logic.
+// Reads the sides of the L2 cache off the probe's timings. It makes no CUDA call.
 //
 // Nothing is assumed of the GPU but that sides, if it has them, are 4 KiB wide. A wrong answer
 // would cost power and never a result, so where the timings are unclear it just says so.
@@ -16,11 +16,11 @@
 namespace mtier::kernels {
 
 /// Times each sample's word, from whichever SM its block lands on, and fills in the rest.
-using Timer = std::function<void(std::span<device::ProbeSample>)>;
+using ProbeTimer = std::function<void(std::span<device::ProbeSample>)>;
 
 /// The usual cycles for a word on an SM's own side, and on the other.
 struct Clusters {
-  /// Empty for a time that is like neither.
+  /// Empty for a time that fits neither cluster.
   std::optional<bool> IsFar(double cycles) const;
 
   double near = 0;
@@ -33,7 +33,7 @@ std::optional<Clusters> FindClusters(std::vector<double> cycles);
 struct Sides {
   bool clear() const { return unclear.empty(); }
 
-  /// Why not, in which case the mask and every side are 0.
+  /// Why the sides are not known, or empty. The mask and every side are then 0.
   std::string unclear;
   /// By SM. The first is on side 0.
   std::vector<uint8_t> sm_sides;
@@ -42,9 +42,9 @@ struct Sides {
 };
 
 /// The timer's offsets are in one page.
-Sides FindSides(int sm_count, const Timer& timer);
+Sides FindSides(int sm_count, const ProbeTimer& timer);
 
 /// The side on which each page starts; empty if that is unclear. The offsets are from the first.
-std::vector<bool> FindPageSides(const Sides& sides, uint64_t pages, const Timer& timer);
+std::vector<bool> FindPageSides(const Sides& sides, uint64_t pages, const ProbeTimer& timer);
 
 }  // namespace mtier::kernels

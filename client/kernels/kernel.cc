@@ -14,7 +14,7 @@ namespace {
 using cuda::Api;
 using cuda::Check;
 
-constexpr uint64_t kLongestSource = kMiB;
+constexpr uint64_t kMaxSourceBytes = kMiB;
 constexpr uint64_t kIds = uint64_t{1} << 48;
 constexpr int kArchitectureWithoutGpu = 90;
 
@@ -22,8 +22,8 @@ constexpr int kArchitectureWithoutGpu = 90;
 struct Registry {
   std::mutex mutex;
   std::map<uint64_t, std::unique_ptr<Kernel>> by_id;
-  std::map<std::pair<mtier_dtype, mtier_dtype>, Kernel> casts;
-  std::map<int, Kernel> copies;
+  std::map<std::pair<int, int>, Kernel> built_in;  // by two dtypes, or MTIER_OPAQUE and a unit
+  Kernel probe{ProbeProgram()};
 };
 
 // Never destroyed, since other threads may launch during exit.
@@ -32,8 +32,8 @@ Registry& Kernels() {
   return *registry;
 }
 
-template <typename Key, typename Make>
-Kernel& BuiltIn(std::map<Key, Kernel>& kernels, const Key& key, const Make& make) {
+Kernel& BuiltIn(std::pair<int, int> key, const auto& make) {
+  auto& kernels = Kernels().built_in;
   const std::lock_guard lock(Kernels().mutex);
   const auto known = kernels.find(key);
   return (known != kernels.end() ? known : kernels.try_emplace(key, make()).first)->second;
@@ -44,26 +44,24 @@ int ArchitectureOf(int device) {
          cuda::Attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR).value_or(0);
 }
 
-int UsualArchitecture() {
-  try {
-    cuda::CheckDevice(0);
-    return ArchitectureOf(0);
-  } catch (const Failure&) {
-    return kArchitectureWithoutGpu;
-  }
+int DefaultArchitecture() try {
+  cuda::CheckDevice(0);
+  return ArchitectureOf(0);
+} catch (const Failure&) {
+  return kArchitectureWithoutGpu;
 }
 
 }  // namespace
 
 uint64_t Kernel::Create(std::string_view source, int architecture) {
-  if (source.size() > kLongestSource) {
+  if (source.size() > kMaxSourceBytes) {
     Fail(Code::kInvalidArgument, "the kernel's text is over the limit of {}",
-         FormatSize(kLongestSource));
+         FormatSize(kMaxSourceBytes));
   }
   if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
   auto made = std::make_unique<Kernel>(ElementwiseProgram(source));
   Registry& registry = Kernels();
-  // From the text, so that it is the same in every rank and a made-up one is refused.
+  // The id is a hash of the text, so it is the same in every rank, and a made-up one is refused.
   uint64_t id = Hash(source) % (kIds - 1) + 1;
   const auto find = [&]() -> Kernel* {
     for (; registry.by_id.contains(id); id = id % (kIds - 1) + 1) {
@@ -77,8 +75,8 @@ uint64_t Kernel::Create(std::string_view source, int architecture) {
   lock.unlock();
   Kernel& kernel = known != nullptr ? *known : *made;
   {
-    const std::lock_guard turn(kernel.mutex_);
-    kernel.ImageFor(architecture != 0 ? architecture : UsualArchitecture());
+    const std::lock_guard compiling(kernel.mutex_);
+    kernel.ImageFor(architecture != 0 ? architecture : DefaultArchitecture());
   }
   lock.lock();
   if (find() == nullptr) registry.by_id[id] = std::move(made);
@@ -96,17 +94,14 @@ Kernel& Kernel::Find(uint64_t id) {
 }
 
 Kernel& Kernel::Copy(int unit_bytes) {
-  return BuiltIn(Kernels().copies, unit_bytes, [&] { return CopyProgram(unit_bytes); });
+  return BuiltIn({MTIER_OPAQUE, unit_bytes}, [&] { return CopyProgram(unit_bytes); });
 }
 
 Kernel& Kernel::Cast(mtier_dtype to, mtier_dtype from) {
-  return BuiltIn(Kernels().casts, std::pair(to, from), [&] { return CastProgram(to, from); });
+  return BuiltIn({to, from}, [&] { return CastProgram(to, from); });
 }
 
-Kernel& Kernel::Probe() {
-  static auto* const probe = new Kernel(ProbeProgram());
-  return *probe;
-}
+Kernel& Kernel::Probe() { return Kernels().probe; }
 
 const Image& Kernel::ImageFor(int architecture) {
   if (const auto known = images_.find(architecture); known != images_.end()) return known->second;
@@ -138,9 +133,9 @@ CUfunction Kernel::Load(int device) {
   return function;
 }
 
-void Kernel::Queue(CUfunction function, Shape shape, CUstream stream, void* arguments) {
-  Check(Api().LaunchKernel(function, shape.blocks, 1, 1, shape.threads, 1, 1, 0, stream, &arguments,
-                           nullptr),
+void Kernel::Launch(int device, LaunchShape shape, CUstream stream, void* arguments) {
+  Check(Api().LaunchKernel(Load(device), shape.blocks, 1, 1, shape.threads, 1, 1, 0, stream,
+                           &arguments, nullptr),
         "launch a kernel");
 }
 

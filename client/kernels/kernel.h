@@ -14,7 +14,7 @@
 
 namespace mtier::kernels {
 
-struct Shape {
+struct LaunchShape {
   unsigned blocks = 0;
   unsigned threads = 0;
 };
@@ -33,19 +33,15 @@ class Kernel {
 
   explicit Kernel(Program program) : program_(std::move(program)) {}
 
-  /// Once it has been created or loaded.
+  /// Known once it has been created or loaded.
   device::Signature signature() const { return {signature_}; }
 
-  /// Both in the device's DeviceScope.
+  /// Call both in the device's DeviceScope. `arguments` is the kernel's struct in arguments.cuh.
   CUfunction Load(int device);
-  template <typename Arguments>
-  void Launch(int device, Shape shape, CUstream stream, Arguments& arguments) {
-    Queue(Load(device), shape, stream, &arguments);
-  }
+  void Launch(int device, LaunchShape shape, CUstream stream, void* arguments);
 
  private:
   const Image& ImageFor(int architecture);  // with the lock held
-  static void Queue(CUfunction function, Shape shape, CUstream stream, void* arguments);
 
   const Program program_;
   std::atomic<uint64_t> signature_ = 0;

@@ -7,7 +7,6 @@
 #include "client/kernels/device/scaled.cuh"
 #include "client/kernels/kernel.h"
 #include "client/kernels/l2.h"
-#include "client/kernels/operands.h"
 #include "common/cuda/driver.h"
 #include "common/failure.h"
 #include "common/protocol.h"
@@ -17,30 +16,20 @@ namespace mtier::kernels {
 namespace {
 
 using device::kGroupThreads;
-using device::kMostThreads;
+using device::kMaxThreads;
 
-constexpr uint32_t kMostGroups = kMostThreads / kGroupThreads;
-// Below this, taking tickets would cost more than it saves.
-constexpr uint64_t kLeastSideAware = 256 * kKiB;
-
-uint64_t Address(const mtier_operand& operand) {
-  return reinterpret_cast<uintptr_t>(operand.pointer);
-}
+constexpr uint32_t kMaxGroups = kMaxThreads / kGroupThreads;
+// Below this, the work queues would cost more than they save.
+constexpr uint64_t kMinSideAware = 256 * kKiB;
 
 // As many blocks as have work, up to what the GPU holds at once.
-Shape ShapeFor(uint64_t threads_with_work, unsigned threads, const mtier_launch& launch) {
+LaunchShape ShapeFor(uint64_t threads_with_work, unsigned threads, const mtier_launch& launch) {
   uint64_t blocks = std::min<uint64_t>(RoundUp(threads_with_work, threads) / threads,
-                                       SmCount(launch.stream.device) * (kMostThreads / threads));
+                                       SmCount(launch.stream.device) * (kMaxThreads / threads));
   if (launch.forced_sm_per_side != 0) {
     blocks = std::min(blocks, uint64_t{2} * launch.forced_sm_per_side);
   }
   return {static_cast<unsigned>(blocks), threads};
-}
-
-unsigned ThreadsFor(const mtier_launch& launch) {
-  if (launch.parallel_chunks != 0) return launch.parallel_chunks * kGroupThreads;
-  // Small blocks spread over the GPU and fit beside others; a few SMs must each be filled.
-  return launch.forced_sm_per_side == 0 ? kGroupThreads : kMostThreads;
 }
 
 bool IsOn(int device, const mtier_operand& operand) {
@@ -53,30 +42,31 @@ bool IsOn(int device, const mtier_operand& operand) {
          ask(&owner, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) && owner == device;
 }
 
-// Sets where the work is cut, and by which sides. It follows one of the widest operands: an input
-// if it can, since a far read stalls a warp and a far write does not.
-void Split(device::ElementwiseArguments& arguments, device::Signature signature,
-           const Operands& operands, uint64_t widest, const mtier_launch& launch) {
+// Aligns the stripes with one of the widest operands, and makes the launch side-aware if it can be.
+// It prefers an input, since a read from the far side stalls a warp and a write does not.
+void PlanWork(device::ElementwiseArguments& arguments, device::Signature signature,
+              const Operands& operands, uint64_t widest, const mtier_launch& launch) {
   const int device = launch.stream.device;
   const uint64_t bytes = operands.count * widest;
-  const size_t in_step = signature.indexed() ? launch.output_count : operands.all.size();
-  uint64_t lead = 0;
-  for (size_t position = in_step; position-- > 0 && arguments.tickets == nullptr;) {
+  const size_t candidates = signature.indexed() ? launch.output_count : operands.all.size();
+  uint64_t guide = 0;
+  for (size_t position = candidates; position-- > 0 && arguments.queues == nullptr;) {
     if (operands.all[position].item_bytes != widest) continue;
-    lead = Address(operands.all[position]);
-    if (bytes < kLeastSideAware) continue;
-    L2::Of(device).Guide(arguments, lead, bytes, static_cast<CUstream>(launch.stream.handle),
-                         (launch.flags & MTIER_WRONG_SIDE) != 0);
+    guide = Address(operands.all[position]);
+    if (bytes < kMinSideAware) continue;
+    L2Cache::Of(device).MakeSideAware(arguments, guide, bytes,
+                                      static_cast<CUstream>(launch.stream.handle),
+                                      (launch.flags & MTIER_WRONG_SIDE) != 0);
   }
   const auto is_here = [device](const mtier_operand& operand) { return IsOn(device, operand); };
-  if (arguments.tickets != nullptr && !std::ranges::all_of(operands.all, is_here)) {
-    arguments.tickets = nullptr;
+  if (arguments.queues != nullptr && !std::ranges::all_of(operands.all, is_here)) {
+    arguments.queues = nullptr;
   }
   // A vector hook's vectors start at the same indexes, wherever the memory lies.
   const uint64_t narrowest =
       std::ranges::min(operands.all, {}, &mtier_operand::item_bytes).item_bytes;
   const uint64_t step = signature.by_vector() ? device::kVectorBytes / narrowest : 1;
-  arguments.lead_in = static_cast<int64_t>(RoundDown(lead % device::kPairBytes / widest, step));
+  arguments.lead_in = static_cast<int64_t>(RoundDown(guide % device::kPairBytes / widest, step));
 }
 
 void Queue(Kernel& kernel, const Operands& operands, const mtier_launch& launch) {
@@ -93,10 +83,13 @@ void Queue(Kernel& kernel, const Operands& operands, const mtier_launch& launch)
     arguments.lengths[position++] = static_cast<int64_t>(operand.length);
     widest = std::max<uint64_t>(widest, operand.item_bytes);
   }
-  Split(arguments, kernel.signature(), operands, widest, launch);
-  const uint64_t halves = (arguments.lead_in + operands.count) * widest / device::kHalfBytes + 1;
-  kernel.Launch(device, ShapeFor(halves * device::kWarp, ThreadsFor(launch), launch),
-                static_cast<CUstream>(launch.stream.handle), arguments);
+  PlanWork(arguments, kernel.signature(), operands, widest, launch);
+  const uint64_t stripes = (arguments.lead_in + operands.count) * widest / device::kStripeBytes + 1;
+  // Small blocks spread over the GPU and fit beside other kernels. With few SMs, each is filled.
+  const unsigned usual_groups = launch.forced_sm_per_side == 0 ? 1 : kMaxGroups;
+  const unsigned groups = launch.parallel_chunks != 0 ? launch.parallel_chunks : usual_groups;
+  kernel.Launch(device, ShapeFor(stripes * device::kWarp, groups * kGroupThreads, launch),
+                static_cast<CUstream>(launch.stream.handle), &arguments);
 }
 
 // Turns the operands into the largest units that their addresses and length allow.
@@ -117,9 +110,9 @@ void Launch(mtier_kernel id, const mtier_launch& launch) {
   Kernel* const own = id == MTIER_COPY_KERNEL ? nullptr : &Kernel::Find(id);
   Operands operands =
       CheckOperands(own != nullptr ? own->signature() : CopySignature(launch), launch);
-  if (launch.parallel_chunks > kMostGroups) {
+  if (launch.parallel_chunks > kMaxGroups) {
     Fail(Code::kInvalidArgument, "parallel_chunks is {}. Give 1 to {}, or 0 to leave it to mtier",
-         launch.parallel_chunks, kMostGroups);
+         launch.parallel_chunks, kMaxGroups);
   }
   if (launch.stream.device == MTIER_HOST) {
     cuda::Api();  // which says so if there is no GPU at all
@@ -160,7 +153,7 @@ void LaunchCast(void* to, mtier_dtype to_dtype, const void* from, mtier_dtype fr
                                        static_cast<int64_t>(count)};
   const uint64_t slots = (count / scaled::kInRecord + 1) * scaled::kHeaderBytes;
   kernel.Launch(stream.device, ShapeFor(slots, device::kScalingThreads, launch),
-                static_cast<CUstream>(stream.handle), arguments);
+                static_cast<CUstream>(stream.handle), &arguments);
 }
 
 }  // namespace mtier::kernels

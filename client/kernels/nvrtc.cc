@@ -5,10 +5,10 @@
 #include <link.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <filesystem>
 #include <memory>
+#include <sstream>
 #include <vector>
 
 #include "common/failure.h"
@@ -19,34 +19,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// From nvrtc.h, which a build need not have. Each returns 0 for success.
-struct Nvrtc {
-  int (*Version)(int* major, int* minor);
-  const char* (*GetErrorString)(int result);
-  int (*GetNumSupportedArchs)(int* count);
-  int (*GetSupportedArchs)(int* architectures);
-  int (*CreateProgram)(void** program, const char* text, const char* name, int header_count,
-                       const char* const* headers, const char* const* header_names);
-  int (*DestroyProgram)(void** program);
-  int (*AddNameExpression)(void* program, const char* expression);
-  int (*CompileProgram)(void* program, int option_count, const char* const* options);
-  int (*GetLoweredName)(void* program, const char* expression, const char** name);
-  int (*GetProgramLogSize)(void* program, size_t* size);
-  int (*GetProgramLog)(void* program, char* log);
-  int (*GetPTXSize)(void* program, size_t* size);
-  int (*GetPTX)(void* program, char* ptx);
-  int (*GetCUBINSize)(void* program, size_t* size);
-  int (*GetCUBIN)(void* program, char* cubin);
-
-  std::pair<int, int> version;
-  std::vector<int> architectures;
-  fs::path directory;
-};
-
 constexpr int kCompileError = 6;
 constexpr char kDescriber[] = "&mtier::device::Describe<mtier::device::UsersKernel::kSignature>";
 
-// One that the program has loaded, as PyTorch does, is known to suit the driver.
+// An NVRTC that the program has loaded, as PyTorch does, is known to suit the driver.
 std::string AlreadyLoaded() {
   std::string found;
   const auto visit = [](dl_phdr_info* object, size_t, void* result) {
@@ -81,46 +57,59 @@ void* OpenLibrary() {
       "the CUDA Toolkit, or set MTIER_NVRTC to libnvrtc");
 }
 
-Nvrtc Load() {
-  void* library = OpenLibrary();
-  Nvrtc nvrtc{};
-  const auto find = [library]<typename Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    if (function != nullptr) return;
+// Converts to the type of function that it is assigned to.
+struct Symbol {
+  template <typename Function>
+  operator Function*() const {
+    if (void* address = dlsym(library, name)) return reinterpret_cast<Function*>(address);
     Fail(Code::kUnsupported, "the library taken for NVRTC lacks {}. Use that of CUDA 11.7 or later",
          name);
-  };
-#define MTIER_FIND(name) find(nvrtc.name, "nvrtc" #name)
-  MTIER_FIND(Version);
-  MTIER_FIND(GetErrorString);
-  MTIER_FIND(GetNumSupportedArchs);
-  MTIER_FIND(GetSupportedArchs);
-  MTIER_FIND(CreateProgram);
-  MTIER_FIND(DestroyProgram);
-  MTIER_FIND(AddNameExpression);
-  MTIER_FIND(CompileProgram);
-  MTIER_FIND(GetLoweredName);
-  MTIER_FIND(GetProgramLogSize);
-  MTIER_FIND(GetProgramLog);
-  MTIER_FIND(GetPTXSize);
-  MTIER_FIND(GetPTX);
-  MTIER_FIND(GetCUBINSize);
-  MTIER_FIND(GetCUBIN);
-#undef MTIER_FIND
-  nvrtc.Version(&nvrtc.version.first, &nvrtc.version.second);
-  int count = 0;
-  nvrtc.GetNumSupportedArchs(&count);
-  nvrtc.architectures.resize(count);
-  nvrtc.GetSupportedArchs(nvrtc.architectures.data());
-  if (Dl_info found{}; dladdr(reinterpret_cast<void*>(nvrtc.Version), &found) != 0) {
-    nvrtc.directory = fs::path(found.dli_fname).parent_path();
   }
-  return nvrtc;
-}
+
+  void* library;
+  const char* name;
+};
+
+// From nvrtc.h, which a build need not have. Each returns 0 for success.
+struct Nvrtc {
+  Nvrtc() {
+    Version(&version.first, &version.second);
+    int count = 0;
+    GetNumSupportedArchs(&count);
+    architectures.resize(count);
+    GetSupportedArchs(architectures.data());
+    if (Dl_info found{}; dladdr(reinterpret_cast<void*>(Version), &found) != 0) {
+      directory = fs::path(found.dli_fname).parent_path();
+    }
+  }
+  Symbol Find(const char* name) const { return {library, name}; }
+
+  void* library = OpenLibrary();
+  int (*Version)(int* major, int* minor) = Find("nvrtcVersion");
+  const char* (*GetErrorString)(int result) = Find("nvrtcGetErrorString");
+  int (*GetNumSupportedArchs)(int* count) = Find("nvrtcGetNumSupportedArchs");
+  int (*GetSupportedArchs)(int* architectures) = Find("nvrtcGetSupportedArchs");
+  int (*CreateProgram)(void** program, const char* text, const char* name, int header_count,
+                       const char* const*, const char* const*) = Find("nvrtcCreateProgram");
+  int (*DestroyProgram)(void** program) = Find("nvrtcDestroyProgram");
+  int (*AddNameExpression)(void* program, const char*) = Find("nvrtcAddNameExpression");
+  int (*CompileProgram)(void* program, int, const char* const*) = Find("nvrtcCompileProgram");
+  int (*GetLoweredName)(void* program, const char*, const char**) = Find("nvrtcGetLoweredName");
+  int (*GetProgramLogSize)(void* program, size_t* size) = Find("nvrtcGetProgramLogSize");
+  int (*GetProgramLog)(void* program, char* log) = Find("nvrtcGetProgramLog");
+  int (*GetPTXSize)(void* program, size_t* size) = Find("nvrtcGetPTXSize");
+  int (*GetPTX)(void* program, char* ptx) = Find("nvrtcGetPTX");
+  int (*GetCUBINSize)(void* program, size_t* size) = Find("nvrtcGetCUBINSize");
+  int (*GetCUBIN)(void* program, char* cubin) = Find("nvrtcGetCUBIN");
+
+  std::pair<int, int> version;
+  std::vector<int> architectures;
+  fs::path directory;
+};
 
 // A failure is not remembered. Never destroyed, since other threads may compile during exit.
 const Nvrtc& LoadedNvrtc() {
-  static const Nvrtc* const nvrtc = new Nvrtc(Load());
+  static const Nvrtc* const nvrtc = new Nvrtc;
   return *nvrtc;
 }
 
@@ -129,8 +118,8 @@ void Check(int result) {
     Fail(Code::kInternal, "NVRTC has failed: {}", LoadedNvrtc().GetErrorString(result));
 }
 
-std::string Target(int architecture) {
-  const Nvrtc& nvrtc = LoadedNvrtc();
+// A GPU that is newer than NVRTC gets PTX for the newest that it knows.
+std::vector<std::string> Options(const Nvrtc& nvrtc, int architecture) {
   int nearest = 0;
   for (const int known : nvrtc.architectures) {
     if (known <= architecture) nearest = std::max(nearest, known);
@@ -140,30 +129,12 @@ std::string Target(int architecture) {
          "NVRTC {}.{} cannot compile for sm_{}. Set MTIER_NVRTC to an older one",
          nvrtc.version.first, nvrtc.version.second, architecture);
   }
-  return fmt::format("{}_{}", nearest == architecture ? "sm" : "compute", nearest);
-}
-
-std::vector<std::string> Options(int architecture) {
-  std::vector<std::string> options = {"-arch=" + Target(architecture), "-std=c++17",
-                                      "-default-device", "--ptxas-options=-v"};
+  std::vector<std::string> options = {
+      fmt::format("-arch={}_{}", nearest == architecture ? "sm" : "compute", nearest), "-std=c++17",
+      "-default-device", "--ptxas-options=-v"};
   // Its own cache would start the driver, and leave out the log.
-  if (LoadedNvrtc().version >= std::pair(12, 9)) options.emplace_back("-no-cache");
+  if (nvrtc.version >= std::pair(12, 9)) options.emplace_back("-no-cache");
   return options;
-}
-
-// CUDA's headers, where a toolkit or the wheels put them.
-std::vector<std::string> IncludeOptions() {
-  const fs::path& directory = LoadedNvrtc().directory;
-  return {"-I" + (directory / "../include").native(),
-          "-I" + (directory / "../../cuda_runtime/include").native()};
-}
-
-// NVRTC opens this by its bare name, which a wheel does not put on the loader's path.
-void PreloadBuiltins() {
-  const auto [major, minor] = LoadedNvrtc().version;
-  dlopen(
-      (LoadedNvrtc().directory / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor)).c_str(),
-      RTLD_NOW);
 }
 
 std::string Fetch(void* program, int (*get_size)(void*, size_t*), int (*get)(void*, char*)) {
@@ -172,16 +143,6 @@ std::string Fetch(void* program, int (*get_size)(void*, size_t*), int (*get)(voi
   std::string bytes(size, '\0');
   if (size > 0) Check(get(program, bytes.data()));
   return bytes;
-}
-
-// The log quotes the user's text.
-std::string PrintableLines(std::string_view log) {
-  std::string lines;
-  for (size_t end = 0; !log.empty(); log.remove_prefix(std::min(end + 1, log.size()))) {
-    end = std::min(log.find('\n'), log.size());
-    lines += '\n' + Printable(log.substr(0, end));
-  }
-  return lines;
 }
 
 // The name is _ZN5mtier6device8DescribeILm1234EEEvv, for a signature of 1234.
@@ -201,17 +162,23 @@ uint64_t SignatureOf(void* program) {
 }  // namespace
 
 std::string CompilerSettings(int architecture) {
-  return fmt::format("NVRTC {}.{} {}", LoadedNvrtc().version.first, LoadedNvrtc().version.second,
-                     fmt::join(Options(architecture), " "));
+  const Nvrtc& nvrtc = LoadedNvrtc();
+  return fmt::format("NVRTC {}.{} {}", nvrtc.version.first, nvrtc.version.second,
+                     fmt::join(Options(nvrtc, architecture), " "));
 }
 
-Compiled Compile(const Program& program, int architecture) {
+Image Compile(const Program& program, int architecture) {
   const Nvrtc& nvrtc = LoadedNvrtc();
-  std::vector<std::string> options = Options(architecture);
-  std::ranges::move(IncludeOptions(), std::back_inserter(options));
+  std::vector<std::string> options = Options(nvrtc, architecture);
+  // CUDA's headers, where a toolkit or the wheels put them.
+  options.push_back("-I" + (nvrtc.directory / "../include").native());
+  options.push_back("-I" + (nvrtc.directory / "../../cuda_runtime/include").native());
   std::vector<const char*> pointers(options.size());
   std::ranges::transform(options, pointers.begin(), &std::string::c_str);
-  PreloadBuiltins();
+  // NVRTC opens this by its bare name, which a wheel does not put on the loader's path.
+  const std::string builtins =
+      fmt::format("libnvrtc-builtins.so.{}.{}", nvrtc.version.first, nvrtc.version.second);
+  dlopen((nvrtc.directory / builtins).c_str(), RTLD_NOW);
 
   void* handle = nullptr;
   Check(nvrtc.CreateProgram(&handle, program.text.c_str(), "mtier", 0, nullptr, nullptr));
@@ -220,16 +187,18 @@ Compiled Compile(const Program& program, int architecture) {
   const int result =
       nvrtc.CompileProgram(handle, static_cast<int>(pointers.size()), pointers.data());
 
-  Compiled compiled = {.log = Fetch(handle, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog)};
+  Image compiled = {.log = Fetch(handle, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog)};
   std::erase(compiled.log, '\0');
   if (result != 0) {
+    std::string log;  // it quotes the user's text
+    std::istringstream lines{std::string(Trim(compiled.log))};
+    for (std::string line; std::getline(lines, line);) log += '\n' + Printable(line);
     Fail(result == kCompileError ? Code::kInvalidArgument : Code::kUnsupported,
-         "the kernel does not compile ({}). NVRTC says:{}", nvrtc.GetErrorString(result),
-         PrintableLines(Trim(compiled.log)));
+         "the kernel does not compile ({}). NVRTC says:{}", nvrtc.GetErrorString(result), log);
   }
   compiled.ptx = Fetch(handle, nvrtc.GetPTXSize, nvrtc.GetPTX);
-  compiled.image = Fetch(handle, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
-  if (compiled.image.empty()) compiled.image = compiled.ptx;
+  compiled.bytes = Fetch(handle, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
+  if (compiled.bytes.empty()) compiled.bytes = compiled.ptx;
   if (program.elementwise) compiled.signature = SignatureOf(handle);
   return compiled;
 }

@@ -1,4 +1,4 @@
-// NVRTC, loaded on first use. Each function throws Failure, saying what is missing, without it.
+// NVRTC, loaded on first use. Without it, each function throws a Failure that says what is missing.
 #pragma once
 
 #include <cstdint>
@@ -8,18 +8,17 @@
 
 namespace mtier::kernels {
 
-struct Compiled {
+struct Image {
   /// A cubin; or for a GPU that is newer than NVRTC, PTX for the driver to finish.
-  std::string image;
+  std::string bytes;
   uint64_t signature = 0;
-  std::string ptx;
-  /// With each kernel's registers and spills.
-  std::string log;
+  /// The cache keeps neither. The log has each kernel's registers and spills.
+  std::string ptx, log;
 };
 
-/// All but the program that decides what Compile gives.
+/// The compiler's version and options: with the program, all that decides what Compile gives.
 std::string CompilerSettings(int architecture);
 
-Compiled Compile(const Program& program, int architecture);
+Image Compile(const Program& program, int architecture);
 
 }  // namespace mtier::kernels

@@ -1,25 +1,16 @@
-#include "client/kernels/operands.h"
-
+#include <algorithm>
 #include <bit>
+#include <span>
 
 #include "client/base/dtypes.h"
 #include "client/base/guard.h"
+#include "client/kernels/launch.h"
 #include "common/protocol.h"
 
 namespace mtier::kernels {
 namespace {
 
 using device::Signature;
-
-struct Range {
-  bool Overlaps(const Range& other) const {
-    return bytes > 0 && other.bytes > 0 && start < other.start + other.bytes &&
-           other.start < start + bytes;
-  }
-
-  uint64_t start;
-  uint64_t bytes;
-};
 
 std::string Name(Signature signature, size_t position) {
   const size_t outputs = signature.outputs();
@@ -32,7 +23,7 @@ std::string TypeName(uint32_t dtype, uint64_t bytes) {
   return fmt::format("a type of {} bytes", bytes);
 }
 
-void CheckOne(Signature signature, int position, const mtier_operand& operand) {
+void CheckOperand(Signature signature, int position, const mtier_operand& operand) {
   const uint32_t dtype = signature.dtype(position);
   const uint32_t bytes = signature.bytes(position);
   if (operand.item_bytes != bytes || (dtype != MTIER_OPAQUE && operand.dtype != dtype)) {
@@ -44,24 +35,24 @@ void CheckOne(Signature signature, int position, const mtier_operand& operand) {
     Fail(Code::kInvalidArgument, "{} has {} elements, which is over the limit of 1 PiB",
          Name(signature, position), operand.length);
   }
-  const auto address = reinterpret_cast<uintptr_t>(operand.pointer);
+  const auto address = Address(operand);
   if (operand.length > 0 && (address == 0 || address % bytes != 0)) {
     Fail(Code::kInvalidArgument, "{} is at {:#x}, where no element of {} bytes can be",
          Name(signature, position), address, bytes);
   }
 }
 
-// That of in0; but where inputs have lengths of their own, or there are none, that of out0.
+// Returns the number of elements to make: in0's length, or with input_index or no input, out0's.
 uint64_t CheckLengths(Signature signature, std::span<const mtier_operand> all) {
   const size_t outputs = signature.outputs();
-  const size_t ruler = signature.indexed() || all.size() == outputs ? 0 : outputs;
-  const uint64_t count = all[ruler].length;
+  const size_t reference = signature.indexed() || all.size() == outputs ? 0 : outputs;
+  const uint64_t count = all[reference].length;
   for (size_t position = 0; position < all.size(); ++position) {
     const uint64_t length = all[position].length;
     const bool output = position < outputs;
     if (output ? length >= count : signature.indexed() || length == count) continue;
     Fail(Code::kInvalidArgument, "{} has {} elements, and {} has {}. Give {} many",
-         Name(signature, position), length, Name(signature, ruler), count,
+         Name(signature, position), length, Name(signature, reference), count,
          output ? "at least as" : "as");
   }
   return count;
@@ -70,24 +61,25 @@ uint64_t CheckLengths(Signature signature, std::span<const mtier_operand> all) {
 // Threads run in no order, so an output may share memory only with the elements that it is made of.
 void CheckOverlaps(Signature signature, const Operands& operands, const mtier_launch& launch) {
   const size_t outputs = signature.outputs();
-  const auto range = [&](size_t position) {
-    const mtier_operand& operand = operands.all[position];
-    return Range{reinterpret_cast<uintptr_t>(operand.pointer),
-                 (position < outputs ? operands.count : operand.length) * operand.item_bytes};
-  };
   for (size_t output = 0; output < outputs; ++output) {
-    const Range own = range(output);
+    const uint64_t start = Address(operands.all[output]);
+    const uint64_t end = start + operands.count * operands.all[output].item_bytes;
+    const auto overlaps = [&](uint64_t address, uint64_t bytes) {
+      return std::max(start, address) < std::min(end, address + bytes);
+    };
     for (size_t other = output + 1; other < operands.all.size(); ++other) {
-      const Range theirs = range(other);
-      const bool in_place = other >= outputs && !signature.indexed() && own.start == theirs.start &&
-                            own.bytes == theirs.bytes;
-      if (in_place || !own.Overlaps(theirs)) continue;
+      const mtier_operand& operand = operands.all[other];
+      const uint64_t bytes =
+          (other < outputs ? operands.count : operand.length) * operand.item_bytes;
+      const bool in_place = other >= outputs && !signature.indexed() && start == Address(operand) &&
+                            end == start + bytes;
+      if (in_place || !overlaps(Address(operand), bytes)) continue;
       Fail(Code::kInvalidArgument,
            "{} and {} overlap. An output may only be the very same as an input, and not with "
            "input_index",
            Name(signature, output), Name(signature, other));
     }
-    if (own.Overlaps({reinterpret_cast<uintptr_t>(launch.sideband), launch.sideband_bytes})) {
+    if (overlaps(reinterpret_cast<uintptr_t>(launch.sideband), launch.sideband_bytes)) {
       Fail(Code::kInvalidArgument, "{} and the sideband overlap. Give each memory of its own",
            Name(signature, output));
     }
@@ -99,7 +91,7 @@ void CheckOverlaps(Signature signature, const Operands& operands, const mtier_la
 Operands CheckOperands(Signature signature, const mtier_launch& launch) {
   const uint32_t outputs = signature.outputs();
   uint32_t inputs = 0;
-  while (outputs + inputs < device::kMostOperands &&
+  while (outputs + inputs < device::kMaxOperands &&
          signature.bytes(static_cast<int>(outputs + inputs)) != 0) {
     ++inputs;
   }
@@ -112,7 +104,7 @@ Operands CheckOperands(Signature signature, const mtier_launch& launch) {
   for (const auto& given : {client::CheckedArray(launch.outputs, outputs, outputs, "outputs"),
                             client::CheckedArray(launch.inputs, inputs, inputs, "inputs")}) {
     for (const mtier_operand& operand : given) {
-      CheckOne(signature, static_cast<int>(operands.all.size()), operand);
+      CheckOperand(signature, static_cast<int>(operands.all.size()), operand);
       operands.all.push_back(operand);
     }
   }

@@ -17,7 +17,7 @@ constexpr std::string_view kPrelude =
 
 constexpr std::string_view kElementwise =
 #include "hooks.inc"
-#include "split.inc"
+#include "stripes.inc"
 // This needs those above.
 #include "elementwise.inc"
     ;

@@ -11,12 +11,12 @@ static void Accesses(const void* opaque, Declare declare, void* list) {
   using namespace mtier::device;
   const auto& arguments = *static_cast<const ElementwiseArguments*>(opaque);
   const Signature signature = {UsersKernel::kSignature};
-  for (int at = 0; at < kMostOperands && signature.bytes(at) > 0; ++at) {
+  for (int at = 0; at < kMaxOperands && signature.bytes(at) > 0; ++at) {
     const bool output = at < signature.outputs();
     const auto count = signature.indexed() && !output ? arguments.lengths[at] : arguments.count;
     declare(list, arguments.operands[at], count * signature.bytes(at), output);
   }
-  if (arguments.tickets != nullptr) declare(list, arguments.tickets, sizeof(Tickets), true);
+  if (arguments.queues != nullptr) declare(list, arguments.queues, sizeof(WorkQueues), true);
   // Only the hooks know whether they write it too.
   declare(list, arguments.sideband.data, arguments.sideband.bytes, false);
 }

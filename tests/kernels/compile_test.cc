@@ -42,14 +42,14 @@ size_t Count(std::string_view text, std::string_view part) {
   return count;
 }
 
-void ExpectAllInRegisters(const Compiled& compiled) {
+void ExpectAllInRegisters(const Image& compiled) {
   const size_t kernels = Count(compiled.log, "Function properties");
   EXPECT_GT(kernels, 0U) << compiled.log;
   EXPECT_EQ(Count(compiled.log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"),
             kernels)
       << compiled.log;
   EXPECT_EQ(Count(compiled.log, "warning"), 0U) << compiled.log;
-  EXPECT_TRUE(compiled.image.starts_with("\177ELF"));
+  EXPECT_TRUE(compiled.bytes.starts_with("\177ELF"));
 }
 
 TEST(Compile, EveryKernelMoves16BytesAtATimeAndSpillsNothing) {
@@ -60,7 +60,7 @@ TEST(Compile, EveryKernelMoves16BytesAtATimeAndSpillsNothing) {
     architectures.push_back(std::async(std::launch::async, [&programs, architecture] {
       for (const auto& [name, program] : programs) {
         SCOPED_TRACE(name + " for sm_" + std::to_string(architecture));
-        const Compiled compiled = Compile(program, architecture);
+        const Image compiled = Compile(program, architecture);
         ExpectAllInRegisters(compiled);
         EXPECT_GT(Count(compiled.ptx, "ld.global.v4.u32"), 0U);
         EXPECT_GT(Count(compiled.ptx, "st.global.v4.u32"), 0U);
@@ -72,16 +72,16 @@ TEST(Compile, EveryKernelMoves16BytesAtATimeAndSpillsNothing) {
 
 TEST(Compile, TheProbeKeepsItsChainOfAtomics) {
   for (const int architecture : {80, 90, 100}) {
-    const Compiled compiled = Compile(ProbeProgram(), architecture);
+    const Image compiled = Compile(ProbeProgram(), architecture);
     ExpectAllInRegisters(compiled);
     EXPECT_EQ(Count(compiled.ptx, "atom.global.add"), 25U);
   }
 }
 
 TEST(Compile, AGpuNewerThanNvrtcGetsPtx) {
-  const Compiled compiled = Compile(CopyProgram(16), 990);
-  EXPECT_EQ(compiled.image, compiled.ptx);
-  EXPECT_GT(Count(compiled.image, ".entry mtier_kernel"), 0U);
+  const Image compiled = Compile(CopyProgram(16), 990);
+  EXPECT_EQ(compiled.bytes, compiled.ptx);
+  EXPECT_GT(Count(compiled.bytes, ".entry mtier_kernel"), 0U);
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ TEST_F(Coverage, AnyLengthAlignmentShapeAndPlacement) {
   const Memory steps(kBytes);
   for (const bool probed : {false, true}) {
     fake_cuda_place_blocks(kFakeCudaInTurn);
-    if (probed) L2::Of(0).ProbePages(sums.address(), kBytes);
+    if (probed) L2Cache::Of(0).ProbePages(sums.address(), kBytes);
     for (int round = 0; round < 200 && !HasFailure(); ++round) {
       const uint64_t kernel = Create(round % 2 == 0 ? kByElement : kByVector);
       ExpectOnce(sums, steps, [&](const mtier_operand& sum, const mtier_operand& step) {
@@ -89,14 +89,14 @@ TEST_F(Coverage, AnyLengthAlignmentShapeAndPlacement) {
       });
     }
   }
-  L2::Of(0).ForgetPages(sums.address());
+  L2Cache::Of(0).ForgetPages(sums.address());
 }
 
 TEST_F(Coverage, AnyMaskAndAnySidesOfSmsAndPages) {
   const Memory sums(kBytes);
   const Memory steps(kBytes);
-  const Memory tickets(sizeof(device::Tickets));
-  std::ranges::fill(tickets.Items<uint32_t>(0, 3), 0);
+  const Memory queues(sizeof(device::WorkQueues));
+  std::ranges::fill(queues.Items<uint32_t>(0, 3), 0);
   for (int round = 0; round < 300 && !HasFailure(); ++round) {
     Kernel& kernel = Kernel::Find(Create(round % 2 == 0 ? kByElement : kByVector));
     ExpectOnce(sums, steps, [&](const mtier_operand& sum, const mtier_operand& step) {
@@ -104,25 +104,25 @@ TEST_F(Coverage, AnyMaskAndAnySidesOfSmsAndPages) {
           .operands = {sum.pointer, sum.pointer, step.pointer},
           .count = static_cast<int64_t>(sum.length),
           .lead_in = static_cast<int64_t>(RoundDown(Below(2048), round % 2 == 0 ? 1 : 16)),
-          .tickets = reinterpret_cast<device::Tickets*>(tickets.address()),
+          .queues = reinterpret_cast<device::WorkQueues*>(queues.address()),
           .mask = static_cast<uint32_t>(Below(2 * kMiB)),
           .first_pair_offset = static_cast<uint32_t>(Below(256) * 8 * kKiB)};
       const uint64_t on_side_one = Below(11);  // tenths, from none to all
-      for (int sm = 0; sm < device::kMostSms; ++sm)
+      for (int sm = 0; sm < device::kMaxSms; ++sm)
         arguments.sm_sides.Set(sm, Below(10) < on_side_one);
       for (int page = 0; page < 4; ++page) arguments.page_sides.Set(page, Below(2) == 1);
       AnyShape();
-      const Shape shape = {static_cast<unsigned>(1 + Below(9)), 32U << Below(6)};
-      kernel.Launch(0, shape, nullptr, arguments);
+      const LaunchShape shape = {static_cast<unsigned>(1 + Below(9)), 32U << Below(6)};
+      kernel.Launch(0, shape, nullptr, &arguments);
     });
-    EXPECT_EQ(std::ranges::count(tickets.Items<uint32_t>(0, 3), 0), 3);
+    EXPECT_EQ(std::ranges::count(queues.Items<uint32_t>(0, 3), 0), 3);
   }
 }
 
 TEST_F(Coverage, TheCopyTakesAnyBytesToAnyAddress) {
   const Memory from(kBytes);
   const Memory to(kBytes);
-  L2::Of(0).ProbePages(from.address(), kBytes);
+  L2Cache::Of(0).ProbePages(from.address(), kBytes);
   const auto source = from.Items<uint8_t>(0, kBytes);
   std::ranges::generate(source, std::ref(random_));
   for (int round = 0; round < 100 && !HasFailure(); ++round) {
@@ -139,7 +139,7 @@ TEST_F(Coverage, TheCopyTakesAnyBytesToAnyAddress) {
     fake_cuda_drain();
     EXPECT_TRUE(std::ranges::equal(around, expected)) << count << " bytes from " << first;
   }
-  L2::Of(0).ForgetPages(from.address());
+  L2Cache::Of(0).ForgetPages(from.address());
 }
 
 TEST_F(Coverage, AnIndexHookMayPointAnywhereAndOutsideIsZero) {

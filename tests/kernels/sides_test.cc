@@ -46,11 +46,11 @@ TEST(L2Sides, EachKnownMaskIsFoundAndFollowed) {
       const Memory memory(kBufferBytes);
       const Memory other(kBufferBytes);
       EXPECT_NEAR(NearPart(memory, other), 0.5, 0.1);
-      L2::Of(0).ProbePages(memory.address(), kBufferBytes);
-      EXPECT_EQ(L2::Of(0).sides().mask, mask);
+      L2Cache::Of(0).ProbePages(memory.address(), kBufferBytes);
+      EXPECT_EQ(L2Cache::Of(0).sides().mask, mask);
       EXPECT_GT(NearPart(memory, other), 0.75);
       EXPECT_LT(NearPart(memory, other, {.flags = MTIER_WRONG_SIDE}), 0.25);
-      L2::Of(0).ForgetPages(memory.address());
+      L2Cache::Of(0).ForgetPages(memory.address());
       EXPECT_NEAR(NearPart(memory, other), 0.5, 0.1);
     });
   }
@@ -67,8 +67,8 @@ TEST(L2Sides, WhereTheyAreUnclearThePlainKernelRuns) {
       UseDevice(0);
       const Memory memory(kBufferBytes);
       const Memory other(kBufferBytes);
-      L2::Of(0).ProbePages(memory.address(), kBufferBytes);
-      EXPECT_NE(L2::Of(0).sides().unclear.find(machine.first), std::string::npos);
+      L2Cache::Of(0).ProbePages(memory.address(), kBufferBytes);
+      EXPECT_NE(L2Cache::Of(0).sides().unclear.find(machine.first), std::string::npos);
       EXPECT_GT(NearPart(memory, other), 0.4);
       EXPECT_EQ(fake_cuda_calls("cuStreamGetId"), 0U);
     });
@@ -80,16 +80,16 @@ class Probed : public OnDevice {
   void SetUp() override {
     OnDevice::SetUp();
     memory_.emplace(kBufferBytes);
-    L2::Of(0).ProbePages(memory_->address(), kBufferBytes);
+    L2Cache::Of(0).ProbePages(memory_->address(), kBufferBytes);
   }
   void TearDown() override {
-    L2::Of(0).ForgetPages(memory_->address());
+    L2Cache::Of(0).ForgetPages(memory_->address());
     OnDevice::TearDown();
   }
 
-  bool IsGuided(CUstream stream, device::ElementwiseArguments& arguments) {
-    L2::Of(0).Guide(arguments, memory_->address(), kBufferBytes, stream, false);
-    return arguments.tickets != nullptr;
+  bool IsSideAware(CUstream stream, device::ElementwiseArguments& arguments) {
+    L2Cache::Of(0).MakeSideAware(arguments, memory_->address(), kBufferBytes, stream, false);
+    return arguments.queues != nullptr;
   }
 
   std::optional<Memory> memory_;
@@ -107,17 +107,17 @@ TEST_F(Probed, AnOperandOnAnotherGpuMakesItPlain) {
   EXPECT_NEAR(NearPart(*memory_, elsewhere), 0.5, 0.1);
 }
 
-TEST_F(Probed, EachStreamHasTicketsOfItsOwnAndAGraphHasNone) {
+TEST_F(Probed, EachStreamHasWorkQueuesOfItsOwnAndAGraphHasNone) {
   CUstream stream = MakeStream();
   device::ElementwiseArguments ours{};
   device::ElementwiseArguments theirs{};
   device::ElementwiseArguments captured{};
-  EXPECT_TRUE(IsGuided(stream, ours));
-  EXPECT_TRUE(IsGuided(nullptr, theirs));
-  EXPECT_NE(ours.tickets, theirs.tickets);
+  EXPECT_TRUE(IsSideAware(stream, ours));
+  EXPECT_TRUE(IsSideAware(nullptr, theirs));
+  EXPECT_NE(ours.queues, theirs.queues);
   CUgraph graph = nullptr;
   EXPECT_OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-  EXPECT_FALSE(IsGuided(stream, captured));
+  EXPECT_FALSE(IsSideAware(stream, captured));
   Queue(Create("void element(int64_t, int64_t, int32_t& first_loaded_in_a_capture) {}"),
         {memory_->Operand<int32_t>(MTIER_INT32, 0, kCount)}, {}, {.stream = {stream, 0}});
   EXPECT_OK(cuStreamEndCapture(stream, &graph));

@@ -8,21 +8,21 @@ namespace mtier::device {
 
 constexpr int kWarp = 32;
 constexpr int kGroupThreads = 256;
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr int kVectorBytes = 16;
 
-constexpr int kMostOutputs = 4;
-constexpr int kMostInputs = 4;
-constexpr int kMostOperands = kMostOutputs + kMostInputs;
+constexpr int kMaxOutputs = 4;
+constexpr int kMaxInputs = 4;
+constexpr int kMaxOperands = kMaxOutputs + kMaxInputs;
 
-/// So much lies on one side of the L2 cache, and the two halves of an aligned pair on both.
-constexpr int64_t kHalfBytes = 4096;
-constexpr int64_t kPairBytes = 2 * kHalfBytes;
-/// So much is physically contiguous.
+/// A stripe lies on one side of the L2 cache. The two stripes of an aligned pair are on both.
+constexpr int64_t kStripeBytes = 4096;
+constexpr int64_t kPairBytes = 2 * kStripeBytes;
+/// A page is physically contiguous.
 constexpr int64_t kGpuPageBytes = int64_t{2} << 20;
 
-constexpr int kMostSms = 512;
-constexpr int kMostPages = 8192;
+constexpr int kMaxSms = 512;
+constexpr int kMaxPages = 8192;
 
 template <int kCount>
 struct BitSet {
@@ -47,14 +47,14 @@ struct Sideband {
   MTIER_DEVICE T get(int64_t index) const {
     T item{};
     if (index < 0 || index >= size<T>()) return item;
-    if (Suits<T>()) return static_cast<const T*>(data)[index];
+    if (IsAligned<T>()) return static_cast<const T*>(data)[index];
     CopyBytes(&item, static_cast<const char*>(data) + index * sizeof(T), sizeof(T));
     return item;
   }
   template <typename T>
   MTIER_DEVICE void set(int64_t index, T item) const {
     if (index < 0 || index >= size<T>()) return;
-    if (Suits<T>()) {
+    if (IsAligned<T>()) {
       static_cast<T*>(data)[index] = item;
     } else {
       CopyBytes(static_cast<char*>(data) + index * sizeof(T), &item, sizeof(T));
@@ -62,7 +62,7 @@ struct Sideband {
   }
   /// A misaligned access would end the process's use of the GPU.
   template <typename T>
-  MTIER_DEVICE bool Suits() const {
+  MTIER_DEVICE bool IsAligned() const {
     return reinterpret_cast<uint64_t>(data) % alignof(T) == 0;
   }
 
@@ -73,15 +73,15 @@ struct Sideband {
 
 }  // namespace names
 
-/// How a side-aware launch hands out its work. All are 0 between launches.
-struct Tickets {
+/// The counters by which a side-aware launch hands out its stripes. All are 0 between launches.
+struct WorkQueues {
   uint32_t taken[2];  // by side
   uint32_t finished_warps;
 };
 
 struct ElementwiseArguments {
-  void* operands[kMostOperands];  // outputs, then inputs
-  int64_t lengths[kMostOperands];
+  void* operands[kMaxOperands];  // outputs, then inputs
+  int64_t lengths[kMaxOperands];
   int64_t count;
   /// Work is cut as if there were this many elements ahead of the first, so that the cuts fall on
   /// the boundaries of the widest operand's memory.
@@ -89,12 +89,12 @@ struct ElementwiseArguments {
   Sideband sideband;
 
   /// Null for the plain kernel, which needs none of the rest.
-  Tickets* tickets;
+  WorkQueues* queues;
   uint32_t mask;
   /// Of the first pair, from the start of the first page.
   uint32_t first_pair_offset;
-  BitSet<kMostSms> sm_sides;
-  BitSet<kMostPages> page_sides;
+  BitSet<kMaxSms> sm_sides;
+  BitSet<kMaxPages> page_sides;
 };
 
 constexpr int kScalingThreads = 512;
@@ -115,7 +115,7 @@ struct ProbeArguments {
   char* memory;
   /// One for each block.
   ProbeSample* samples;
-  /// Which the compiler must not know.
+  /// Always 0. As an argument, it keeps the compiler from removing the atomics.
   uint32_t zero;
 };
 
@@ -131,15 +131,15 @@ struct Signature {
   }
   MTIER_DEVICE static constexpr uint64_t Form(int outputs, bool by_vector, bool indexed) {
     const uint64_t form = outputs << 2 | (by_vector ? 2 : 0) | (indexed ? 1 : 0);
-    return form << (kMostOperands * kOperandBits);
+    return form << (kMaxOperands * kOperandBits);
   }
 
   MTIER_DEVICE int dtype(int position) const { return Field(position) & 15; }
   /// 0 past the last operand.
   MTIER_DEVICE int bytes(int position) const { return 1 << (Field(position) >> 4) >> 1; }
-  MTIER_DEVICE int outputs() const { return Field(kMostOperands) >> 2; }
-  MTIER_DEVICE bool by_vector() const { return (Field(kMostOperands) & 2) != 0; }
-  MTIER_DEVICE bool indexed() const { return (Field(kMostOperands) & 1) != 0; }
+  MTIER_DEVICE int outputs() const { return Field(kMaxOperands) >> 2; }
+  MTIER_DEVICE bool by_vector() const { return (Field(kMaxOperands) & 2) != 0; }
+  MTIER_DEVICE bool indexed() const { return (Field(kMaxOperands) & 1) != 0; }
 
   MTIER_DEVICE int Field(int position) const {
     return static_cast<int>(code >> (position * kOperandBits)) & ((1 << kOperandBits) - 1);

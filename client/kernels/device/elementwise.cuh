@@ -1,12 +1,12 @@
 // The elementwise kernel, around a user's hooks.
 //
 // A vector is as many elements as make 16 bytes of the narrowest operand, so that every operand
-// moves in whole 16-byte words. A warp takes a half at a time. Nearly all halves are whole and
+// moves in whole 16-byte words. A warp takes a stripe at a time. Nearly all stripes are whole and
 // aligned, and those run with several vectors in flight and no test for each.
 #pragma once
 
 #include "client/kernels/device/hooks.cuh"
-#include "client/kernels/device/split.cuh"
+#include "client/kernels/device/stripes.cuh"
 
 namespace mtier::device {
 
@@ -17,8 +17,8 @@ template <typename... Operands>
 class Elementwise<List<Operands...>> {
  public:
   static constexpr int kOutputs = (0 + ... + Operands::kOutput);
-  static_assert(kOutputs >= 1 && kOutputs <= kMostOutputs, "a kernel has one to four outputs");
-  static_assert(sizeof...(Operands) - kOutputs <= kMostInputs, "a kernel has at most four inputs");
+  static_assert(kOutputs >= 1 && kOutputs <= kMaxOutputs, "a kernel has one to four outputs");
+  static_assert(sizeof...(Operands) - kOutputs <= kMaxInputs, "a kernel has at most four inputs");
   static_assert(((Operands::kOutput == (Operands::kPosition < kOutputs)) && ...),
                 "the outputs come before the inputs");
 
@@ -31,13 +31,13 @@ class Elementwise<List<Operands...>> {
       : arguments_(arguments) {}
 
   MTIER_DEVICE void Run() const {
-    const int64_t pairs = (arguments_.lead_in + arguments_.count - 1) / (2 * kInHalf) + 1;
+    const int64_t pairs = (arguments_.lead_in + arguments_.count - 1) / (2 * kInStripe) + 1;
     const int lane = static_cast<int>(threadIdx.x % kWarp);
-    Split split(arguments_, 2 * pairs);
-    for (int64_t half = split.Next(); half >= 0; half = split.Next()) {
-      const int64_t first = half * kInHalf - arguments_.lead_in;
-      const int64_t end = Least(first + kInHalf, arguments_.count);
-      const bool whole = first >= 0 && end == first + kInHalf;
+    StripeScheduler scheduler(arguments_, 2 * pairs);
+    for (int64_t stripe = scheduler.Next(); stripe >= 0; stripe = scheduler.Next()) {
+      const int64_t first = stripe * kInStripe - arguments_.lead_in;
+      const int64_t end = Least(first + kInStripe, arguments_.count);
+      const bool whole = first >= 0 && end == first + kInStripe;
       if (!kIndexed && whole && (Words<Operands>::Aligned(Start<Operands>() + first) && ...)) {
         RunWhole(first, lane);
       } else if (kByVector || (kIndexed && whole)) {
@@ -58,15 +58,15 @@ class Elementwise<List<Operands...>> {
                                  : kSizes >= 2 ? 2
                                                : 1;
   static constexpr int kInVector = kVectorBytes / kNarrowest;
-  static constexpr int kInHalf = kHalfBytes / kWidest;
+  static constexpr int kInStripe = kStripeBytes / kWidest;
   static constexpr int kInRow = kWarp * kInVector;
 
   // More than 64 bytes of loads, or 32 elements, would take the registers that the hooks need.
   static constexpr int kLoaded = kInVector * (0 + ... + (Operands::kOutput ? 0 : Operands::kBytes));
-  static constexpr int kMostRows = Least(kInHalf / kInRow, 32 / kInVector);
-  static constexpr int kInFlight = Most(1, Least(kMostRows, kLoaded <= 16   ? 4
-                                                            : kLoaded <= 32 ? 2
-                                                                            : 1));
+  static constexpr int kMaxRows = Least(kInStripe / kInRow, 32 / kInVector);
+  static constexpr int kInFlight = Most(1, Least(kMaxRows, kLoaded <= 16   ? 4
+                                                           : kLoaded <= 32 ? 2
+                                                                           : 1));
 
   template <typename Operand>
   using Words = Packed<typename Operand::Type, kInVector>;
@@ -96,7 +96,7 @@ class Elementwise<List<Operands...>> {
 
   MTIER_DEVICE void RunWhole(int64_t first, int lane) const {
     MTIER_KEEP_LOOP
-    for (int at = lane * kInVector; at < kInHalf; at += kInFlight * kInRow) {
+    for (int at = lane * kInVector; at < kInStripe; at += kInFlight * kInRow) {
       AllLoaded loaded[kInFlight];
       MTIER_UNROLL
       for (int row = 0; row < kInFlight; ++row) {
@@ -229,7 +229,7 @@ __global__ void Describe() {}
 
 }  // namespace mtier::device
 
-extern "C" __global__ void __launch_bounds__(mtier::device::kMostThreads, 1)
+extern "C" __global__ void __launch_bounds__(mtier::device::kMaxThreads, 1)
     mtier_kernel(const MTIER_IN_PLACE mtier::device::ElementwiseArguments arguments) {
   mtier::device::UsersKernel(arguments).Run();
 }

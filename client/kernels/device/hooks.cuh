@@ -1,5 +1,5 @@
 // Finds the functions that a user's text has defined, and reads the operands off their parameters.
-// It follows that text.
+// This file comes after that text.
 #pragma once
 
 #include "client/kernels/device/hardware.cuh"
@@ -58,30 +58,30 @@ MTIER_DEVICE constexpr mtier_dtype DtypeOf() {
 }
 
 template <typename T, bool kWritten, bool kPointed>
-struct Role {
+struct ParameterKind {
   using Type = T;
   static constexpr bool kOutput = kWritten;
   static constexpr bool kArray = kPointed;
 };
 template <typename T>
-struct RoleOf : Role<T, false, false> {};
+struct KindOf : ParameterKind<T, false, false> {};
 template <typename T>
-struct RoleOf<const T&> : Role<T, false, false> {};
+struct KindOf<const T&> : ParameterKind<T, false, false> {};
 template <typename T>
-struct RoleOf<T&> : Role<T, true, false> {};
+struct KindOf<T&> : ParameterKind<T, true, false> {};
 template <typename T>
-struct RoleOf<const T*> : Role<T, false, true> {};
+struct KindOf<const T*> : ParameterKind<T, false, true> {};
 template <typename T>
-struct RoleOf<T*> : Role<T, true, true> {};
+struct KindOf<T*> : ParameterKind<T, true, true> {};
 
 template <int kAt, typename Parameter>
-struct Operand : RoleOf<Parameter> {
+struct Operand : KindOf<Parameter> {
   static constexpr int kPosition = kAt;
-  static constexpr int kBytes = sizeof(typename RoleOf<Parameter>::Type);
+  static constexpr int kBytes = sizeof(typename KindOf<Parameter>::Type);
 
   static_assert(kBytes <= kVectorBytes && (kBytes & (kBytes - 1)) == 0,
                 "an element has 1, 2, 4, 8 or 16 bytes");
-  static_assert(RoleOf<Parameter>::kArray == kByVector,
+  static_assert(KindOf<Parameter>::kArray == kByVector,
                 "element takes T& for an output and T for an input; vector takes T* and const T*");
 };
 
@@ -89,12 +89,12 @@ template <typename... Operands>
 struct List {};
 
 template <typename Numbered, typename... Parameters>
-struct Number {
+struct Enumerate {
   using Result = Numbered;
 };
 template <typename... Done, typename Next, typename... Rest>
-struct Number<List<Done...>, Next, Rest...>
-    : Number<List<Done..., Operand<sizeof...(Done), Next>>, Rest...> {};
+struct Enumerate<List<Done...>, Next, Rest...>
+    : Enumerate<List<Done..., Operand<sizeof...(Done), Next>>, Rest...> {};
 
 template <typename Element, typename Vector>
 struct Hooks {
@@ -104,10 +104,10 @@ struct Hooks {
                 "const In* in...)");
 };
 template <typename Index, typename Value, typename... Parameters>
-struct Hooks<void(Index, Value, Parameters...), const Absent> : Number<List<>, Parameters...> {};
+struct Hooks<void(Index, Value, Parameters...), const Absent> : Enumerate<List<>, Parameters...> {};
 template <typename Index, typename Count, typename Side, typename... Parameters>
 struct Hooks<const Absent, void(Index, Count, Side, Parameters...)>
-    : Number<List<>, Parameters...> {};
+    : Enumerate<List<>, Parameters...> {};
 
 using UsersOperands = Hooks<decltype(::element), decltype(::vector)>::Result;
 

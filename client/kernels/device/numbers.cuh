@@ -69,9 +69,9 @@ constexpr uint32_t kSign = 0x80000000;
 constexpr uint32_t kInfinity = 0x7F800000;
 constexpr uint32_t kQuietNan = 0x7FC00000;
 
-/// The magnitudes of a format with so many bits, as if its exponent had no upper end.
+/// Converts magnitudes between float and a narrower format, as if its exponent had no upper end.
 template <int kExponentBits, int kMantissaBits>
-struct Grid {
+struct Minifloat {
   static constexpr int kDropped = 23 - kMantissaBits;
   static constexpr uint32_t kRebias = (128U - (1U << (kExponentBits - 1))) << 23;
   static constexpr uint32_t kLeastNormal = kRebias + (1U << 23);
@@ -84,9 +84,9 @@ struct Grid {
         __float2uint_rn(BitCast<float>(magnitude) * BitCast<float>(kInverse));
 #else
     // This float's last bit is worth the least subnormal, so adding to it does the rounding.
-    constexpr uint32_t kAnchor = kLeastNormal + (uint32_t{kDropped} << 23);
+    constexpr uint32_t kRounder = kLeastNormal + (uint32_t{kDropped} << 23);
     const uint32_t subnormal =
-        BitCast<uint32_t>(BitCast<float>(magnitude) + BitCast<float>(kAnchor)) - kAnchor;
+        BitCast<uint32_t>(BitCast<float>(magnitude) + BitCast<float>(kRounder)) - kRounder;
 #endif
     const uint32_t nudge = (1U << (kDropped - 1)) - 1 + ((magnitude >> kDropped) & 1);
     return Choose(magnitude < kLeastNormal, subnormal, (magnitude - kRebias + nudge) >> kDropped);
@@ -114,7 +114,7 @@ struct Float16 {
 #else
     const auto bits = BitCast<uint32_t>(value);
     const uint32_t magnitude = bits & ~kSign;
-    const uint32_t rounded = Least(Grid<5, 10>::Round(magnitude), 0x7C00U);
+    const uint32_t rounded = Least(Minifloat<5, 10>::Round(magnitude), 0x7C00U);
     const uint32_t nan = 0x7E00 | ((magnitude >> 13) & 0x3FF);
     return static_cast<Bits>((bits & kSign) >> 16 | (magnitude > kInfinity ? nan : rounded));
 #endif
@@ -126,7 +126,7 @@ struct Float16 {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 #else
-    return BitCast<float>((bits & 0x8000U) << 16 | Grid<5, 10>::Widen(bits & 0x7FFFU, 0x7C00));
+    return BitCast<float>((bits & 0x8000U) << 16 | Minifloat<5, 10>::Widen(bits & 0x7FFFU, 0x7C00));
 #endif
   }
 };
@@ -155,7 +155,7 @@ struct BFloat16 {
 template <int kExponentBits, uint32_t kOverflow, uint32_t kFirstSpecial>
 struct Float8 {
   using Bits = uint8_t;
-  using Codes = Grid<kExponentBits, 7 - kExponentBits>;
+  using Codes = Minifloat<kExponentBits, 7 - kExponentBits>;
 
   MTIER_DEVICE static Bits Narrow(float value) {
     const auto bits = BitCast<uint32_t>(value);

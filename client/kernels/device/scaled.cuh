@@ -20,7 +20,7 @@ constexpr int kRecordBytes = 256;
 constexpr int kInRecord = kRecordBytes - kHeaderBytes;
 constexpr int kGroupsInRecord = kInRecord / kGroup;
 
-/// That of a group of zeros, and what fills a header where there is no group.
+/// The scale of a group of zeros. It also fills a header where there is no group.
 constexpr uint32_t kLeastScale = 1;
 constexpr uint32_t kInfinityCode = 0x7E;
 constexpr uint32_t kNanCode = 0x7F;
@@ -30,7 +30,7 @@ constexpr uint32_t kLeastTopCode = 0x75;
 
 /// Below this scale, a group is as precise as a masked one.
 constexpr uint32_t kLeastMaskedScale = 129;
-/// Of what is beside masks, and the largest magnitude that it can then have.
+/// The fixed scale of a masked group's other elements, and the largest magnitude that fits it.
 constexpr float kUnmaskedFactor = 2;
 constexpr float kLargestUnmasked = 144;
 /// A mask is negative, and would have an ordinary code from this up: a third of the largest will
@@ -52,7 +52,7 @@ template <typename T>
 MTIER_DEVICE void EncodeMasked(const T (&values)[kGroup], float largest,
                                uint32_t (&codes)[kGroup]) {
   const auto most = BitCast<uint32_t>(kLargestUnmasked);
-  // What is larger is cut down to the most, which only this much may be.
+  // A larger element is clamped to `most`. That keeps the error bound only up to this magnitude.
   const uint32_t most_to_cut = Most(most, BitCast<uint32_t>(largest / (1 << 17)));
   uint32_t masked[kGroup];
   uint32_t misfits = 0;
@@ -64,7 +64,7 @@ MTIER_DEVICE void EncodeMasked(const T (&values)[kGroup], float largest,
     const uint32_t place = (codes[i] & 0x7FU) - kLeastMaskCode;
     const uint32_t mask = (place & 1U) << 7 | (kFirstFoldedCode + (place >> 1));
     const float cut = BitCast<float>(Least(magnitude, most)) / kUnmaskedFactor;
-    const uint32_t other = (codes[i] & 0x80U) | Grid<4, 3>::Round(BitCast<uint32_t>(cut));
+    const uint32_t other = (codes[i] & 0x80U) | Minifloat<4, 3>::Round(BitCast<uint32_t>(cut));
     masked[i] = Choose(magnitude < kInfinity, Choose(is_mask, mask, other), codes[i]);
     misfits |= Choose(is_mask, 0, Choose(magnitude < kInfinity, magnitude, 0) > most_to_cut);
   }
@@ -92,7 +92,7 @@ MTIER_DEVICE uint8_t Encode(const T (&values)[kGroup], uint8_t (&codes)[kGroup])
   for (uint32_t& own : bits) {
     const uint32_t magnitude = own & ~kSign;
     const uint32_t finite =
-        Grid<4, 3>::Round(BitCast<uint32_t>(BitCast<float>(magnitude) * inverse));
+        Minifloat<4, 3>::Round(BitCast<uint32_t>(BitCast<float>(magnitude) * inverse));
     const uint32_t special = Choose(magnitude == kInfinity, kInfinityCode, kNanCode);
     own = (own & kSign) >> 24 | Choose(magnitude < kInfinity, finite, special);
   }
@@ -115,7 +115,7 @@ MTIER_DEVICE bool IsMasked(uint8_t scale, const uint8_t (&codes)[kGroup]) {
 template <typename T>
 MTIER_DEVICE T DecodeOne(uint32_t signed_code, float factor) {
   const uint32_t code = signed_code & 0x7FU;
-  const float product = BitCast<float>(Grid<4, 3>::Widen(code, kInfinityCode)) * factor;
+  const float product = BitCast<float>(Minifloat<4, 3>::Widen(code, kInfinityCode)) * factor;
   // The largest values of a type were rounded up, past its end.
   const uint32_t finite = Least(BitCast<uint32_t>(product), kLargest<T>);
   const uint32_t special = Choose(code == kInfinityCode, kInfinity, kQuietNan);
