@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import mtier
 from mtier.training import _storage
 from tests.harness import KIB, MIB
-from tests.python.samples import LAYOUTS, needs_torch, present, random, same
+from tests.python.samples import LAYOUTS, present, random, same
 from tests.training.support import (
     assert_same,
     await_freed,
@@ -83,7 +83,7 @@ def test_a_broadcast_is_not_expanded_and_aliases_are_stored_once(ram, device):
         views = [z, z.t(), z[3].expand(999, 32), z.conj(), z.conj().imag, z.view(torch.uint8)]
         expected = [view.clone() for view in views]
         loss = save(*views, seen=lambda *tensors: back.extend(tensors))
-        original = _storage.Weak(z.untyped_storage())
+        original = _storage.WeakStorage(z.untyped_storage())
         del z, views
     await_freed(original)
     assert mtier.memory_allocated() == 32 * 32 * 8
@@ -231,8 +231,8 @@ def run_in_order(order, **options):
 
     with mtier.offload_activations(in_flight_bytes=2 * MIB, **options) as offloader:
         losses = [save(torch.full((MIB,), n, dtype=torch.uint8)) for n in range(len(order))]
-    offloader._tape._outbox.flush()
-    stored = {n: a.remote and a.remote.bank_id for n, a in offloader._tape._live.items()}
+    offloader._forward._writer.queue.wait()
+    stored = {n: a.remote and a.remote.bank_id for n, a in offloader._forward._live.items()}
     hook = torch.ones((), requires_grad=True).clone()
     hook.register_hook(lambda _: [seen(losses[n].grad_fn.saved_tensors[0]) for n in order] and None)
     hook.backward()
@@ -278,7 +278,9 @@ def test_copies_overlap_the_forward_pass_within_their_bound(late):
 def test_a_retained_graph_keeps_nothing_loaded(ram):
     loaded = []
     with everything():
-        loss = chain(4, seen=lambda tensor: loaded.append(_storage.Weak(tensor.untyped_storage())))
+        loss = chain(
+            4, seen=lambda tensor: loaded.append(_storage.WeakStorage(tensor.untyped_storage()))
+        )
     loss.backward(retain_graph=True)
     for weak in loaded:
         await_freed(weak)
@@ -408,7 +410,6 @@ def test_bad_options_raise_before_the_forward_pass(ram, bad):
         mtier.offload_activations(**bad)
 
 
-@needs_torch("2.2")
 def test_sparse_and_nested_tensors_pass_through(ram):
     dense = torch.randn(40, 40, requires_grad=True)
     with everything(), warnings.catch_warnings():

@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 import mtier
-from mtier.training import _known, _storage
+from mtier.training import _optimizer_classes, _storage
 from tests.training.support import assert_same, batch, train, transformer
 from tests.training.test_optimizer import resident, state_bytes, stepping_whole
 
@@ -160,7 +160,15 @@ def test_only_a_step_that_is_pytorchs_own_is_known():
 
     Renamed([torch.ones(1)])  # which wraps its step
     kinds = [optim.SGD, Renamed, Grouping, Clipping, optim.LBFGS, Own, type("SGD", (Own,), {})]
-    assert list(map(_known.is_known, kinds)) == [True, True, False, False, False, False, False]
+    assert list(map(_optimizer_classes.is_known, kinds)) == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        False,
+        False,
+    ]
 
 
 def test_a_closure_may_be_called_many_times(ram):

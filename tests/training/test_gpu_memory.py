@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 import mtier
-from mtier.training import _allocator
+from mtier.training import _memory
 from tests.harness import MIB
 from tests.python import gpus
-from tests.python.samples import needs_torch
 from tests.training.support import assert_same, everything
 
-pytestmark = [pytest.mark.gpu, needs_torch("2.8")]
+pytestmark = pytest.mark.gpu
 
 
 class Scratch(torch.autograd.Function):
@@ -69,7 +68,7 @@ def test_a_pool_in_a_host_bank_takes_none_of_the_gpus_room(ram):
     torch.cuda.empty_cache()
     with torch.cuda.use_mem_pool(pool):
         table = torch.empty(128 * MIB, dtype=torch.uint8, device=device)
-    assert _allocator.room(table.device) >= torch.cuda.mem_get_info()[0] - 16 * MIB
+    assert _memory.free_bytes(table.device) >= torch.cuda.mem_get_info()[0] - 16 * MIB
 
 
 def test_a_weight_from_dlpack_is_parked(ram):

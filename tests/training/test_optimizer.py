@@ -11,7 +11,7 @@ from torch import optim
 
 import mtier
 from mtier.training import _storage
-from mtier.training._paged import PagedTensor
+from mtier.training._paged_tensor import PagedTensor
 from tests.harness import MIB
 from tests.training.support import assert_same, batch, no_collection, train, transformer
 
@@ -150,7 +150,7 @@ def test_three_buckets_are_resident_and_the_next_is_loading(late):
         def step(self):
             (weight,) = self.param_groups[0]["params"]
             own = self.state[weight].setdefault("own", torch.ones_like(weight))
-            alive.append(_storage.Weak(own.untyped_storage()))
+            alive.append(_storage.WeakStorage(own.untyped_storage()))
             seen.append(
                 (sum(w.get() is not None for w in alive), optimizer.stats.prefetched_bytes // MIB)
             )

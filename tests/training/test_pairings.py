@@ -11,7 +11,6 @@ import torch
 import mtier
 from tests.harness import ROOT, pairs
 from tests.python import gpus
-from tests.python.samples import needs_torch
 from tests.training.recipes import ALL, EACH, Helpers
 from tests.training.support import assert_same, batch, transformer
 
@@ -28,8 +27,16 @@ HABITS = {
     "checkpoint": {"reentrant": False},
     "reentrant-checkpoint": {"reentrant": True},
 }
-if torch.__version__ < "2.4":  # only GPUs had these
-    del HABITS["fp16-scaler"], HABITS["fp16-scaler-fused"]
+
+
+@pytest.mark.parametrize(
+    "name", ["offload_activations", "OffloadOptimizer", "offload_weights", "park"]
+)
+def test_each_refuses_an_old_pytorch(monkeypatch, name):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.7.1"))
+    message = rf"{name} needs PyTorch 2\.8 or later, and this is 2\.7\.1"
+    with pytest.raises(mtier.MTierUnsupportedError, match=message):
+        getattr(mtier, name)(None)
 
 
 def run(helpers, device, autocast=None, scale=None, accumulate=1, reentrant=None, **options):
@@ -75,8 +82,6 @@ def test_with_the_habits_of_a_loop(bank, device, names, habit):
 @pytest.mark.parametrize("bank", ["late"], indirect=True)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # Dynamo's own
 def test_with_torch_compile(bank, device, names):
-    if "weights" in names and torch.__version__ < "2.1":
-        pytest.skip("PyTorch 2.0 cannot compile a model with streamed weights")
     # Or Inductor's gradient of an embedding differs from run to run. The fixture switches it off.
     torch.use_deterministic_algorithms(True)
     # Streamed weights break the graph, and Inductor rounds otherwise when it cannot fuse.
@@ -99,7 +104,6 @@ def launch(*command):
     return done.stdout
 
 
-@needs_torch("2.6")
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 def test_two_ranks_under_torchrun_with_distributed_checkpoints(
     connect, disk, tmp_path, monkeypatch, parallel, device

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mtier
-from mtier.training import _pages, _storage
+from mtier.training import _memory, _storage
 from tests.training.support import assert_same, batch, train, transformer
 
 pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
@@ -34,7 +34,7 @@ def test_all_memory_goes_and_training_goes_on_the_same(bank, device, offloaded):
     model, optimizer = trained(device, mtier.OffloadOptimizer) if offloaded else trained(device)
     objects = [*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())]
     objects += [] if offloaded else [t for own in optimizer.state.values() for t in own.values()]
-    memory = [_storage.Weak(tensor.untyped_storage()) for tensor in objects]
+    memory = [_storage.WeakStorage(tensor.untyped_storage()) for tensor in objects]
     size = sum(_storage.bytes_of(tensor) for tensor in objects)
     with mtier.park(model, optimizer) as parked:
         assert not any(weak.get() for weak in memory)
@@ -85,7 +85,7 @@ def test_ctrl_c_at_the_end_leaves_it_unparked(ram, monkeypatch):
         raise KeyboardInterrupt
 
     model = transformer()
-    monkeypatch.setattr(_pages, "give_back", interrupt)
+    monkeypatch.setattr(_memory, "empty_caches", interrupt)
     with pytest.raises(KeyboardInterrupt):
         mtier.park(model)
     assert_same(model, transformer())

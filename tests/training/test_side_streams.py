@@ -115,7 +115,7 @@ def test_what_is_kept_past_backward_may_be_used_on_the_stream_that_made_it(gpu):
 
     with everything() as offloader:
         loss = Keeping.apply(x, side, None).tanh().tanh().sum()
-    offloader._tape._outbox.flush()
+    offloader._forward._writer.queue.wait()
     loss.backward()
     torch.cuda.synchronize()
     address, gate = kept[0].data_ptr(), gpu.hold(side)
@@ -158,7 +158,7 @@ def test_a_record_made_in_forward_holds_for_a_read_in_backward(gpu):
                 hidden = Product.apply(hidden * 2, weight, gradient, side)
         torch.cuda.synchronize()
         if helper is not None:
-            helper._tape._outbox.flush()
+            helper._forward._writer.queue.wait()
         gate = gpu.hold(side)
         hidden.sum().backward()
         gate.open()
@@ -187,7 +187,7 @@ def test_a_record_made_in_forward_holds_for_what_is_kept_past_backward(gpu):
     x = torch.zeros(MIB, device="cuda", requires_grad=True)
     with everything() as offloader:
         loss = Deferring.apply(x + 1).tanh().tanh().sum()
-    offloader._tape._outbox.flush()
+    offloader._forward._writer.queue.wait()
     loss.backward()
     torch.cuda.synchronize()
     address, gate = kept[0].data_ptr(), gpu.hold(side)
@@ -220,7 +220,7 @@ def test_a_result_that_is_read_after_the_block_and_dropped_is_not_reused(ram):
         hidden = x.tanh()
         loss = hidden.sum()
     if offloader.stats.offloaded_bytes:
-        offloader._tape._outbox.flush()
+        offloader._forward._writer.queue.wait()
     with aside(side):
         doubled = hidden.detach() * 2
     del hidden

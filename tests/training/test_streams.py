@@ -5,7 +5,7 @@ import torch
 
 import mtier
 from mtier.training import _storage
-from mtier.training._streamer import Streamer
+from mtier.training._weight_pager import UseOrder, WeightPager
 from mtier.training.activations import _unpack
 from tests.harness import MIB
 from tests.python.test_cuda_ordering import (  # noqa: F401 (fixtures)
@@ -40,7 +40,7 @@ def test_activations_leave_after_their_kernels_and_their_memory_is_reused_safely
     offloader = mtier.offload_activations(bank, resident_bytes=0, in_flight_bytes=3 * MIB)
     with offloader, torch.cuda.stream(producer):
         saved = [offloader._pack(empty(gpu).fill_(number)) for number in range(12)]
-    offloader._tape._outbox.flush()
+    offloader._forward._writer.queue.wait()
     assert mtier.memory_allocated() == 12 * MIB
 
     def backward():
@@ -63,9 +63,9 @@ def test_an_activation_follows_the_stream_that_saved_it(gpu, bank):  # noqa: F81
         with torch.cuda.stream(producer):
             saved = offloader._pack(empty(gpu).fill_(5))
         offloader._pack(empty(gpu))  # which sends the first, from another stream
-    assert not saved[0]._activation.remote.is_ready()
+    assert not saved.moved.activation.remote.is_ready()
     gate.open()
-    offloader._tape._outbox.flush()
+    offloader._forward._writer.queue.wait()
     assert values(_unpack(saved)) == {5}
 
 
@@ -110,13 +110,13 @@ def test_optimizer_state_follows_the_kernels_of_its_step(
 
 
 def test_a_weight_is_not_loaded_over_one_that_kernels_still_read(gpu, bank):  # noqa: F811
-    streamer = Streamer(bank)
-    weights = [streamer.add(mtier.offload(filled(gpu, n), bank), gpu.device) for n in range(8)]
-    streamer.expect(weights)
-    streamer.window = 2 * MIB
+    pager = WeightPager(bank)
+    weights = [pager.add(mtier.offload(filled(gpu, n), bank), gpu.device) for n in range(8)]
+    pager.order = UseOrder(weights)
+    pager.window = 2 * MIB
     results = [filled(gpu, -1) for _ in range(16)]
     for number, result in enumerate(results):
-        result.copy_(_storage.flat(*streamer.use([weights[number % 8]]), torch.float32))
+        result.copy_(_storage.flat(*pager.use([weights[number % 8]]), torch.float32))
     assert list(map(values, results)) == [{number % 8} for number in range(16)]
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import mtier
-from mtier.training import _stash, _storage
+from mtier.training import _memory, _storage
+from mtier.training._pager import PagedStorage
+from mtier.training._weight_pager import UseOrder, WeightPager
 from tests.python.samples import same
 from tests.training.support import (
     Transformer,
@@ -35,21 +37,22 @@ def loads(monkeypatch):
     class Watch(list):
         peak = 0
 
-    watch, make = Watch(), _stash.Load.__init__
+    watch, make = Watch(), _memory.temporary_target
 
-    def record(load, *arguments):
-        make(load, *arguments)
-        watch.append((_storage.Weak(load.target.untyped_storage()), _storage.bytes_of(load.target)))
+    def record(*arguments):
+        target = make(*arguments)
+        watch.append((_storage.WeakStorage(target.untyped_storage()), target.nbytes))
         watch.peak = max(watch.peak, sum(size for weak, size in watch if weak.get() is not None))
+        return target
 
-    monkeypatch.setattr(_stash.Load, "__init__", record)
+    monkeypatch.setattr(_memory, "temporary_target", record)
     return watch
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
 def test_inference_is_the_same(bank, device, mode):
     plain, model = transformer(device).eval().requires_grad_(False), transformer(device).eval()
-    original = _storage.Weak(model.blocks[0].up.weight.untyped_storage())
+    original = _storage.WeakStorage(model.blocks[0].up.weight.untyped_storage())
     weights = mtier.offload_weights(model)
     assert original.get() is None
     assert weights.size == mtier.memory_allocated() == matrices(plain)
@@ -75,16 +78,23 @@ def test_once_the_order_is_known_each_weight_is_loading_before_its_use(ram, monk
     model.embedding.register_forward_hook(lambda _, __, x: model.blocks[4](x))
     weights = mtier.offload_weights(model)
     model(batch(0)).backward(), model(batch(0))
-    missed, use = [], weights._streamer.use
+    missed, use = [], weights._pager.use
 
     def watch(used):
         missed.extend(paged for paged in used if not paged.is_loaded())
         return use(used)
 
     model(batch(0)).backward(), model(batch(0)).backward()
-    monkeypatch.setattr(weights._streamer, "use", watch)
+    monkeypatch.setattr(weights._pager, "use", watch)
     model(batch(0)).backward()
     assert len(missed) <= 4  # where the layer that is used twice is left
+
+
+def test_the_order_outlives_weights_that_it_never_expected():
+    pager, order = WeightPager(None), UseOrder()
+    for _ in range(3):
+        order.note_use(PagedStorage(pager, torch.device("cpu"), 1))
+    assert list(order.coming()) == []
 
 
 def test_a_model_on_meta_streams_from_a_share(bank, device, loads):

@@ -1,79 +1,99 @@
-"""Following every stream of a GPU.
+"""Waiting for every stream of a GPU, since no hook tells which streams use a tensor.
 
-A helper frees memory that PyTorch would have kept. Any stream may still be writing or reading it,
-and no hook sees them all, so what leaves follows the whole GPU. But one of those streams may be
-waiting for something that the program has yet to do, as NCCL's is after an early receive. So within
-a step the host never waits for a fence without a limit.
+A helper frees memory that PyTorch would have kept, and any stream may still be using it. But a
+stream may be blocked until the program does something more, as NCCL's is after an early receive.
+So within a step the host waits for other streams only for a limited time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import weakref
 
 import torch
 
 from mtier.errors import MTierUnsupportedError
 from mtier.fence import Fence
+from mtier.training import _storage
+from mtier.training._storage import Storage
 
-_SLICE = 0.01
-# In seconds. Meanwhile the GPU is idle.
-_PATIENCE = 0.1
+_POLL_SECONDS = 0.01
 
-#: By GPU, the latest that was given up on. Until it ends, no later one can.
-_held_up: dict[torch.device, Fence] = {}
+#: By GPU, the latest fence that was given up on. No later one can end before it.
+_blocked: dict[torch.device, Fence] = {}
+
+
+def _is_blocked(device: torch.device) -> bool:
+    return device in _blocked and not _blocked[device].is_ready()
 
 
 class DeviceFence:
+    """Follows the work now on every stream of a device. The CPU's has always ended."""
+
     def __init__(self, device: torch.device, patience: float) -> None:
         self._device = device
         self._patience = patience
-        self._fence = Fence(device)
-        #: What is queued on this follows it. With an old driver there is none, and it has ended.
-        self.stream = self._fence.stream
+        self._fence = Fence(device) if device.type == "cuda" else None
+        #: Work on this stream follows the fence. With an old driver it is None, and `make` waits.
+        self.stream = self._fence.stream if self._fence else None
 
     @staticmethod
-    def make(device: torch.device, patience: float = _PATIENCE) -> DeviceFence | None:
-        """None if nothing may leave now, as while a CUDA graph is being captured.
+    def make(device: torch.device, patience: float = 0.1) -> DeviceFence | None:
+        """Returns None if nothing may leave the device now, as during a CUDA graph's capture.
 
         `patience` is how many seconds to wait for other streams once the current one is idle.
         """
         try:
-            if _is_held_up(device) and _held_up[device].stream is None:
-                return None  # each more would take a thread
+            if _is_blocked(device) and _blocked[device].stream is None:
+                return None  # with an old driver, each waiting fence takes a thread
             fence = DeviceFence(device, patience)
-            if fence.stream is None and not (fence.wait() and fence._fence.wait()):
-                return None
+            return fence if fence.stream is not None or fence.wait() else None
         except MTierUnsupportedError:
             return None
-        return fence
 
     def wait(self) -> bool:
-        """False if another stream holds it up."""
-        if self._fence.is_ready():
+        """Returns False if another stream is blocked."""
+        if (fence := self._fence) is None or fence.wait(0):
             return True
-        if _is_held_up(self._device):
+        if _is_blocked(self._device):
             return False
-        if self._fence.wait(_SLICE):
+        if fence.wait(_POLL_SECONDS):
             return True
         try:
-            own = Fence(torch.cuda.current_stream(self._device))
+            current = Fence(torch.cuda.current_stream(self._device))
         except MTierUnsupportedError:
             return False
-        while not own.is_ready():
-            if self._fence.wait(_SLICE):
+        while not current.is_ready():
+            if fence.wait(_POLL_SECONDS):
                 return True
-        if self._fence.wait(self._patience):
+        if fence.wait(self._patience):
             return True
-        _held_up[self._device] = self._fence
+        _blocked[self._device] = fence
         return False
 
 
-def await_gpus(devices: Iterable[torch.device]) -> None:
-    """With no limit, for a helper that will empty PyTorch's cache, which waits for the same."""
-    for device in set(devices):
-        if device.type == "cuda":
-            Fence(device).wait()
+class DeferredFrees:
+    """Keeps what was loaded for a custom function's backward until no stream can be reading it.
 
+    Such a function may read a saved tensor on the stream that allocated it, or on one recorded in
+    the forward pass. PyTorch cannot say which those were. Its own functions use one stream.
+    """
 
-def _is_held_up(device: torch.device) -> bool:
-    return device in _held_up and not _held_up[device].is_ready()
+    def __init__(self) -> None:
+        self._storages: set[Storage] = set()
+
+    def add(self, storage: Storage) -> None:
+        self._storages.add(storage)
+
+    def release(self, *, held_too: bool = False) -> None:
+        """Lets go of those that the program is done with; with `held_too`, of all."""
+        done = [s for s in self._storages if held_too or not _storage.holders(s)]
+        fences = {device: DeviceFence.make(device) for device in {s.device for s in done}}
+        for storage in done:
+            if (fence := fences[storage.device]) is None:
+                continue
+            if _storage.holders(storage):
+                # It may yet be read. This fences the same stream just before PyTorch frees it.
+                weakref.finalize(storage, DeviceFence.make, storage.device).atexit = False
+            if fence.stream is not None:
+                _storage.flat(storage).record_stream(fence.stream)
+            self._storages.remove(storage)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from mtier import _torch
-from mtier.training._buckets import in_buckets
 from mtier.training._storage import bytes_of
+from mtier.training._util import in_buckets
 
 
 def in_autocast() -> bool:
-    """It switches itself off while it works, and only its depth shows that."""
+    """Autocast switches itself off while it casts, so only its depth shows that it is on."""
     depth: int = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     return depth > 0
@@ -24,12 +24,8 @@ def in_autocast() -> bool:
 @functools.cache
 def may_view(operator: Any) -> bool:
     """Whether it is made of others, and may or may not copy, as `reshape` is."""
-    is_view_to_autograd = _torch.has_kernel(operator, "ADInplaceOrView")
-    return (
-        operator.is_view
-        and _torch.has_kernel(operator, "CompositeImplicitAutograd")
-        and not is_view_to_autograd
-    )
+    composite = _torch.has_kernel(operator, "CompositeImplicitAutograd")
+    return operator.is_view and composite and not _torch.has_kernel(operator, "ADInplaceOrView")
 
 
 @functools.cache
@@ -40,13 +36,8 @@ def always_views(operator: Any) -> bool:
     return native and operator.is_view and len(tensors) == 1 and not may_view(operator)
 
 
-def decompose(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with _torch.callers_dispatch_state():
-        return _torch.run_composite(operator, *args, **kwargs)
-
-
 def callers_autocast(operator: Any, on_gpu: bool) -> contextlib.AbstractContextManager[Any]:
-    """For one that autocast has passed over, since it is to apply to those that this one calls."""
+    """Turns autocast back on for an operator that it skipped, so it reaches the inner operators."""
     whole = _torch.schema(operator).name == "aten::_transformer_encoder_layer_fwd"
     passed_over = (
         (whole or torch.is_inference_mode_enabled())
@@ -89,21 +80,23 @@ def map_tensors(change: Callable[[Any], object], value: Any) -> Any:
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
-def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    given = [
-        args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(_torch.schema(operator).arguments)
-        if _writes(operator, argument)
-    ]
-    return list(tensors_in(given))
-
-
-def _writes(operator: Any, argument: Any) -> bool:
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     # The schemas of batch norms and of collectives leave their writes out.
-    name = _torch.schema(operator).name
-    statistic = argument.name.startswith("running_") and "backward" not in name
-    collective = operator.namespace == "c10d" and name != "c10d::send"
-    return statistic or collective or bool(argument.alias_info and argument.alias_info.is_write)
+    schema = _torch.schema(operator)
+    collective = operator.namespace == "c10d" and schema.name != "c10d::send"
+    return [
+        (place, argument.name)
+        for place, argument in enumerate(schema.arguments)
+        if collective
+        or (argument.name.startswith("running_") and "backward" not in schema.name)
+        or (argument.alias_info and argument.alias_info.is_write)
+    ]
+
+
+def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    places = _written_arguments(operator)
+    return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in places)
 
 
 @functools.cache

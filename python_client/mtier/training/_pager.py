@@ -2,323 +2,267 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import threading
 import weakref
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
 
-from mtier import _cuda, _torch
 from mtier.bank_info import BankRef
 from mtier.remote import RemoteTensor
-from mtier.tensors import offload_many
-from mtier.training import _allocator, _mapping, _stash, _storage
-from mtier.training._buckets import in_buckets
+from mtier.training import _mapped_memory, _storage
 from mtier.training._fence import DeviceFence
 from mtier.training._storage import Storage
-from mtier.training.stats import NO_ROOM, Complaint, TransferStats, stalling
+from mtier.training._transfers import (
+    REFUSALS,
+    BankedStorage,
+    WriteQueue,
+    first_bytes,
+    start_loading,
+)
+from mtier.training._util import in_buckets
+from mtier.training.stats import TransferStats, WarnOnce
 
-# In seconds, for other streams.
+# How many seconds a write waits for other streams.
 _PATIENCE = 2
 
 
 class Cast(NamedTuple):
+    """A conversion that is done each time that its result is needed."""
+
     source: PagedStorage
     source_dtype: torch.dtype
     dtype: torch.dtype
 
 
-class PagedStorage(_stash.Stash):
-    """Its bytes are those of `memory` if it has any, else of `cast`, else of `remote`."""
+class PagedStorage(BankedStorage):
+    """Its bytes are those of `memory` if it has any, else of `cast`, else of `remote`.
+
+    `memory` may be written at any time, and `remote` is None once it certainly has been. Memory
+    that is not on `device` is only the source for a copy.
+    """
 
     def __init__(self, pager: Pager, device: torch.device, size: int) -> None:
-        super().__init__(device, pager.stats)
+        super().__init__(device, size, pager.stats)
         self.pager = pager
-        self.size = size
-        #: It may have been written. `remote` is None once that is certain.
-        self.memory: Storage | None = None
-        #: A tensor over `memory`, by which another pager sees that it must not move that.
+        #: A tensor over `memory`, by which any other pager sees that it must not move that.
         self.claim: torch.Tensor | None = None
-        #: Whether `memory` is only a source of bytes, so that its holders do not keep it here.
-        self.borrowed = False
-        #: Whether it has been offered to the bank since its last use, which is not done twice.
-        self.offered = False
-        #: Whether `memory` began as a mapping of the bank or of a file.
-        self.mapped = False
+        #: Whether a write has been tried since its last use. It is not tried twice.
+        self.write_tried = False
         self.cast: Cast | None = None
+        #: Those whose `cast` has this one as its source.
         self.casts: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
-        self._pin: weakref.ref[Storage] | None = None
+        self._alias: weakref.ref[Storage] | None = None
+
+    def start_loading(self) -> None:
+        start_loading([self if self.cast is None else self.cast.source])
 
     def get(self) -> Storage:
-        if self.memory is not None:
-            return self.memory
-        if self.cast is not None:
-            source, source_dtype, dtype = self.cast
-            return _storage.flat(source.get(), source_dtype).to(dtype).untyped_storage()
-        return super().get()
+        if self.memory is not None or self.cast is None:
+            return super().get()
+        source, source_dtype, dtype = self.cast
+        return _storage.flat(source.get(), source_dtype).to(dtype).untyped_storage()
 
-    def is_loaded(self) -> bool:
-        return self.memory is not None or super().is_loaded()
+    def end_write(self, *, stored: bool) -> None:
+        if self in self.pager.leaving:
+            if stored:
+                self.pager.release(self)
+            else:
+                self.remote = None
+            self.pager.leaving.remove(self)
 
-    def pin(self) -> Storage:
-        """A view of `memory` that holds it. It is one object, since savers tell ties by that."""
-        pin = None if self._pin is None else self._pin()
-        if pin is None or (pin.data_ptr(), pin.nbytes()) != (self.get().data_ptr(), self.size):
-            self._pin = weakref.ref(pin := self.get()[:])
-        return pin
+    def alias(self) -> Storage:
+        """A storage that views and holds `memory`. It is one object, since savers find ties so."""
+        alias = None if self._alias is None else self._alias()
+        if alias is None or (alias.data_ptr(), len(alias)) != (self.get().data_ptr(), self.size):
+            self._alias = weakref.ref(alias := self.get()[:])
+        return alias
 
     def is_held(self) -> bool:
-        """Whether an ordinary tensor, native code or another process may read or write it."""
-        if (memory := self.memory) is None or self.borrowed:
+        """Whether an ordinary tensor, native code or another process may use `memory`."""
+        if (memory := self.memory) is None or memory.device != self.device:
             return False
-        others = _storage.is_fixed(memory) or _storage.is_shared(memory)
+        others = _storage.is_address_taken(memory) or _storage.is_shared(memory)
         return others or _storage.holders(memory) > (self.claim is not None)
 
     def is_mapped(self) -> bool:
-        """Whether it is a mapping that no operation has written, and so costs no memory."""
-        return self.mapped and self.memory is not None and self.remote is not None
+        """Whether `memory` is a mapping that no operation has written, and so costs nothing."""
+        return self.remote is not None and _mapped_memory.is_mapping(self.memory)
 
     def is_viewed(self) -> bool:
         """Whether an ordinary tensor views `memory`."""
-        own = (self._pin is not None and self._pin() is not None) + (self.claim is not None)
+        own = (self._alias is not None and self._alias() is not None) + (self.claim is not None)
         return self.memory is not None and _storage.holders(self.memory) > own
 
     def can_leave(self) -> bool:
-        return self.memory is not None and self.size > 0 and not (self.offered or self.is_held())
+        return (
+            self.memory is not None and self.size > 0 and not (self.write_tried or self.is_held())
+        )
 
     def is_stored(self) -> bool:
-        """Whether the bank has the bytes of `memory`. On a GPU, storing them costs no more."""
-        if self.remote is None or self.memory is None or self.memory.device != _cuda.CPU:
+        """Whether the bank has the bytes of `memory`. On a GPU, writing is as quick as checking."""
+        if self.remote is None or self.memory is None or self.memory.device.type != "cpu":
             return False
-        return _mapping.equals(self.remote, self.memory)
-
-
-class _Flight(NamedTuple):
-    writes: dict[PagedStorage, RemoteTensor]
-    fence: DeviceFence | None
+        return _mapped_memory.equals(self.remote, self.memory)
 
 
 class Pager:
-    """Keeps the storages that were used last in memory, and lets go of one only once it is stored.
+    """Keeps the storages that were used last in memory, and frees one only once it is stored.
 
-    Thread-safe. What a bank refuses stays in memory, with a warning.
+    It is thread-safe. What a bank refuses stays in memory, with a warning.
     """
 
     def __init__(self, bank: BankRef, subject: str) -> None:
         self.bank = bank
         self.stats = TransferStats()
-        self.complaint = Complaint(subject)
+        self.warning = WarnOnce(subject)
         #: The bytes that stay in memory between uses, and that one `foreach` call takes at a time.
         self.window = 0
         #: Whether the results of operations are paged too.
         self.pages_results = False
         self.lock = threading.RLock()
-        #: Those that have memory, by its identity, in the order of their last use.
-        self._resident: weakref.WeakValueDictionary[int, PagedStorage] = (
-            weakref.WeakValueDictionary()
-        )
-        self._flying: collections.deque[_Flight] = collections.deque()
+        #: Those that are being written to the bank.
+        self.leaving: set[PagedStorage] = set()
+        self._writes = WriteQueue(self.stats, self.warning)
+        #: Those that have memory, by that memory, in the order of their last use.
+        self._resident = weakref.WeakValueDictionary[Storage, PagedStorage]()
 
     def add(self, remote: RemoteTensor, device: torch.device) -> PagedStorage:
-        """`remote` has no gaps."""
         paged = PagedStorage(self, device, remote.size)
         paged.remote = remote
         return paged
 
-    def adopt(self, memory: Storage) -> PagedStorage:
-        """It leaves once no ordinary tensor views it."""
+    def adopt(self, memory: Storage, device: torch.device | None = None) -> PagedStorage:
+        """`memory` leaves once no ordinary tensor views it. It comes back on `device`."""
         with self.lock:
-            paged = self._resident.get(_torch.storage_key(memory)) or PagedStorage(
-                self, memory.device, 0
-            )
-            self.keep(paged, memory)
+            paged = self._resident.get(memory) or PagedStorage(self, device or memory.device, 0)
+            self.set_memory(paged, memory)
             return paged
 
-    def borrow(self, memory: Storage, device: torch.device) -> PagedStorage:
-        """For a copy of `memory` on `device`, which is made as it leaves."""
-        paged = PagedStorage(self, device, 0)
-        self.keep(paged, memory[:])  # with an identity of its own
-        paged.borrowed = True
-        return paged
-
-    def keep(self, paged: PagedStorage, memory: Storage) -> None:
+    def set_memory(self, paged: PagedStorage, memory: Storage) -> None:
         """From now on `memory` has its bytes, and may be written at any time."""
         with self.lock:
             for cast in list(paged.casts):
-                self.keep(cast, cast.get())
+                self.set_memory(cast, cast.get())
             if paged.cast is not None:
                 paged.cast.source.casts.discard(paged)
-            if memory is not paged.memory:
-                paged.borrowed, paged.mapped, paged.claim = False, False, None
-            # In this order, so that a Ctrl-C leaves it with its bytes.
-            before, paged.memory, paged.size = paged.memory, memory, memory.nbytes()
-            paged.cast, paged.offered, paged.claim = None, False, _storage.flat(memory)
-            paged.drop()
+            # In this order, so that it has its bytes wherever a Ctrl-C comes.
+            before, paged.claim, paged.memory = paged.memory, None, memory
+            paged.size, paged.cast, paged.write_tried = memory.nbytes(), None, False
+            paged.claim = _storage.flat(memory)
+            paged.unload()
             if before is not None:
-                self._resident.pop(_torch.storage_key(before), None)
-            self._resident[_torch.storage_key(memory)] = paged
+                self._resident.pop(before, None)
+            self._resident[memory] = paged
+
+    def release(self, paged: PagedStorage) -> None:
+        """Drops its memory, whose bytes the bank has."""
+        if paged.memory is not None:
+            memory, paged.claim, paged.memory = paged.memory, None, None
+            self._resident.pop(memory, None)
 
     def use(self, used: Sequence[PagedStorage]) -> list[Storage]:
-        """For one operation. Any may be written, as an optimizer's own kernels do unannounced."""
+        """For one operation. Any may be written, since an optimizer's kernels do not declare it."""
         with self.lock:
             self.trim(self.window, used)
-            return self.own(used)
+            return self.load_for_writing(used)
 
-    def own(self, owned: Sequence[PagedStorage]) -> list[Storage]:
-        """For writing. This frees their room in the bank."""
+    def load_for_writing(self, written: Sequence[PagedStorage]) -> list[Storage]:
+        """This frees their room in the bank."""
         with self.lock:
-            self._settle(owned)
-            _stash.start_loading(owned)
-            for paged in owned:
-                self.keep(paged, paged.get())
-                paged.remote, paged.borrowed = None, False
-            return [paged.get() for paged in owned]
+            self._prepare(written)
+            start_loading(written)
+            for paged in written:
+                self.set_memory(paged, paged.get())
+                paged.remote = None
+            return [paged.get() for paged in written]
 
-    def expose(self, paged: PagedStorage, *, to_save: bool) -> Storage:
+    def expose(self, paged: PagedStorage, *, for_saving: bool) -> Storage:
         """For the program itself, which may or may not write it.
 
-        A checkpoint holds every tensor at once, so one `to_save` maps the bank or a file.
+        A checkpoint holds every tensor at once, so `for_saving` maps the bank or a file instead.
         """
         with self.lock:
-            self._land_if_flying([paged])
-            if to_save and not paged.is_mapped() and paged.can_leave():
+            if paged in self.leaving:
+                self._finish_writes()
+            if for_saving and not paged.is_mapped() and paged.can_leave():
                 self._send([paged])
-                self._land()
-            if to_save and paged.memory is None and paged.remote and paged.size:
-                self.keep(paged, _mapping.of(paged.remote, paged.device))
-                paged.mapped, paged.borrowed = True, paged.device != _cuda.CPU
-            elif not to_save or paged.memory is None:
-                self._settle([paged])
-                self.keep(paged, paged.get())
+                self._finish_writes()
+            if for_saving and paged.memory is None and paged.remote and paged.size:
+                self.set_memory(paged, _mapped_memory.of(paged.remote, paged.device))
+            elif not for_saving or paged.memory is None:
+                self._prepare([paged])
+                self.set_memory(paged, paged.get())
             return paged.get()
 
-    def note_fixed(self) -> None:
-        self.complaint.make("the program has taken a tensor's address, and may use it at any time")
+    def warn_of_address(self) -> None:
+        self.warning.warn("the program has taken a tensor's address, and may use it at any time")
 
     def after_write(self) -> None:
         """Called after an operation that wrote one of its storages."""
 
-    def start_loading(self, due: Sequence[PagedStorage], coming: Sequence[PagedStorage]) -> None:
-        """Those that are coming too, unless that would leave too little room for the work."""
-        with self.lock:
-            _stash.start_loading(due)
-            sizes: collections.Counter[torch.device] = collections.Counter()
-            for paged in coming:
-                sizes[paged.device] += paged.size
-            if all(size <= _allocator.allowance(_allocator.room(on)) for on, size in sizes.items()):
-                _stash.start_loading(coming)
-
     def trim(self, most_bytes: int = 0, keeping: Container[PagedStorage] = ()) -> None:
-        """Starts to send those that were used longest ago, until no more than so much could go.
-
-        It then waits for the sends before this one, so that the link is not idle in between.
-        """
+        """Starts to send the least recently used, until at most `most_bytes` are left idle."""
         with self.lock:
             idle = [paged for paged in self._idle() if paged not in keeping]
-            excess, leaving = sum(paged.size for paged in idle) - most_bytes, []
-            for paged in idle:
-                if excess <= 0:
-                    break
-                excess -= paged.size
-                leaving.append(paged)
-            self._send(leaving)
+            self._send(first_bytes(idle, sum(paged.size for paged in idle) - most_bytes))
 
     def flush(self) -> None:
-        """All that can leave memory has left it on return."""
+        """On return, all that can leave memory has left it."""
         with self.lock:
             for bucket in in_buckets(((p, p.size) for p in self._idle()), self.window):
                 self._send(bucket)
-            self._land()
+            self._finish_writes()
 
-    def start_round(self) -> None:
+    def start_step(self) -> None:
         """What a bank refused is offered again."""
         with self.lock:
-            self._land()
-            self.complaint.start_round()
+            self._finish_writes()
+            self.warning.start_step()
             for paged in self._resident.values():
-                paged.offered = False
-
-    @contextlib.contextmanager
-    def paging_results(self) -> Iterator[None]:
-        before, self.pages_results = self.pages_results, True
-        try:
-            yield
-        finally:
-            self.pages_results = before
+                paged.write_tried = False
 
     def _idle(self) -> list[PagedStorage]:
         return [paged for paged in self._resident.values() if paged.can_leave()]
 
-    def _forget(self, paged: PagedStorage) -> None:
-        if paged.memory is not None:
-            memory, paged.claim, paged.memory = paged.memory, None, None
-            self._resident.pop(_torch.storage_key(memory), None)
-
-    def _settle(self, used: Iterable[PagedStorage]) -> None:
+    def _prepare(self, used: Sequence[PagedStorage]) -> None:
         """Afterwards none is being sent, and any memory that they have is on their devices."""
-        self._land_if_flying(used)
+        if not self.leaving.isdisjoint(used):
+            self._finish_writes()
         for paged in used:
             if paged.memory is not None and paged.memory.device != paged.device:
                 if paged.is_stored():
-                    self._forget(paged)
+                    self.release(paged)
                 else:
-                    self.keep(paged, _storage.flat(paged.memory).to(paged.device).untyped_storage())
-
-    def _land_if_flying(self, used: Iterable[PagedStorage]) -> None:
-        if any(paged in flight.writes for flight in self._flying for paged in used):
-            self._land()
+                    moved = _storage.flat(paged.memory).to(paged.device)
+                    self.set_memory(paged, moved.untyped_storage())
 
     def _send(self, leaving: list[PagedStorage]) -> None:
-        earlier = len(self._flying)
-        by_device = collections.defaultdict(list)
+        """It waits for earlier writes only once these have started, so the link is never idle."""
+        earlier = self._writes.pending_bytes()
+        by_device: dict[torch.device, list[PagedStorage]] = {}
         for paged in leaving:
             if paged.is_stored():
-                self._forget(paged)
+                self.release(paged)
             else:
-                paged.remote = None
-                by_device[paged.get().device].append(paged)
+                paged.remote, paged.write_tried, paged.size = None, True, paged.get().nbytes()
+                by_device.setdefault(paged.get().device, []).append(paged)
         for device, there in by_device.items():
-            self._start_flight(there, device)
-        self._land(earlier if leaving else 0)
+            if (fence := DeviceFence.make(device, _PATIENCE)) is not None:
+                self._start_writes(there, fence)
+        if leaving:
+            self._writes.wait(self._writes.pending_bytes() - earlier)
 
-    def _start_flight(self, leaving: list[PagedStorage], device: torch.device) -> None:
-        fence = stream = None
-        for paged in leaving:
-            paged.offered = True
-        if device.type == "cuda":  # any stream may have written them
-            if (fence := DeviceFence.make(device, _PATIENCE)) is None:
-                return
-            stream = fence.stream
+    def _start_writes(self, leaving: list[PagedStorage], fence: DeviceFence) -> None:
+        self.leaving.update(leaving)
         try:
-            flats = (_storage.flat(paged.get()) for paged in leaving)
-            remotes = offload_many(flats, self.bank, True, stream, hold=True)
-        except NO_ROOM as error:
-            self.stats.refused_bytes += sum(paged.size for paged in leaving)
-            self.complaint.make(error)
-            return
-        self._flying.append(_Flight(dict(zip(leaving, remotes)), fence))
-        self.stats.offloaded_bytes += sum(remote.size for remote in remotes)
+            sources = {paged: _storage.flat(paged.get()) for paged in leaving}
+            self._writes.start(sources, fence, bank_id=self.bank, hold=True)
+        except REFUSALS as error:
+            self.leaving.difference_update(leaving)
+            self._writes.note_refusal(error, sum(paged.size for paged in leaving))
 
-    def _land(self, flights: int | None = None) -> None:
-        """Waits for the oldest, or for all."""
-        failure = None
-        for _ in range(len(self._flying) if flights is None else flights):
-            writes, fence = self._flying[0]
-            with stalling(self.stats):
-                if fence is not None and not fence.wait():
-                    writes.clear()  # a stream is held up, so they stay
-                for paged, remote in list(writes.items()):
-                    try:
-                        remote.wait()
-                        paged.remote, paged.size = remote, remote.size
-                        self._forget(paged)
-                    except NO_ROOM as error:
-                        failure = type(error)(str(error))  # without the frames that it holds
-                        self.stats.refused_bytes += remote.size
-                    del writes[paged]
-            self._flying.popleft()
-        if failure is not None:
-            self.complaint.make(failure)
+    def _finish_writes(self) -> None:
+        self._writes.wait()
+        self.leaving.clear()  # a Ctrl-C may have left some there

@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mtier import _aliases, _layout, _torch
-from mtier.errors import MTierUnsupportedError
 
 Storage = torch.UntypedStorage
-T = TypeVar("T", bound=torch.Tensor)
 
 
-def require_recent_pytorch(helper: str) -> None:
-    if torch.__version__ < (2, 8):  # type: ignore[operator]
-        raise MTierUnsupportedError(
-            f"{helper} needs PyTorch 2.8 or later, and this is {torch.__version__}. Upgrade it"
-        )
+class View(NamedTuple):
+    """How a tensor's elements lie in its storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    #: The bits by which PyTorch puts off conjugating and negating.
+    conj: bool = False
+    neg: bool = False
+
+    @staticmethod
+    def of(t: torch.Tensor) -> View:
+        return View(t.dtype, int(t.storage_offset()), t.shape, t.stride(), t.is_conj(), t.is_neg())
+
+    def on(self, storage: Storage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.shape, self.strides)
+        self.set_bits(tensor)
+        return tensor
+
+    def set_bits(self, tensor: torch.Tensor) -> None:
+        _torch.set_conj(tensor, self.conj)
+        _torch.set_neg(tensor, self.neg)
+
+
+class WeakStorage:
+    def __init__(self, storage: Storage) -> None:
+        self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+
+    def get(self) -> Storage | None:
+        """The storage, for as long as anything else keeps it."""
+        return _torch.storage_from_weak(self._reference.cdata)
 
 
 def of(tensor: torch.Tensor) -> Storage | None:
@@ -39,17 +65,21 @@ def of(tensor: torch.Tensor) -> Storage | None:
         return None
 
 
+def key_of(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors over one such storage."""
+    return None if (storage := of(tensor)) is None else _torch.storage_key(storage)
+
+
 def bytes_of(value: Any) -> int:
     """Of a tensor's own elements."""
     if not isinstance(value, torch.Tensor):
         return 0
-    local: Any = value
-    local = _torch.local_shard(local) if _layout.is_distributed(local) else local
-    return int(local.numel() * local.element_size())
+    local = _torch.local_shard(value) if _layout.is_distributed(value) else value
+    return local.numel() * local.element_size()
 
 
 def is_foreign(storage: Storage) -> bool:
-    """Whether the memory is another's, such as NumPy's or a file's, who may use it unseen."""
+    """Whether the memory has another owner, such as NumPy or a file, which may use it unseen."""
     return not storage.resizable()
 
 
@@ -58,13 +88,13 @@ def is_shared(storage: Storage) -> bool:
     return storage.device.type == "cpu" and bool(storage.is_shared())
 
 
-def fix_address(storage: Storage) -> None:
+def note_address_taken(storage: Storage) -> None:
     """The program has taken its address, and may use that at any time."""
-    vars(storage)["mtier_fixed"] = True
+    vars(storage)["mtier_address_taken"] = True
 
 
-def is_fixed(storage: Storage) -> bool:
-    return "mtier_fixed" in vars(storage)
+def is_address_taken(storage: Storage) -> bool:
+    return "mtier_address_taken" in vars(storage)
 
 
 def fills(tensor: torch.Tensor, size: int) -> bool:
@@ -84,40 +114,17 @@ def is_pageable(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_set_to(tensor: torch.Tensor, storage: Storage, like: torch.Tensor) -> bool:
-    """Whether it views that storage, in the way of `like`."""
-    places = [(each.storage_offset(), each.shape, each.stride()) for each in (tensor, like)]
-    return (
-        _torch.storage_key(tensor.untyped_storage()) == _torch.storage_key(storage)
-        and places[0] == places[1]
-    )
-
-
-def with_bits_of(like: torch.Tensor, tensor: T) -> T:
-    """Those by which PyTorch puts off conjugating and negating."""
-    _torch.set_conj(tensor, like.is_conj())
-    _torch.set_neg(tensor, like.is_neg())
-    return tensor
-
-
 def holders(storage: Storage) -> int:
-    """The tensors over it."""
+    """How many tensors view it."""
     return _torch.storage_use_count(_torch.storage_key(storage)) - 1
 
 
-def view(
-    storage: Storage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
-) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype, device=storage.device)
-    return tensor.set_(storage, offset, shape, strides)
-
-
 def flat(storage: Storage, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    return view(storage, dtype, 0, (storage.nbytes() // _layout.item_size(dtype),), (1,))
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
 def wrapped(tensor: Any) -> dict[str, Any] | None:
-    """By attribute, what a subclass such as DTensor is made of; None if it is not such."""
+    """The inner tensors of a subclass such as DTensor, by attribute. None for any other value."""
     if not hasattr(type(tensor), "__tensor_flatten__"):
         return None
     return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
@@ -141,18 +148,6 @@ def map_parts(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any
         return value
     context = value.__tensor_flatten__()[1]
     return type(value).__tensor_unflatten__(changed, context, value.shape, value.stride())
-
-
-class Weak:
-    """Finds a storage again for as long as anything else keeps it."""
-
-    __slots__ = ("_reference",)
-
-    def __init__(self, storage: Storage) -> None:
-        self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
-
-    def get(self) -> Storage | None:
-        return _torch.storage_from_weak(self._reference.cdata)
 
 
 def nothing_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,59 +18,29 @@ from mtier import _dtypes, _layout, _torch
 from mtier._dtypes import StoredDtype
 from mtier.bank_info import BankRef, memory_allocated, parse_size
 from mtier.errors import MTierInvalidArgumentError
-from mtier.training import _originals, _storage
-from mtier.training._originals import Original
-from mtier.training._outbox import Settings
-from mtier.training._saved import Activation
-from mtier.training._tape import History, Tape
+from mtier.training import _saved_objects, _storage
+from mtier.training._activation import Activation, Settings
+from mtier.training._passes import ForwardPass, History
+from mtier.training._saved_objects import SavedObject
+from mtier.training._storage import View
+from mtier.training._util import require_recent_pytorch
 from mtier.training.stats import TransferStats
 
 Excluded = torch.nn.Module | torch.Tensor | Callable[[torch.Tensor], object]
 
 
-def refuse_changed(dtype: torch.dtype, shape: object, now: int, then: int) -> RuntimeError:
-    """Hooks switch PyTorch's own check off. Programs look for its words."""
-    return RuntimeError(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: a tensor of {dtype} and {shape} is at version {now}; expected version {then} "
-        "instead. To find the operation, run once with torch.autograd.set_detect_anomaly(True) and "
-        "without mtier.offload_activations"
-    )
+class _Moved(NamedTuple):
+    forward: ForwardPass
+    activation: Activation
+    view: View
 
 
-class SavedView:
-    """One saved tensor over an Activation."""
-
-    __slots__ = ("_activation", "_bits", "_place", "_tape", "_version", "_witness")
-
-    def __init__(self, tensor: torch.Tensor, activation: Activation, tape: Tape) -> None:
-        self._activation = activation
-        self._tape = tape
-        self._place = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
-        self._bits = tensor.is_conj(), tensor.is_neg()
-        self._version = _torch.version(tensor)
-        # It shares the tensor's version counter, and none of its bytes.
-        self._witness = tensor.detach()
-        self._witness.data = _storage.nothing_like(tensor)
-
-    def restore(self) -> torch.Tensor:
-        dtype, offset, shape, strides = self._place
-        if _torch.version(self._witness) != self._version:
-            raise refuse_changed(dtype, shape, _torch.version(self._witness), self._version)
-        storage = self._tape.use(self._activation)
-        if storage.nbytes() < self._activation.size:
-            raise RuntimeError("the storage of a tensor saved for backward has been shrunk")
-        tensor = _storage.view(storage, dtype, offset, shape, strides)
-        _torch.set_conj(tensor, self._bits[0])
-        _torch.set_neg(tensor, self._bits[1])
-        # With the original's version counter, so that a change in backward is noticed too.
-        restored = self._witness.detach()
-        restored.data = tensor
-        return restored
-
-
-#: A tensor that has moved, or one that stays with its version; and the object that was saved.
-_Packed = tuple[SavedView | tuple[torch.Tensor, int], Original | torch.Tensor]
+class _Packed(NamedTuple):
+    #: If it has moved, this shares its version counter and has none of its bytes.
+    tensor: torch.Tensor
+    version: int
+    original: SavedObject | torch.Tensor
+    moved: _Moved | None = None
 
 
 @functools.lru_cache(maxsize=64)
@@ -79,18 +49,30 @@ def _history(*place: object) -> History:
 
 
 def _unpack(packed: _Packed) -> torch.Tensor:
-    saved, original = packed
-    _originals.offer(original)
-    if type(saved) is SavedView:
-        return saved.restore()
-    tensor, version = saved  # type: ignore[misc]
-    if _torch.version(tensor) != version:
-        shape = "no shape" if tensor.is_nested else tensor.shape
-        raise refuse_changed(tensor.dtype, shape, _torch.version(tensor), version)
-    return tensor
+    tensor, version, original, moved = packed
+    _saved_objects.offer(original)
+    if (now := _torch.version(tensor)) != version:
+        # Hooks switch PyTorch's own check off. Programs look for its words.
+        shape = moved.view.shape if moved else "no shape" if tensor.is_nested else tensor.shape
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor of {tensor.dtype} and {shape} is at version {now}; expected "
+            f"version {version} instead. To find the operation, run once with "
+            "torch.autograd.set_detect_anomaly(True) and without mtier.offload_activations"
+        )
+    if moved is None:
+        return tensor
+    storage = moved.forward.use(moved.activation)
+    if storage.nbytes() < moved.activation.size:
+        raise RuntimeError("the storage of a tensor saved for backward has been shrunk")
+    restored = tensor.detach()  # with the version counter, so a change in backward is noticed too
+    restored.data = moved.view.on(storage)
+    return restored
 
 
 class _Exclusions:
+    """What `exclude=` names."""
+
     def __init__(self, given: Excluded | Iterable[Excluded] | None) -> None:
         self._modules: list[torch.nn.Module] = []
         self._tensors: list[torch.Tensor] = []
@@ -131,14 +113,10 @@ class _Exclusions:
             calls.intersection_update(frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         return bool(calls)
 
-    def cover(self, tensor: torch.Tensor, storage: _storage.Storage) -> bool:
-        owns = map(_storage.of, self._tensors)
+    def cover(self, tensor: torch.Tensor) -> bool:
         return (
             self._is_inside()
-            or any(
-                own is not None and _torch.storage_key(own) == _torch.storage_key(storage)
-                for own in owns
-            )
+            or any(_storage.key_of(own) == _storage.key_of(tensor) for own in self._tensors)
             or any(test(tensor) for test in self._tests)
         )
 
@@ -155,11 +133,11 @@ class ActivationOffloader:
         self._min_bytes = max(min_bytes, 1)
         self._exclusions = exclusions
         self._history = history
-        self._tape: Tape | None = None
+        self._forward: ForwardPass | None = None
         self._entered = threading.local()
 
     def __enter__(self) -> ActivationOffloader:  # noqa: PYI034 (Self needs Python 3.11)
-        _originals.wrap_pytorch()
+        _saved_objects.wrap_pytorch()
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             self._exclusions.watch(undo)
@@ -168,20 +146,24 @@ class ActivationOffloader:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._entered.undos.pop().close()
-        if kind is None and self._tape is not None:
-            self._tape.end_forward()
+        if kind is None and self._forward is not None:
+            self._forward.end_block()
 
     def _pack(self, tensor: torch.Tensor) -> _Packed:
+        version = _torch.version(tensor)
         if tensor.numel() * tensor.element_size() >= self._min_bytes:
             base = tensor if (viewed := _torch.base(tensor)) is None else viewed
-            if not isinstance(base, torch.nn.Parameter) and (saved := self._move(tensor, base)):
-                return saved, Original(tensor, exact=base.is_leaf or self._settings.dtype is None)
+            if not isinstance(base, torch.nn.Parameter) and (moved := self._move(tensor, base)):
+                hollow = tensor.detach()
+                hollow.data = _storage.nothing_like(tensor)
+                exact = base.is_leaf or self._settings.dtype is None
+                return _Packed(hollow, version, SavedObject(tensor, exact=exact), moved)
         if tensor.is_leaf:
-            return (tensor, _torch.version(tensor)), tensor
+            return _Packed(tensor, version, tensor)
         # A result that held itself would keep its graph alive for ever.
-        return (tensor.detach(), _torch.version(tensor)), Original(tensor)
+        return _Packed(tensor.detach(), version, SavedObject(tensor))
 
-    def _move(self, tensor: torch.Tensor, base: torch.Tensor) -> SavedView | None:
+    def _move(self, tensor: torch.Tensor, base: torch.Tensor) -> _Moved | None:
         # What backward itself saves, as when it recomputes, is needed at once.
         if type(tensor) not in _layout.PLAIN_TYPES or _torch.backward_id() >= 0:
             return None
@@ -190,13 +172,14 @@ class ActivationOffloader:
             storage is None
             or storage.nbytes() < self._min_bytes
             or _storage.is_foreign(storage)
-            or self._exclusions.cover(tensor, storage)
+            or self._exclusions.cover(tensor)
         ):
             return None
-        tape = self._tape
-        if tape is None or not tape.is_open():
-            tape = self._tape = Tape(self._settings, self._history, self.stats)
-        return SavedView(tensor, tape.add(tensor, storage, computed=not base.is_leaf), tape)
+        if (forward := self._forward) is None or not forward.is_open():
+            forward = self._forward = ForwardPass(self._settings, self._history, self.stats)
+        return _Moved(
+            forward, forward.save(tensor, storage, computed=not base.is_leaf), View.of(tensor)
+        )
 
 
 def _resident(given: int | str) -> tuple[int, float]:
@@ -230,20 +213,21 @@ def offload_activations(
     Args:
         bank_id: As for `offload`.
         min_bytes: Smaller tensors stay.
-        resident_bytes: So much of what backward needs first stays: a size, or a percentage.
+        resident_bytes: How much stays in memory, as a size or a percentage of all that is saved.
+            What backward will need first is what stays.
         in_flight_bytes: The most that is on its way out, and that is loaded ahead of backward.
         exclude: What stays: all that a module saves, a tensor and its views, tensors for which a
             function is true, or a list of those.
         dtype: Store floating tensors in this narrower type, or as `mtier.scaled_fp8`. That does
             change the gradients.
     """
-    _storage.require_recent_pytorch("offload_activations")
+    require_recent_pytorch("offload_activations")
     _dtypes.narrowed(torch.float64, dtype)
     window = parse_size(in_flight_bytes)
     settings = Settings(bank_id, dtype, window, *_resident(resident_bytes))
     least, exclusions = parse_size(min_bytes), _Exclusions(exclude)
     memory_allocated(bank_id)  # so that a wrong bank, or no daemon, is an error and not a warning
-    # The call is made anew for each step, so what backward did is remembered by where it stands.
+    # Each step makes this call anew, so the history is found by the caller's line.
     caller: Any = sys._getframe(1)
     place = caller.f_code.co_filename, caller.f_lineno, settings, least
     return ActivationOffloader(settings, least, exclusions, _history(*place))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +13,20 @@ from torch.optim import Optimizer
 from mtier import _graphs, _torch
 from mtier.bank_info import BankRef, memory_allocated, parse_size
 from mtier.errors import MTierError, MTierInvalidArgumentError
-from mtier.training import _guards, _known, _pages, _storage, _whole
-from mtier.training._buckets import Bucket, Counters, Groups, in_buckets
+from mtier.training import _memory, _parked_guards, _whole_step
+from mtier.training._buckets import Bucket, step_each
+from mtier.training._optimizer_classes import is_known, is_patched, with_wrapped, without_hooks
+from mtier.training._optimizer_state import (
+    ParameterState,
+    SavedState,
+    State,
+    StateLoader,
+    storages_of,
+)
 from mtier.training._pager import Pager
-from mtier.training._state import Lender, ParameterState, SavedState, State, storages_of
 from mtier.training._storage import bytes_of
+from mtier.training._transfers import fit_ahead, start_loading
+from mtier.training._util import in_buckets, overriding, require_recent_pytorch
 
 # Three buckets are resident at once.
 _BUCKETS = 32
@@ -35,9 +42,9 @@ def _check(optimizer: object) -> None:
         raise MTierInvalidArgumentError(
             f"the optimizer is a {type(optimizer).__name__}. Give a plain torch.optim.Optimizer"
         )
-    if any(isinstance(each.state, State) for each in _known.nested(optimizer)):
+    if any(isinstance(each.state, State) for each in with_wrapped(optimizer)):
         raise MTierInvalidArgumentError("this optimizer is offloaded already. Use that wrapper")
-    _guards.check_unparked(p for group in optimizer.param_groups for p in group["params"])
+    _parked_guards.check_unparked(p for group in optimizer.param_groups for p in group["params"])
     masters = getattr(optimizer, "param_groups_master", ())
     if any(master is not None for group in masters for master in group["params"]):
         raise MTierInvalidArgumentError(
@@ -82,7 +89,7 @@ class OffloadOptimizer(Optimizer):
         per_parameter: bool = False,
         unrelated_graphs: bool = False,
     ) -> None:
-        _storage.require_recent_pytorch("OffloadOptimizer")
+        require_recent_pytorch("OffloadOptimizer")
         _check(optimizer)
         if not unrelated_graphs:
             _graphs.check_none_on(_where_capturable(optimizer))
@@ -90,12 +97,12 @@ class OffloadOptimizer(Optimizer):
         memory_allocated(bank_id)  # so that a wrong bank, or no daemon, is an error now
         self._per_parameter = per_parameter
         self._pager = Pager(bank_id, "some of the optimizer's state stays resident")
-        self._lender = Lender(self._pager)
+        self._loader = StateLoader(self._pager)
         self.stats = self._pager.stats
         #: The one that it wraps.
         self.optimizer = optimizer
         self._page_out()
-        _pages.trim_heap()
+        _memory.trim_heap()
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":
@@ -114,7 +121,7 @@ class OffloadOptimizer(Optimizer):
         object.__delattr__(self.optimizer if name in _SCALER_ATTRIBUTES else self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the wrapped one has plain dicts, in which its tensors are."""
+        """The wrapped optimizer is saved with plain dicts and tensors, and wrapped again."""
         return _rewrap, (self.optimizer, self._pager.bank, self._bucket_bytes, self._per_parameter)
 
     def __repr__(self) -> str:
@@ -132,26 +139,25 @@ class OffloadOptimizer(Optimizer):
         """As the wrapped optimizer's. If it raises, some parameters may have stepped."""
         inner, args = self.optimizer, () if closure is None else (closure,)
         _torch.note_stepped(inner)
-        self._pager.start_round()
+        self._pager.start_step()
         self._pager.window = self._bucket_size()
         known = len(self.state)
         try:
             if self._steps_in_buckets():
-                step = functools.partial(self._step_buckets, _known.bare(type(inner).step))
+                step = functools.partial(self._step_buckets, without_hooks(type(inner).step))
                 return Optimizer.profile_hook_step(step)(inner, *args, **options)
-            with _whole.stepping(
-                _whole.Step(self._pager, _known.nested(inner), self._step_buckets)
-            ):
+            wrapped = with_wrapped(inner)
+            with _whole_step.stepping(_whole_step.Step(self._pager, wrapped, self._step_buckets)):
                 return inner.step(*args, **options)
         finally:
             self._page_out()
             if len(self.state) > known:
-                _pages.trim_heap()
+                _memory.trim_heap()
 
     def _steps_in_buckets(self) -> bool:
         inner = self.optimizer
-        alone = self._per_parameter or _known.is_known(type(inner))
-        return alone and not _known.is_patched(inner) and len(_known.nested(inner)) == 1
+        alone = self._per_parameter or is_known(type(inner))
+        return alone and not is_patched(inner) and len(with_wrapped(inner)) == 1
 
     def _step_buckets(
         self,
@@ -164,44 +170,39 @@ class OffloadOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = inner.param_groups
+        with overriding(self._loader, paused=True):
+            step_each(inner, self._loaded_buckets(inner), lambda: step(inner, **options))
+        return loss
+
+    def _loaded_buckets(self, inner: Optimizer) -> Iterator[Bucket]:
+        """Yields each bucket while its state is in memory, and the next one's is loading."""
         places = (
             ((number, place, parameter), 0 if parameter.grad is None else bytes_of(parameter))
-            for number, group in enumerate(groups)
+            for number, group in enumerate(inner.param_groups)
             for place, parameter in enumerate(group["params"])
         )
         buckets: list[Bucket] = in_buckets(places, self._pager.window)
-        counters, parted = Counters(inner), Groups(groups)
-        with self._lender.paused(), _in_parts(inner):
-            for index, bucket in enumerate(buckets):
-                try:
-                    self._load(inner, bucket, *buckets[index + 1 : index + 2])
-                except MTierError as error:
-                    done = sum(map(len, buckets[:index]))
-                    message = f"{error}. The first {done} parameters have stepped"
-                    raise type(error)(message) from None
-                inner.param_groups = parted.parts(bucket)
-                if index:
-                    counters.rewind()
-                step(inner, **options)
-                parted.note(inner.param_groups)
-                self._lender.page_out(self._state(inner).of(p for _, _, p in bucket))
-                self._pager.trim()
-        parted.keep_changes()
-        return loss
-
-    def _load(self, inner: Optimizer, bucket: Bucket, following: Bucket | None = None) -> None:
-        now, later = (
-            list(self._state(inner).of(p for _, _, p in each if p.grad is not None))
-            for each in (bucket, following or [])
-        )
-        self._pager.start_loading(storages_of(now), storages_of(later))
-        self._lender.page_in(now)
+        for index, (bucket, following) in enumerate(zip(buckets, [*buckets[1:], []])):
+            now, later = (
+                list(self._state(inner).of(p for _, _, p in each if p.grad is not None))
+                for each in (bucket, following)
+            )
+            try:
+                with self._pager.lock:
+                    start_loading(storages_of(now))
+                    start_loading(fit_ahead(storages_of(later)))
+                self._loader.page_in(now)
+            except MTierError as error:
+                done = sum(map(len, buckets[:index]))
+                raise type(error)(f"{error}. The first {done} parameters have stepped") from None
+            yield bucket
+            self._loader.page_out(self._state(inner).of(p for _, _, p in bucket))
+            self._pager.trim()
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, it refers to the live state. That stays in the bank while it is saved."""
         self._page_out()
-        with self._lender.paused():
+        with overriding(self._loader, paused=True):
             packed = self.optimizer.state_dict()
         _link_states(packed)
         return packed
@@ -210,21 +211,21 @@ class OffloadOptimizer(Optimizer):
         """As the wrapped optimizer's. The tensors are copied straight to the bank."""
         packed = {**state_dict, **self._paged_state(state_dict)}
         try:
-            with self._lender.paused(), self._pager.paging_results():
+            with overriding(self._loader, paused=True), overriding(self._pager, pages_results=True):
                 return self.optimizer.load_state_dict(packed, *args, **kwargs)
         finally:
             del packed  # or what was converted would be stored twice
             self._page_out()
 
     def _paged_state(self, packed: dict[str, Any]) -> dict[str, Any]:
-        """Its "state", if it has PyTorch's form, on the devices that PyTorch would choose."""
+        """A paged "state" item, on the parameters' devices. Empty unless it has PyTorch's form."""
         if not isinstance(saved := packed.get("state"), Mapping):
             return {}
         numbers = (key for group in packed.get("param_groups", ()) for key in group["params"])
         devices = dict(zip(numbers, (p.device for g in self.param_groups for p in g["params"])))
         return {
             "state": {
-                key: self._lender.borrow(own, devices[key]) if key in devices else own
+                key: self._loader.page_saved(own, devices[key]) if key in devices else own
                 for key, own in saved.items()
             }
         }
@@ -236,12 +237,12 @@ class OffloadOptimizer(Optimizer):
         return min(max(total // _BUCKETS, _LEAST_BUCKET), _LARGEST_BUCKET)
 
     def _states(self) -> list[State]:
-        """Of the optimizer, and of those that it wraps. A load or a reset puts in plain dicts."""
-        owners = [each for each in _known.nested(self.optimizer) if "state" in vars(each)]
+        """Those of it and all that it wraps. It replaces the plain dicts that a load leaves."""
+        owners = [each for each in with_wrapped(self.optimizer) if "state" in vars(each)]
         states: dict[int, State] = {}
         for owner, own in [(owner, owner.state) for owner in owners]:
             if id(own) not in states:
-                states[id(own)] = own if isinstance(own, State) else State(self._lender, own)
+                states[id(own)] = own if isinstance(own, State) else State(self._loader, own)
             owner.state = states[id(own)]
         return list(states.values())
 
@@ -252,24 +253,12 @@ class OffloadOptimizer(Optimizer):
 
     def _page_out(self) -> None:
         self._pager.window = self._bucket_size()
-        self._lender.page_out(own for state in self._states() for own in state.of(state))
+        self._loader.page_out(own for state in self._states() for own in state.of(state))
         self._pager.flush()
 
 
-@contextlib.contextmanager
-def _in_parts(optimizer: Optimizer) -> Iterator[None]:
-    """Its groups may be replaced. A subclass's call of `super().step` runs no hook."""
-    own = vars(optimizer)
-    before = {name: own[name] for name in ("param_groups", *_torch.STEP_HOOKS)}
-    try:
-        own.update({name: collections.OrderedDict() for name in _torch.STEP_HOOKS})
-        yield
-    finally:
-        own.update(before)
-
-
 def _link_states(packed: dict[Any, Any]) -> None:
-    """Wherever in a state_dict the optimizer has put them."""
+    """Makes a SavedState of each parameter's state, wherever in a state_dict it is."""
     for key, value in packed.items():
         if isinstance(value, ParameterState):
             packed[key] = SavedState(value)

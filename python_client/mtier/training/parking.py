@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mtier import _aliases, _graphs, _layout, _torch
+from mtier import _aliases, _torch
 from mtier.bank_info import BankRef
 from mtier.errors import MTierInvalidArgumentError
-from mtier.remote import RemoteTensor
 from mtier.tensors import offload_many, prefetch_many
-from mtier.training import _guards, _pages, _staying, _storage
-from mtier.training._fence import await_gpus
-from mtier.training._paged import PagedTensor
-
-
-class _View(NamedTuple):
-    tensor: torch.Tensor
-    place: tuple[torch.dtype, int, torch.Size, _layout.Strides]
-
-
-class _Lot(NamedTuple):
-    """One storage, and the tensors that were over it."""
-
-    #: The storage itself if another tensor views it, through which it may still be written.
-    source: RemoteTensor | _storage.Storage
-    views: list[_View]
+from mtier.training import _memory, _parked_guards, _storage, _unmovable
+from mtier.training._paged_tensor import PagedTensor
+from mtier.training._storage import Storage, View, WeakStorage
+from mtier.training._util import require_recent_pytorch
 
 
 def _listed(given: Any, kind: type, name: str) -> list[Any]:
@@ -48,8 +35,8 @@ def _innermost(optimizer: Optimizer) -> Optimizer:
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """With all that keeps their memory: a subclass's parts, a view's base, a gradient."""
-    _guards.check_unparked([value])
+    """Also yields what else keeps their memory: a subclass's parts, a view's base, a gradient."""
+    _parked_guards.check_unparked([value])
     if isinstance(value, (dict, list, tuple)):
         # Past any override, which would load the state of an OffloadOptimizer.
         for item in dict.values(value) if isinstance(value, dict) else value:
@@ -66,6 +53,7 @@ def _modules(models: list[nn.Module]) -> list[nn.Module]:
 
 
 def _by_storage(models: list[nn.Module], optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:
+    """The tensors to park, grouped by storage. A model's other attributes only join groups."""
     modules = _modules(models)
     own: list[Any] = [_torch.fsdp_flat_shards(module) for module in modules]
     own += [[*module.parameters(False), *module.buffers(False)] for module in modules]
@@ -80,72 +68,70 @@ def _by_storage(models: list[nn.Module], optimizers: list[Optimizer]) -> list[li
         for tensor in _tensors_in(tensors):
             if isinstance(tensor, PagedTensor):
                 pagers.add(tensor.paged.pager)
-            storage = _storage.of(tensor)
-            if storage is None or tensor.is_conj() or tensor.is_neg():
-                continue
-            if leads or _torch.storage_key(storage) in groups:
-                groups.setdefault(_torch.storage_key(storage), {})[id(tensor)] = tensor
+            key = None if tensor.is_conj() or tensor.is_neg() else _storage.key_of(tensor)
+            if key is not None and (leads or key in groups):
+                groups.setdefault(key, {})[id(tensor)] = tensor
     for pager in pagers:
         pager.flush()
-    listed = (list(group.values()) for group in groups.values())
-    return [group for group in listed if not _staying.obstacle(group[0])]
-
-
-def _weights_that_stay(models: list[nn.Module], viewed: set[int]) -> dict[str, str]:
-    """`viewed` has the ids of parked tensors whose memory others view."""
-    reasons = {}
-    for name, weight in (pair for model in models for pair in model.named_parameters()):
-        for part in _storage.parts(weight):
-            if id(part) in viewed:
-                reasons[name] = _staying.VIEWED
-            elif not isinstance(part, (_guards.Guard, PagedTensor)):
-                reasons[name] = _staying.obstacle(part) or ""
-    return {name: reason for name, reason in reasons.items() if reason}
+    obstacles, listed = _unmovable.Obstacles(), (list(group.values()) for group in groups.values())
+    return [group for group in listed if not obstacles.of(group[0])]
 
 
 class Parked:
     """What `park` returns. As a context, it restores at the end."""
 
-    def __init__(self, lots: list[_Lot], owners: list[Any]) -> None:
-        self._lots = lots
-        self._undo = undo = contextlib.ExitStack()
-        tensors = [view.tensor for lot in lots for view in lot.views]
-        originals = [_storage.Weak(lot.views[0].tensor.untyped_storage()) for lot in lots]
+    def __init__(self, groups: list[list[torch.Tensor]], owners: list[Any], bank: BankRef) -> None:
+        """Each group is the tensors over one storage. The dicts are by the number of the group."""
+        flats = (_storage.flat(group[0].untyped_storage()) for group in groups)
+        self._remotes = dict(enumerate(offload_many(flats, bank)))
+        #: The storages that other tensors still view, and so may write.
+        self._viewed: dict[int, Storage] = {}
+        self._groups = [[(tensor, View.of(tensor)) for tensor in group] for group in groups]
+        self._undo = contextlib.ExitStack()
+        originals = [WeakStorage(group[0].untyped_storage()) for group in groups]
         try:
-            _guards.guard_calls(owners, self._refuse, undo)
-            # So a backward pass that saved them raises now, and works after the restore.
-            counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
-            for tensor in counted:
-                undo.enter_context(_torch.preserving_version(tensor))
-            _torch.mark_written(counted)
-            for tensor in tensors:
-                tensor.data = _storage.nothing_like(tensor)
-                _guards.guard_tensor(tensor, undo)
+            try:
+                self._empty([tensor for group in groups for tensor in group], owners)
+            finally:
+                for number, original in enumerate(originals):
+                    if (storage := original.get()) is not None:
+                        self._viewed[number] = storage
+                        del self._remotes[number]
         except BaseException:
-            self._keep_viewed(originals)
             self.restore()
             raise
-        self._keep_viewed(originals)
+        self._size = sum(remote.size for remote in self._remotes.values())
 
-    def _keep_viewed(self, originals: list[_storage.Weak]) -> None:
-        for number, original in enumerate(originals):
-            if (storage := original.get()) is not None:
-                self._lots[number] = self._lots[number]._replace(source=storage)
-        self._size = sum(remote.size for remote in self._stored().values())
+    def _empty(self, tensors: list[torch.Tensor], owners: list[Any]) -> None:
+        _parked_guards.guard_calls(owners, self._refuse, self._undo)
+        # A backward pass that saved them raises while they are parked, and works afterwards.
+        counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+        for tensor in counted:
+            self._undo.enter_context(_torch.preserving_version(tensor))
+        _torch.mark_written(counted)
+        for tensor in tensors:
+            tensor.data = _storage.nothing_like(tensor)
+            _parked_guards.guard_tensor(tensor, self._undo)
 
-    def _stored(self) -> dict[int, RemoteTensor]:
-        sources = enumerate(lot.source for lot in self._lots)
-        return {number: source for number, source in sources if isinstance(source, RemoteTensor)}
-
-    def _viewed(self) -> set[int]:
-        kept = (lot for lot in self._lots if not isinstance(lot.source, RemoteTensor))
-        return {id(view.tensor) for lot in kept for view in lot.views}
+    def _reasons_to_stay(self, models: list[nn.Module]) -> dict[str, str]:
+        """By name, why each weight whose memory was not freed has stayed."""
+        viewed = {id(tensor) for number in self._viewed for tensor, _ in self._groups[number]}
+        reasons, obstacles = {}, _unmovable.Obstacles()
+        for name, weight in (pair for model in models for pair in model.named_parameters()):
+            for part in _storage.parts(weight):
+                moved = isinstance(part, (_parked_guards.ParkedTensor, PagedTensor))
+                if id(part) in viewed:
+                    reasons[name] = _unmovable.VIEWED
+                elif not moved and (reason := obstacles.of(part)):
+                    reasons[name] = reason
+        return reasons
 
     @staticmethod
     def of(owner: nn.Module | Optimizer) -> Parked | None:
         """What `park` returned for a model or optimizer, while that is parked."""
         inner = _innermost(owner) if isinstance(owner, Optimizer) else owner
-        guards = (getattr(hook, "__self__", None) for hook in _guards.first_hooks(inner))
+        hooks = (hook for each in _torch.pre_hooks(inner) for hook in each.values())
+        guards = (getattr(hook, "__self__", None) for hook in hooks)
         return next((guard for guard in guards if isinstance(guard, Parked)), None)
 
     @property
@@ -155,22 +141,17 @@ class Parked:
 
     def restore(self) -> None:
         """Brings it all back. If that fails, all is still parked. A second call does nothing."""
-        gone = self._stored()
         with torch.inference_mode(False):
-            targets = {
-                number: _pages.lasting_target(remote, remote.device)
-                for number, remote in gone.items()
-            }
-        fetched = prefetch_many(gone, targets, reuse=True)
+            targets = {n: _memory.lasting_target(r, r.device) for n, r in self._remotes.items()}
+        prefetch_many(self._remotes, targets, reuse=True)
+        storages = {n: target.untyped_storage() for n, target in targets.items()} | self._viewed
         with _torch.no_subclass_functions():
-            for number, (source, views) in enumerate(self._lots):
-                stored = isinstance(source, RemoteTensor)
-                storage: Any = fetched[number].untyped_storage() if stored else source
-                for tensor, place in views:
+            for number, group in enumerate(self._groups):
+                for tensor, view in group:
                     with torch.inference_mode(tensor.is_inference()):
-                        tensor.data = _storage.view(storage, *place)
+                        tensor.data = view.on(storages[number])
         self._undo.close()
-        self._lots = []
+        self._groups, self._remotes, self._viewed = [], {}, {}
 
     def __enter__(self) -> Parked:  # noqa: PYI034 (Self needs Python 3.11)
         return self
@@ -179,22 +160,10 @@ class Parked:
         self.restore()
 
     def __reduce__(self) -> NoReturn:
-        _guards.refuse()
+        _parked_guards.refuse()
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        _guards.refuse()
-
-
-def _store(groups: list[list[torch.Tensor]], bank: BankRef) -> list[_Lot]:
-    storages = [tensors[0].untyped_storage() for tensors in groups]
-    remotes = offload_many(list(map(_storage.flat, storages)), bank)
-    return [
-        _Lot(
-            remote,
-            [_View(t, (t.dtype, int(t.storage_offset()), t.shape, t.stride())) for t in tensors],
-        )
-        for remote, tensors in zip(remotes, groups)
-    ]
+        _parked_guards.refuse()
 
 
 def park(
@@ -216,18 +185,15 @@ def park(
         unrelated_graphs: No CUDA graph that will be replayed uses these tensors. They come back at
             other addresses, so without this it raises if their GPU has any graph.
     """
-    _storage.require_recent_pytorch("park")
+    require_recent_pytorch("park")
     models = _listed(model, nn.Module, "model")
     optimizers = list(map(_innermost, _listed(optimizer, Optimizer, "optimizer")))
     groups = _by_storage(models, optimizers)
-    devices = {tensors[0].device for tensors in groups}
-    if not unrelated_graphs:
-        _graphs.check_none_on(devices)
-    await_gpus(devices)  # any stream may be using them
-    parked = Parked(_store(groups, bank_id), [*_modules(models), *optimizers])
+    _unmovable.await_gpus({group[0].device for group in groups}, unrelated_graphs=unrelated_graphs)
+    parked = Parked(groups, [*_modules(models), *optimizers], bank_id)
     try:
-        _staying.warn("park", _modules(models), _weights_that_stay(models, parked._viewed()))
-        _pages.give_back()
+        _unmovable.warn("park", _modules(models), parked._reasons_to_stay(models))
+        _memory.empty_caches()
     except BaseException:  # a Ctrl-C, or a warning that is made an error
         parked.restore()
         raise

@@ -1,4 +1,4 @@
-"""What a helper has moved, and what that cost."""
+"""What a helper reports to the program."""
 
 from __future__ import annotations
 
@@ -8,21 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator
 
-from mtier.errors import (
-    MTierDataLossError,
-    MTierOutOfMemoryError,
-    MTierServiceUnavailableError,
-    MTierTimeoutError,
-    MTierWarning,
-)
-
-#: Trouble with a bank that a helper rides out, by keeping the tensor where it is.
-NO_ROOM = (
-    MTierOutOfMemoryError,
-    MTierServiceUnavailableError,
-    MTierTimeoutError,
-    MTierDataLossError,
-)
+from mtier.errors import MTierWarning
 
 
 @dataclasses.dataclass
@@ -47,20 +33,19 @@ def stalling(stats: TransferStats) -> Iterator[None]:
         stats.stalled_seconds += time.perf_counter() - start
 
 
-class Complaint:
-    """Warns once, and again only after a round with nothing to complain of."""
+class WarnOnce:
+    """Warns once. It warns again only after a whole step without the trouble."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
-        self._made = False
-        self._due = False
+        self._muted = self._seen_in_step = False
 
-    def make(self, error: Exception | str) -> None:
-        self._due = True
-        if not self._made:
-            self._made = True
-            message = f"{self._subject}, and the results are unchanged: {error}"
+    def warn(self, cause: Exception | str) -> None:
+        self._seen_in_step = True
+        if not self._muted:
+            self._muted = True
+            message = f"{self._subject}, and the results are unchanged: {cause}"
             warnings.warn(message, MTierWarning, stacklevel=2)
 
-    def start_round(self) -> None:
-        self._made, self._due = self._due, False
+    def start_step(self) -> None:
+        self._muted, self._seen_in_step = self._seen_in_step, False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mtier import _aliases, _cuda, _graphs, _layout, _torch
+from mtier import _aliases, _cuda, _layout, _torch
 from mtier._aliases import ModelTensor
 from mtier._assign import ModelLoader
 from mtier._replace import replace_data
@@ -18,12 +18,12 @@ from mtier.bank_info import BankRef, parse_size
 from mtier.errors import MTierInvalidArgumentError
 from mtier.remote import RemoteTensor
 from mtier.sharing import attach_remote
-from mtier.tensors import offload
-from mtier.training import _guards, _pages, _staying, _storage
-from mtier.training._fence import await_gpus
-from mtier.training._paged import PagedTensor, paged_kind, storages_in
+from mtier.tensors import offload_many
+from mtier.training import _memory, _parked_guards, _storage, _unmovable
+from mtier.training._paged_tensor import PagedTensor, paged_kind, storages_in
 from mtier.training._pager import PagedStorage
-from mtier.training._streamer import Streamer
+from mtier.training._util import overriding, require_recent_pytorch
+from mtier.training._weight_pager import UseOrder, WeightPager
 from mtier.training.stats import TransferStats
 
 # Below this, a vector is a bias or a norm's weight, and not worth a load of its own.
@@ -31,7 +31,7 @@ _LEAST_VECTOR = 1 << 20
 
 
 def _tensors(model: nn.Module) -> list[ModelTensor]:
-    """All that it holds, with each wrapper, such as a quantized weight, as its parts."""
+    """All its tensors. A wrapper, such as a quantized weight, is replaced by its inner tensors."""
     found: dict[int, ModelTensor] = {}
     _aliases.find(model, found)
     parts = {
@@ -43,23 +43,18 @@ def _tensors(model: nn.Module) -> list[ModelTensor]:
 
 
 def _keep_kind(tensor: torch.Tensor, kind: type) -> None:
+    """Makes a paged tensor an instance of the Parameter subclass that it was."""
     if issubclass(kind, nn.Parameter) and kind is not nn.Parameter and type(tensor) is PagedTensor:
         tensor.__class__ = paged_kind(kind)
         del vars(tensor)[_torch.IS_PARAM]
 
 
-def _make_paged(held: ModelTensor, paged: PagedStorage) -> None:
-    kind = type(held.tensor)
-    replace_data(held.tensor, PagedTensor.over(paged, held.tensor), held.places)
-    _keep_kind(held.tensor, kind)
-
-
-def _make_ordinary(streamer: Streamer, tensors: list[ModelTensor]) -> None:
-    """Other views of them, such as those of an earlier `state_dict()`, stay views of them."""
-    streamer.flush()
+def _make_ordinary(pager: WeightPager, tensors: list[ModelTensor]) -> None:
+    """Loads them for good. Views of them, as in an earlier `state_dict()`, stay views of them."""
+    pager.flush()
     for held in tensors:
-        if isinstance(tensor := held.tensor, PagedTensor) and tensor.paged.pager is streamer:
-            data = tensor.on(streamer.take(tensor.paged))
+        if isinstance(tensor := held.tensor, PagedTensor) and tensor.paged.pager is pager:
+            data = tensor.on(pager.take(tensor.paged))
             if isinstance(tensor, nn.Parameter):
                 data = _torch.make_subclass(tensor.kind, data)
             replace_data(tensor, data, held.places)
@@ -77,13 +72,15 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _layer_bytes(model: nn.Module) -> int:
-    """Of the middle one, since an embedding may be far larger than the rest."""
+    """The median size of a layer, since an embedding may be far larger than the rest."""
     sizes = [sum(p.size for p in storages_in(layer.parameters())) for layer in _layers(model)]
     sizes = sorted(filter(None, sizes))
     return sizes[len(sizes) // 2] if sizes else 1
 
 
 class _StateDictHook:
+    """Marks the paged tensors of a `state_dict()`, so that saving them loads none."""
+
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         for name in (*_torch.parameters(module).keys(), *_torch.buffers(module).keys()):
             value = state.get(prefix + name)
@@ -98,9 +95,9 @@ class _StateDictHook:
 class OffloadedWeights:
     """What `offload_weights` returns. The weights stay offloaded without it."""
 
-    def __init__(self, model: nn.Module, streamer: Streamer, frozen: list[nn.Parameter]) -> None:
+    def __init__(self, model: nn.Module, pager: WeightPager, frozen: list[nn.Parameter]) -> None:
         self._model = model
-        self._streamer = streamer
+        self._pager = pager
         self._frozen = frozen
         # TorchScript's modules refuse the call, though they run the hooks.
         register: Any = nn.Module.register_state_dict_post_hook
@@ -109,25 +106,25 @@ class OffloadedWeights:
     @property
     def stats(self) -> TransferStats:
         """What has been moved so far."""
-        return self._streamer.stats
+        return self._pager.stats
 
     @property
     def size(self) -> int:
         """The bytes of the weights that are streamed."""
         storages = storages_in(held.tensor for held in _tensors(self._model))
-        return sum(paged.size for paged in storages if paged.pager is self._streamer)
+        return sum(paged.size for paged in storages if paged.pager is self._pager)
 
     def restore(self) -> None:
         """Makes them ordinary parameters again. If it fails, the rest are still streamed."""
         with torch.inference_mode(False):
-            _make_ordinary(self._streamer, _tensors(self._model))
+            _make_ordinary(self._pager, _tensors(self._model))
         while self._hooks:
             self._hooks.pop().remove()
         while self._frozen:
             self._frozen.pop().requires_grad_()
 
 
-class _Choice:
+class _WeightSelection:
     """Which of a model's parameters are streamed."""
 
     def __init__(self, model: nn.Module, min_bytes: int, exclude: Any) -> None:
@@ -137,7 +134,7 @@ class _Choice:
                 "the model, and each that is excluded, must be a Module"
             )
         parameters = list(model.parameters())
-        _guards.check_unparked(parameters)
+        _parked_guards.check_unparked(parameters)
         if storages_in(parameters):
             raise MTierInvalidArgumentError("this model's weights are offloaded already")
         if any(map(_layout.is_distributed, parameters)):
@@ -161,7 +158,7 @@ class _Choice:
     def is_frozen(self, weight: torch.Tensor) -> bool:
         return self.freezes or not weight.requires_grad
 
-    def asked_for(self) -> dict[str, torch.Tensor]:
+    def _asked_for(self) -> dict[str, torch.Tensor]:
         return {
             name: weight
             for name, weight in self._model.named_parameters()
@@ -171,67 +168,58 @@ class _Choice:
             and (weight.dim() > 1 or _storage.bytes_of(weight) >= _LEAST_VECTOR)
         }
 
-    def obstacle(self, weight: torch.Tensor) -> str | None:
+    def _obstacle(self, weight: torch.Tensor, obstacles: _unmovable.Obstacles) -> str | None:
         if id(weight) in self._recurrent:
             return "cuDNN needs a recurrent module's weights in one buffer"
         for part in _storage.parts(weight):
             if not isinstance(part, PagedTensor):
-                if reason := _staying.obstacle(part):
+                if reason := obstacles.of(part):
                     return reason
                 if type(part) is not torch.Tensor and not issubclass(type(part), nn.Parameter):
                     return f"its class, {type(part).__name__}, is no Parameter"
         return None
 
     def parts(self) -> list[torch.Tensor]:
-        """Of the weights that are streamed."""
-        weights = (weight for weight in self.asked_for().values() if not self.obstacle(weight))
+        """The plain or paged tensors of which the streamed weights are made."""
+        obstacles = _unmovable.Obstacles()
+        weights = (
+            each for each in self._asked_for().values() if not self._obstacle(each, obstacles)
+        )
         return [part for weight in weights for part in _storage.parts(weight)]
 
-    def warn_of_the_rest(self) -> None:
-        reasons = {}
-        for name, weight in self.asked_for().items():
+    def reasons_to_stay(self) -> dict[str, str]:
+        reasons, obstacles = {}, _unmovable.Obstacles()
+        for name, weight in self._asked_for().items():
             held = any(paged.is_held() for paged in storages_in([weight]))
-            if reason := self.obstacle(weight) or (_staying.VIEWED if held else None):
+            if reason := self._obstacle(weight, obstacles) or (_unmovable.VIEWED if held else None):
                 reasons[name] = reason
-        _staying.warn("offload_weights", self._model.modules(), reasons)
+        return reasons
 
 
 def _store(
-    model: nn.Module, choice: _Choice, streamer: Streamer, device: torch.device | None
+    model: nn.Module, selection: _WeightSelection, pager: WeightPager, device: torch.device | None
 ) -> None:
-    """Stores all before it changes the model. Tensors that share a storage still do."""
-    groups: dict[int, list[ModelTensor]] = {
-        _torch.storage_key(storage): []
-        for part in choice.parts()
-        if (storage := _storage.of(part)) is not None
-    }
+    """Changes the model only once every weight is stored. Ties are kept."""
+    keys = filter(None, map(_storage.key_of, selection.parts()))
+    groups: dict[int, list[ModelTensor]] = {key: [] for key in keys}
     for held in _tensors(model):
-        storage = _storage.of(held.tensor)
-        if (
-            storage is not None
-            and _torch.storage_key(storage) in groups
-            and choice.is_frozen(held.tensor)
-        ):
-            groups[_torch.storage_key(storage)].append(held)
-    storage = None
-    remotes = []
-    try:
-        for group in groups.values():
-            remotes.append(offload(_storage.flat(group[0].tensor.untyped_storage()), streamer.bank))
-    except BaseException:
-        remotes.clear()  # or the traceback would hold their room
-        raise
+        if (key := _storage.key_of(held.tensor)) in groups and selection.is_frozen(held.tensor):
+            groups[key].append(held)
+    flats = (_storage.flat(group[0].tensor.untyped_storage()) for group in groups.values())
+    remotes = offload_many(flats, pager.bank)
     for group, remote in zip(groups.values(), remotes):
-        streamer.stats.offloaded_bytes += remote.size
+        pager.stats.offloaded_bytes += remote.size
         # A subclass has its own way to another device, which may quantize it.
         plain = all(held.places and type(held.tensor) in _layout.PLAIN_TYPES for held in group)
         moves = plain and device not in (None, remote.device)
-        original = _storage.Weak(group[0].tensor.untyped_storage())
-        paged = streamer.add(remote, device if moves and device else remote.device)
+        original = _storage.WeakStorage(group[0].tensor.untyped_storage())
+        paged = pager.add(remote, device if moves and device else remote.device)
         for held in group:
-            _make_paged(held, paged)
+            kind = type(held.tensor)
+            replace_data(held.tensor, PagedTensor.over(paged, held.tensor), held.places)
+            _keep_kind(held.tensor, kind)
         if not moves and (viewed := original.get()) is not None:
-            streamer.keep(paged, viewed)
+            pager.set_memory(paged, viewed)
 
 
 def _replace_remotes(change: Callable[[RemoteTensor], object], value: Any) -> Any:
@@ -246,8 +234,8 @@ def _replace_remotes(change: Callable[[RemoteTensor], object], value: Any) -> An
 
 def _load_share(
     model: nn.Module,
-    choice: _Choice,
-    streamer: Streamer,
+    selection: _WeightSelection,
+    pager: WeightPager,
     name: str,
     *,
     device: torch.device,
@@ -257,24 +245,23 @@ def _load_share(
 
     @functools.cache
     def page(remote: RemoteTensor) -> PagedTensor:
-        paged = storages.setdefault((remote.offset, remote.size), streamer.add(remote, device))
+        paged = storages.setdefault((remote.offset, remote.size), pager.add(remote, device))
         like = torch.empty_strided(remote.shape, remote.stride(), dtype=remote.dtype, device="meta")
         return PagedTensor.over(paged, like)
 
     state = _replace_remotes(page, attach_remote(name, device))
     kinds = [(parameter, type(parameter)) for parameter in model.parameters()]
-    ModelLoader(model).apply(state, lambda tensor: strict and choice.is_frozen(tensor))
+    ModelLoader(model).apply(state, lambda tensor: strict and selection.is_frozen(tensor))
     for parameter, kind in kinds:
         _keep_kind(parameter, kind)
-    streamed = set(storages_in(choice.parts()))
-    _make_ordinary(
-        streamer,
-        [
-            held
-            for held in _tensors(model)
-            if not (choice.is_frozen(held.tensor) and streamed & {*storages_in([held.tensor])})
-        ],
-    )
+    streamed = set(storages_in(selection.parts()))
+
+    def stays(held: ModelTensor) -> bool:
+        return not selection.is_frozen(held.tensor) or streamed.isdisjoint(
+            storages_in([held.tensor])
+        )
+
+    _make_ordinary(pager, list(filter(stays, _tensors(model))))
 
 
 def offload_weights(
@@ -305,34 +292,32 @@ def offload_weights(
         exclude: Modules whose weights stay, such as those that give them to custom kernels.
         unrelated_graphs: As for `park`.
     """
-    _storage.require_recent_pytorch("offload_weights")
+    require_recent_pytorch("offload_weights")
     if share is not None and bank_id is not None:
         raise MTierInvalidArgumentError("a share is in a bank already. Give share or bank_id")
-    choice = _Choice(model, parse_size(min_bytes), exclude)
+    selection = _WeightSelection(model, parse_size(min_bytes), exclude)
     ahead = None if ahead_bytes is None else parse_size(ahead_bytes)
     where = None if device is None else _cuda.resolve(device)
-    if not unrelated_graphs:
-        _graphs.check_none_on(p.device for p in model.parameters())
-    await_gpus(p.device for p in model.parameters())  # any stream may be using them
-    streamer = Streamer(bank_id)
+    _unmovable.await_gpus({p.device for p in model.parameters()}, unrelated_graphs=unrelated_graphs)
+    pager = WeightPager(bank_id)
     with torch.inference_mode(False):
         if share is not None:
             where = where or ModelLoader(model).sole_gpu() or _cuda.CPU
-            _load_share(model, choice, streamer, share, device=where, strict=strict)
+            _load_share(model, selection, pager, share, device=where, strict=strict)
         elif names := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
             raise MTierInvalidArgumentError(
                 f"{names[0]!r} is on meta. Load the weights, or name their share in share="
             )
-        _store(model, choice, streamer, where)
-        frozen = [p for p in model.parameters() if choice.freezes and p.requires_grad]
+        _store(model, selection, pager, where)
+        frozen = [p for p in model.parameters() if selection.freezes and p.requires_grad]
         for parameter in frozen:
             parameter.requires_grad_(False)
         if where is not None:
-            with streamer.paging_results():
+            with overriding(pager, pages_results=True):
                 model.to(where)
-    streamer.expect(storages_in(model.parameters()))
-    streamer.flush()
-    streamer.window = _layer_bytes(model) if ahead is None else ahead
-    _pages.give_back()
-    choice.warn_of_the_rest()
-    return OffloadedWeights(model, streamer, frozen)
+    pager.order = UseOrder(storages_in(model.parameters()))
+    pager.flush()
+    pager.window = _layer_bytes(model) if ahead is None else ahead
+    _memory.empty_caches()
+    _unmovable.warn("offload_weights", model.modules(), selection.reasons_to_stay())
+    return OffloadedWeights(model, pager, frozen)

@@ -1,15 +1,14 @@
 """An optimizer's state, whose tensors are in a bank until something asks for them.
 
-Between uses its dicts hold paged tensors. Asking for one gives an ordinary tensor, with which any
-code works, and which is paged out again once the asker has let go of it. But an optimizer that
-first gathers the state of all parameters would so load all of it. Once that shows, those that it
-holds become paged in place, and it is given paged ones for the rest of the step.
+Between uses, the state's dicts hold paged tensors. Code that asks for one gets an ordinary tensor,
+which is paged out again once that code lets go of it. An optimizer that first gathers the state of
+all its parameters would load all of it that way. When that is seen, the tensors that it holds are
+made paged in place, and it gets paged tensors for the rest of the step.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import functools
 import sys
@@ -23,7 +22,7 @@ from mtier import _torch
 from mtier._lazy import LazyDict
 from mtier._replace import replace_data
 from mtier.training import _storage
-from mtier.training._paged import PagedTensor, storages_in
+from mtier.training._paged_tensor import PagedTensor, storages_in
 from mtier.training._pager import PagedStorage, Pager
 
 # A loop over the parameters still has the last one's state while it asks for the next one's.
@@ -43,46 +42,39 @@ def _reduce_to(kind: type, args: tuple[Any, ...], items: dict[Any, Any]) -> tupl
     return kind, args, None, None, iter(dict.items(items))
 
 
-class Lender:
+class StateLoader:
     """Turns the tensors of parameters' states from paged to ordinary, and back."""
 
     def __init__(self, pager: Pager) -> None:
         self._pager = pager
         #: By id, the states that may have ordinary tensors.
-        self._lent: dict[int, dict[Any, Any]] = {}
-        #: Asked for or stored since they were last looked at.
+        self._loaded: dict[int, dict[Any, Any]] = {}
+        #: The bytes asked for or stored since `_loaded` was last paged out.
         self._new_bytes = 0
+        #: Whether the optimizer has been seen to hold the state of many parameters at once.
         self._gathering = False
-        self._paused = False
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Within this, the dicts give what they hold."""
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
+        #: While this is set, the dicts give what they hold.
+        self.paused = False
 
     def note(self, own: dict[Any, Any], value: object) -> None:
         """`value` has been stored in `own`, or asked for."""
-        if self._paused or not (size := sum(map(_storage.bytes_of, _storage.parts(value)))):
+        if self.paused or not (size := sum(map(_storage.bytes_of, _storage.parts(value)))):
             return
         self._new_bytes += size
         if self._new_bytes > self._pager.window:
-            others = [each for each in self._lent.values() if each is not own]
-            held = self._take_back(others)
+            others = [each for each in self._loaded.values() if each is not own]
+            held = self._page_out_all(others)
             self._gathering |= len(held) > _MOST_HELD and sum(held) > self._pager.window
             if self._gathering:
                 for part in filter(self._can_page, _parts_of(others)):
                     replace_data(part, PagedTensor.adopt(self._pager, part), [])
             self._new_bytes = 0
             self._pager.trim(self._pager.window, storages_of([own]))
-        self._lent[id(own)] = own
+        self._loaded[id(own)] = own
 
     def ask(self, own: dict[Any, Any], key: Any) -> Any:
         self.note(own, dict.__getitem__(own, key))
-        if not self._paused:
+        if not self.paused:
             (self._page_out if self._gathering else self._page_in)(own, key)
         return dict.__getitem__(own, key)
 
@@ -93,46 +85,47 @@ class Lender:
 
     def page_out(self, states: Iterable[dict[Any, Any]]) -> None:
         """A tensor that the program holds stays as it is, since it may be given other data."""
-        self._lent.clear()
-        self._take_back(states)
+        self._loaded.clear()
+        self._page_out_all(states)
         self._new_bytes, self._gathering = 0, False
 
-    def borrow(self, saved: Any, device: torch.device) -> Any:
-        """A parameter's saved state, to be loaded. No step will write the tensors of `saved`."""
+    def page_saved(self, saved: Any, device: torch.device) -> Any:
+        """A paged copy of a parameter's saved state. No step will write the tensors of `saved`."""
 
-        def borrow(key: object, part: torch.Tensor) -> torch.Tensor:
+        def page(key: object, part: torch.Tensor) -> torch.Tensor:
             if isinstance(part, PagedTensor):
                 if part.paged.pager is self._pager:
                     return PagedTensor.over(part.paged, part)
                 part = part.mtier_source()
             if key != "step" and _storage.is_pageable(part):
-                return PagedTensor.over(self._pager.borrow(part.untyped_storage(), device), part)
-            is_live = isinstance(saved, SavedState) and saved.own.lender() is self
+                # A slice has no other holders, so it may leave while `saved` lives.
+                return PagedTensor.over(self._pager.adopt(part.untyped_storage()[:], device), part)
+            is_live = isinstance(saved, SavedState) and saved.own.loader() is self
             return part if is_live else part.clone()
 
         if not isinstance(saved, dict):
             return saved
         return {
-            key: _storage.map_parts(functools.partial(borrow, key), value)
+            key: _storage.map_parts(functools.partial(page, key), value)
             if isinstance(value, torch.Tensor)
             else copy.deepcopy(value)
             for key, value in saved.items()
         }
 
-    def _take_back(self, states: Iterable[dict[Any, Any]]) -> list[int]:
-        """Returns the bytes of each that the program still holds."""
+    def _page_out_all(self, states: Iterable[dict[Any, Any]]) -> list[int]:
+        """For each state of which the program still holds tensors, returns their bytes."""
         held = []
         for own in states:
             if size := sum(self._page_out(own, key) for key in list(own)):
                 held.append(size)
             else:
-                self._lent.pop(id(own), None)
+                self._loaded.pop(id(own), None)
         return held
 
     def _can_page(self, part: torch.Tensor) -> bool:
         pageable = _storage.is_pageable(part)
-        if pageable and _storage.is_fixed(part.untyped_storage()):
-            self._pager.note_fixed()
+        if pageable and _storage.is_address_taken(part.untyped_storage()):
+            self._pager.warn_of_address()
             return False
         return pageable
 
@@ -140,7 +133,7 @@ class Lender:
         def load(part: torch.Tensor) -> torch.Tensor:
             if not isinstance(part, PagedTensor):
                 return part
-            return part.on(*part.paged.pager.own([part.paged]))
+            return part.on(*part.paged.pager.load_for_writing([part.paged]))
 
         with _torch.inference_mode(False):  # it may outlast the mode
             dict.__setitem__(own, key, _storage.map_parts(load, dict.__getitem__(own, key)))
@@ -165,19 +158,21 @@ class Lender:
 
 
 class ParameterState(LazyDict):
-    def __init__(self, lender: Lender, items: Any = ()) -> None:
+    """One parameter's state, which tells the loader of each use."""
+
+    def __init__(self, loader: StateLoader, items: Any = ()) -> None:
         super().__init__(items)
-        # The lender holds this for a while, and a cycle would keep the bank's room.
-        self.lender = weakref.ref(lender)
+        # The loader holds this for a while, and a cycle would keep the bank's room.
+        self.loader = weakref.ref(loader)
 
     def __getitem__(self, key: Any) -> Any:
-        lender = self.lender()
-        return dict.__getitem__(self, key) if lender is None else lender.ask(self, key)
+        loader = self.loader()
+        return dict.__getitem__(self, key) if loader is None else loader.ask(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         dict.__setitem__(self, key, value)
-        if (lender := self.lender()) is not None:
-            lender.note(self, value)
+        if (loader := self.loader()) is not None:
+            loader.note(self, value)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
@@ -193,17 +188,17 @@ class ParameterState(LazyDict):
 class State(collections.defaultdict[Any, Any]):
     """An optimizer's `state`."""
 
-    def __init__(self, lender: Lender, items: dict[Any, Any]) -> None:
-        super().__init__(functools.partial(ParameterState, lender), items)
-        self._lender = lender
+    def __init__(self, loader: StateLoader, items: dict[Any, Any]) -> None:
+        super().__init__(functools.partial(ParameterState, loader), items)
+        self._loader = loader
         self._last_key: object = None
 
     def __setitem__(self, key: Any, own: Any) -> None:
         super().__setitem__(key, own)
-        # A plain dict tells of nothing that is put in it, but the last one has been filled by now.
+        # A plain dict does not report what is put in it, but the last one has been filled by now.
         for each in (self.get(self._last_key, ()), own):
             for value in list(each.values()) if type(each) in _PLAIN_DICTS else ():
-                self._lender.note(each, value)
+                self._loader.note(each, value)
         self._last_key = key
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -212,10 +207,10 @@ class State(collections.defaultdict[Any, Any]):
         return self[key]
 
     def of(self, keys: Iterable[Any]) -> Iterator[dict[Any, Any]]:
-        """The dicts of those that have one. A plain one that nothing else holds now lends."""
+        """Their states. A plain dict that nothing else holds first becomes a ParameterState."""
         for key in list(keys):
             if type(self.get(key)) in _PLAIN_DICTS and self._holds_alone(key):
-                dict.__setitem__(self, key, ParameterState(self._lender, self[key]))
+                dict.__setitem__(self, key, ParameterState(self._loader, self[key]))
             if isinstance(own := self.get(key), dict):
                 yield own
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer, lr_scheduler
 from mtier import _torch
 
 _OF_PYTORCH = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
-# By package and name. The others hand all of their state to native code in one call.
+# By package and name. Those from outside PyTorch hand all their state to native code in one call.
 _KNOWN = {
     *(("torch", name) for name in (*_OF_PYTORCH.split(), "SparseAdam")),
     *((package, "FusedAdam") for package in ("apex", "deepspeed", "transformer_engine")),
@@ -22,18 +22,18 @@ _KNOWN = {
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
-def bare(step: Any) -> Any:
-    """A class's `step`, without what runs the hooks, and without what `like` has put around it."""
+def without_hooks(step: Any) -> Any:
+    """A class's `step`, without PyTorch's wrapper that runs the hooks, or that of `in_place_of`."""
     while getattr(step, "__code__", None) is _HOOK_RUNNER:
         step = step.__wrapped__
     return getattr(step, "mtier_bare", step)
 
 
-def like(step: Any) -> Callable[[Any], Callable[..., Any]]:
+def in_place_of(step: Any) -> Callable[[Any], Callable[..., Any]]:
     """A decorator for a function that stands for a class's `step`, and runs hooks if that does."""
 
     def decorate(function: Any) -> Any:
-        function.mtier_bare = bare(step)
+        function.mtier_bare = without_hooks(step)
         if step.__code__ is not _HOOK_RUNNER:
             return function
         hooked: Any = Optimizer.profile_hook_step(function)
@@ -43,8 +43,8 @@ def like(step: Any) -> Callable[[Any], Callable[..., Any]]:
     return decorate
 
 
-def bases(kind: type[Optimizer]) -> list[type[Optimizer]]:
-    """The known classes that it is of, and whose steps it has not changed from within."""
+def known_bases(kind: type[Optimizer]) -> list[type[Optimizer]]:
+    """Its known base classes, unless it overrides the method by which they gather their state."""
     return [
         base
         for base in kind.__mro__
@@ -54,7 +54,7 @@ def bases(kind: type[Optimizer]) -> list[type[Optimizer]]:
 
 
 def is_known(kind: type[Optimizer]) -> bool:
-    return any(bare(kind.step) is bare(base.step) for base in bases(kind))
+    return any(without_hooks(kind.step) is without_hooks(base.step) for base in known_bases(kind))
 
 
 def is_patched(optimizer: Optimizer) -> bool:
@@ -62,11 +62,11 @@ def is_patched(optimizer: Optimizer) -> bool:
     step = vars(optimizer).get("step", type(optimizer).step)
     if getattr(getattr(step, "__code__", None), "co_filename", None) == lr_scheduler.__file__:
         step = step.__wrapped__
-    return bare(step) is not bare(type(optimizer).step)
+    return without_hooks(step) is not without_hooks(type(optimizer).step)
 
 
-def nested(optimizer: Optimizer) -> list[Optimizer]:
-    """It, and those that it wraps."""
+def with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, and those that it wraps."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():

@@ -1,7 +1,7 @@
-"""What is in force while an optimizer steps whole, so that it takes no more memory than buckets.
+"""Keeps an optimizer that steps all its parameters at once within the memory of a few buckets.
 
-Some of PyTorch's functions are replaced meanwhile, and act as ever on other threads. A
-TorchFunctionMode would also change how a closure's model computes.
+Some of PyTorch's functions are replaced during the step. On other threads they act as usual. A
+TorchFunctionMode would be simpler, but it would also change how a closure's model computes.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ import torch
 from torch.optim import Optimizer
 
 from mtier import _dynamo, _torch
-from mtier.training import _known, _operators, _storage
-from mtier.training._paged import page_results
+from mtier.training import _operators, _optimizer_classes, _storage
+from mtier.training._paged_tensor import page_results
 from mtier.training._pager import Pager
 
 Function = Callable[..., Any]
 
-# These use an address only during the call that takes it.
+# These packages use an address only during the call that takes it.
 _BRIEF_USERS = ("mtier", "torch", "triton", "bitsandbytes")
 _FOREACH = [name for name in _torch.FOREACH_FUNCTIONS if not name.endswith("_")]
 
@@ -45,6 +45,7 @@ _originals: dict[tuple[object, str], Any] = {}
 
 @contextlib.contextmanager
 def _replaced(owner: object, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Wraps a function for as long as any thread is within this."""
     key = owner, name
     with _lock:
         if key not in _originals:
@@ -67,14 +68,14 @@ def _noting_addresses(data_ptr: Function) -> Function:
     def noting(tensor: torch.Tensor) -> Any:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         if _step.get() and package not in _BRIEF_USERS and (storage := _storage.of(tensor)):
-            _storage.fix_address(storage)
+            _storage.note_address_taken(storage)
         return data_ptr(tensor)
 
     return noting
 
 
 def _paging_results(foreach: Function) -> Function:
-    """Such as the sums of all gradients and weights."""
+    """Pages the results of a `foreach` function, which may be as large as all the gradients."""
 
     @_dynamo.traced
     def paging(*args: Any, **kwargs: Any) -> Any:
@@ -94,9 +95,9 @@ def _paging_results(foreach: Function) -> Function:
 
 def _in_buckets(known_step: Function) -> Function:
     """Where a subclass or a wrapper calls a step that is known, that call may go by buckets."""
-    bare = _known.bare(known_step)
+    bare = _optimizer_classes.without_hooks(known_step)
 
-    @_known.like(known_step)
+    @_optimizer_classes.in_place_of(known_step)
     def bucketed(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         step = _step.get()
         if step is None or optimizer not in step.optimizers:
@@ -117,6 +118,8 @@ def stepping(step: Step) -> Iterator[None]:
         undo.enter_context(_replaced(torch.Tensor, "data_ptr", _noting_addresses))
         for name in _FOREACH:
             undo.enter_context(_replaced(torch, name, _paging_results))
-        for kind in {kind for each in step.optimizers for kind in _known.bases(type(each))}:
+        for kind in {
+            kind for each in step.optimizers for kind in _optimizer_classes.known_bases(type(each))
+        }:
             undo.enter_context(_replaced(kind, "step", _in_buckets))
         yield

@@ -18,23 +18,23 @@ from torch.autograd.function import BackwardCFunction
 
 from mtier import _torch
 
-#: By the frame of each call of `_saved_tensors` that is under way.
-_offered: dict[FrameType, list[Original | torch.Tensor]] = {}
+#: For each running call of `_saved_tensors`, by its frame, what the hooks have offered.
+_offered: dict[FrameType, list[SavedObject | torch.Tensor]] = {}
 
 
-class Original:
+class SavedObject:
     """A saved tensor's Python object, held without its memory."""
 
     __slots__ = ("_attributes", "_kind", "_reference")
 
     def __init__(self, tensor: torch.Tensor, *, exact: bool = True) -> None:
-        """Unless its values come back `exact`, only its type and attributes are given back."""
+        """If its values will not come back `exact`, only its type and attributes are restored."""
         self._reference = weakref.ref(tensor) if exact else None
         self._kind = type(tensor)
         self._attributes = vars(tensor) or {}
 
-    def like(self, unpacked: torch.Tensor) -> torch.Tensor:
-        """Itself if it lives, else `unpacked` with its type and attributes."""
+    def restore(self, unpacked: torch.Tensor) -> torch.Tensor:
+        """The object itself if it still lives, else `unpacked` with its type and attributes."""
         if self._reference is not None and (itself := self._reference()) is not None:
             _torch.revive(itself)
             return itself
@@ -43,8 +43,8 @@ class Original:
         return tensor
 
 
-def offer(original: Original | torch.Tensor) -> None:
-    """From an unpack hook, for the tensor that it returns."""
+def offer(original: SavedObject | torch.Tensor) -> None:
+    """An unpack hook calls this with the object that its result stands for."""
     # Only the frame tells whose tensor it is: checkpointing's hook may unpack others.
     if _offered:
         try:
@@ -64,10 +64,10 @@ def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
     return tuple(None if t is None else _choose(t, offered.pop(0), ctx) for t in unpacked)
 
 
-def _choose(unpacked: torch.Tensor, original: Original | torch.Tensor, ctx: Any) -> torch.Tensor:
+def _choose(unpacked: torch.Tensor, original: SavedObject | torch.Tensor, ctx: Any) -> torch.Tensor:
     if unpacked.grad_fn is ctx:  # PyTorch too gives a new object for the function's own result
         return unpacked
-    return original.like(unpacked) if isinstance(original, Original) else original
+    return original.restore(unpacked) if isinstance(original, SavedObject) else original
 
 
 @functools.cache

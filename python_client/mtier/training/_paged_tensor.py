@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from mtier import _cuda, _torch
-from mtier.training import _mapping, _operators, _storage
+from mtier.training import _mapped_memory, _operators, _storage
 from mtier.training._pager import Cast, PagedStorage, Pager
-from mtier.training._storage import Storage
+from mtier.training._storage import Storage, View
 
 _NO_ADDRESS = (
     "mtier keeps this tensor in a bank, so a C++ extension cannot take its address. Give the "
@@ -28,36 +28,35 @@ _NO_ADDRESS = (
 
 
 @dataclasses.dataclass
-class _Link:
-    """It hangs on the tensor's own empty storage, since programs copy a tensor's attributes."""
+class _Backing:
+    """Kept on a paged tensor's own empty storage, since programs copy a tensor's attributes."""
 
     paged: PagedStorage
     #: Whether the tensor comes from a `state_dict()`.
-    to_save: bool
+    for_saving: bool
     #: Keeps an address that was given out valid.
-    pin: Storage | None = None
+    alias: Storage | None = None
 
 
 class PagedTensor(torch.Tensor):
-    #: What it is once it has memory, if it is a parameter.
+    #: For a parameter, the class that it has when it is an ordinary tensor.
     kind: type[nn.Parameter] = nn.Parameter
 
     @classmethod
-    def over(cls, paged: PagedStorage, like: torch.Tensor, *, to_save: bool = False) -> PagedTensor:
-        """`like` says where the elements lie."""
+    def over(
+        cls, paged: PagedStorage, like: torch.Tensor, *, for_saving: bool = False
+    ) -> PagedTensor:
+        """A view of `paged`, whose elements lie in it as those of `like` lie in their storage."""
+        view = View.of(like)
         made: PagedTensor = _torch.make_wrapper_subclass(
-            cls,
-            like.shape,
-            strides=like.stride(),
-            storage_offset=like.storage_offset(),
-            dtype=like.dtype,
-            device=paged.device,
+            cls, view.shape, view.strides, view.offset, dtype=view.dtype, device=paged.device
         )
         _operators.before_setting_data(_lend_memory)
         empty = torch.Tensor.untyped_storage(made)
         _torch.forbid_data_ptr(_torch.storage_key(empty), _NO_ADDRESS)
-        vars(empty)["link"] = _Link(paged, to_save)
-        return _storage.with_bits_of(like, made)
+        vars(empty)["backing"] = _Backing(paged, for_saving)
+        view.set_bits(made)
+        return made
 
     @staticmethod
     def adopt(pager: Pager, tensor: torch.Tensor) -> PagedTensor:
@@ -66,26 +65,24 @@ class PagedTensor(torch.Tensor):
 
     @property
     def paged(self) -> PagedStorage:
-        return self._link.paged
+        return self._backing.paged
 
     @property
-    def _link(self) -> _Link:
-        link: _Link = vars(torch.Tensor.untyped_storage(self))["link"]
-        return link
+    def _backing(self) -> _Backing:
+        backing: _Backing = vars(torch.Tensor.untyped_storage(self))["backing"]
+        return backing
 
     def on(self, memory: Storage) -> torch.Tensor:
         """The ordinary tensor that this is, if `memory` has its storage's bytes."""
-        offset = int(self.storage_offset())
         with _torch.inference_mode(self.is_inference()):
-            view = _storage.view(memory, self.dtype, offset, self.shape, self.stride())
-        return _storage.with_bits_of(self, view)
+            return View.of(self).on(memory)
 
     def for_state_dict(self) -> PagedTensor:
-        return PagedTensor.over(self.paged, self, to_save=True)
+        return PagedTensor.over(self.paged, self, for_saving=True)
 
     def mtier_source(self) -> torch.Tensor:
         """For `offload` and `publish`, which may hold a whole model at once."""
-        return self._exposed_as(to_save=True)
+        return self._exposed(for_saving=True)
 
     __torch_function__ = _torch.disabled_torch_function
 
@@ -97,22 +94,23 @@ class PagedTensor(torch.Tensor):
         if _operators.always_views(operator):
             return args[0]._view(operator, args[1:], kwargs)
         if _operators.may_view(operator):  # inference mode hands these over whole
-            return _operators.decompose(operator, args, kwargs)
+            with _torch.callers_dispatch_state():
+                return _torch.run_composite(operator, *args, **kwargs)
         if operator is _torch.aten("to_copy"):
             return args[0]._copy(kwargs)
         if _operators.is_foreach(operator):
             return _run_foreach(operator, args, kwargs)
         return _run(operator, args, kwargs)
 
-    def _outline(self) -> torch.Tensor:
+    def _on_meta(self) -> torch.Tensor:
         return self.on(Storage(self.paged.size, device="meta"))  # type: ignore[no-untyped-call]
 
     def _view(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        outline = self._outline()
+        on_meta = self._on_meta()
         # A view shares its base's version counter, which an inference tensor lacks.
         with _torch.inference_mode(self.is_inference()):
-            over = functools.partial(PagedTensor.over, self.paged, to_save=self._is_to_save())
-            return _operators.map_tensors(over, operator(outline, *args, **kwargs))
+            over = functools.partial(PagedTensor.over, self.paged, for_saving=self._is_for_saving())
+            return _operators.map_tensors(over, operator(on_meta, *args, **kwargs))
 
     def _copy(self, options: dict[str, Any]) -> torch.Tensor:
         source, dtype = self.paged, options.get("dtype")
@@ -130,22 +128,21 @@ class PagedTensor(torch.Tensor):
             cast.cast = Cast(source, self.dtype, like.dtype)
             source.casts.add(cast)
             return PagedTensor.over(cast, like)
-        if self._is_to_save() and self.is_cuda and options.get("device") == _cuda.CPU:
-            like = _torch.aten("to_copy")(self._outline(), **{**options, "device": "meta"})
+        # Savers copy every tensor to the CPU and hold all the copies, so those go in files.
+        if self._is_for_saving() and self.is_cuda and options.get("device") == _cuda.CPU:
+            like = _torch.aten("to_copy")(self._on_meta(), **{**options, "device": "meta"})
             if like.nbytes:
-                layout = like.dtype, 0, like.shape, like.stride()
+                view = View.of(like)
                 values = self.on(source.get()) if source.is_mapped() else self._read()
-                memory = _mapping.in_file(
-                    like.nbytes, lambda file: _storage.view(file, *layout).copy_(values)
-                )
-                return _storage.view(memory, *layout)
+                file = _mapped_memory.in_file(like.nbytes, lambda new: view.on(new).copy_(values))
+                return view.on(file)
         copy: torch.Tensor = _run(_torch.aten("to_copy"), [self], options)
         return copy
 
     @property
     def data(self) -> torch.Tensor:
         with _torch.inference_mode(self.is_inference()):
-            return PagedTensor.over(self.paged, self, to_save=self._is_to_save())
+            return PagedTensor.over(self.paged, self, for_saving=self._is_for_saving())
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -159,35 +156,35 @@ class PagedTensor(torch.Tensor):
 
     def _become(self, other: PagedTensor) -> None:
         with _torch.inference_mode(self.is_inference()):
-            alias = PagedTensor.over(other.paged, other, to_save=self._link.to_save)
+            alias = PagedTensor.over(other.paged, other, for_saving=self._backing.for_saving)
             _torch.set_data(self, alias)
 
-    def _exposed(self) -> torch.Tensor:
-        return self._exposed_as(to_save=self._is_to_save())
-
-    def _exposed_as(self, *, to_save: bool) -> torch.Tensor:
+    def _exposed(self, *, for_saving: bool | None = None) -> torch.Tensor:
+        """An ordinary tensor for the program to keep, and perhaps to write."""
+        saving = self._is_for_saving() if for_saving is None else for_saving
         with self.paged.pager.lock:
-            return self.on(self.paged.pager.expose(self.paged, to_save=to_save))
+            return self.on(self.paged.pager.expose(self.paged, for_saving=saving))
 
-    def _is_to_save(self) -> bool:
-        return self._link.to_save and not isinstance(self, nn.Parameter)
+    def _is_for_saving(self) -> bool:
+        return self._backing.for_saving and not isinstance(self, nn.Parameter)
 
-    def _fixed(self) -> torch.Tensor:
-        tensor = self._exposed_as(to_save=False)
-        _storage.fix_address(tensor.untyped_storage())
-        self.paged.pager.note_fixed()
+    def _addressed(self) -> torch.Tensor:
+        """For a program that takes its address, after which it can never leave memory."""
+        tensor = self._exposed(for_saving=False)
+        _storage.note_address_taken(tensor.untyped_storage())
+        self.paged.pager.warn_of_address()
         return tensor
 
     @property
     def __cuda_array_interface__(self) -> Any:
         if not self.is_cuda:
             raise AttributeError("a CPU tensor has no __cuda_array_interface__")
-        return self._fixed().__cuda_array_interface__
+        return self._addressed().__cuda_array_interface__
 
     def untyped_storage(self) -> Storage:
-        _holder = self._exposed() if self._is_to_save() else self._fixed()
-        self._link.pin = pin = self.paged.pin()
-        return pin
+        _holder = self._exposed() if self._is_for_saving() else self._addressed()
+        self._backing.alias = alias = self.paged.alias()
+        return alias
 
     def data_ptr(self) -> int:
         return self.on(self.untyped_storage()).data_ptr()
@@ -204,7 +201,7 @@ class PagedTensor(torch.Tensor):
         return (self._read() if self.is_cuda else self._exposed()).numpy(force=force)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._exposed_as(to_save=False).__dlpack__(*args, **kwargs)
+        return self._exposed(for_saving=False).__dlpack__(*args, **kwargs)
 
     def _read(self) -> torch.Tensor:
         return self.on(*self.paged.pager.use([self.paged]))
@@ -213,12 +210,11 @@ class PagedTensor(torch.Tensor):
         return self._read().tolist()
 
     def _ordinary(self, data: torch.Tensor) -> torch.Tensor:
-        """`data`, with this one's kind and attributes."""
+        """`data`, with the class that this would have with memory, and with its attributes."""
         kind = self.kind if isinstance(self, nn.Parameter) else torch.Tensor
         made: torch.Tensor = _torch.make_subclass(kind, data, self.requires_grad)
-        vars(made).update(
-            {key: value for key, value in vars(self).items() if key != _torch.IS_PARAM}
-        )
+        vars(made).update(vars(self))
+        vars(made).pop(_torch.IS_PARAM, None)
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -244,16 +240,16 @@ class PagedTensor(torch.Tensor):
 
 
 def storages_in(values: Iterable[object]) -> list[PagedStorage]:
-    """Those of the paged tensors that the values are or wrap, each once."""
+    """The storages of the paged tensors that the values are or wrap, each once."""
     parts = (part for value in values for part in _storage.parts(value))
     return list(dict.fromkeys(part.paged for part in parts if isinstance(part, PagedTensor)))
 
 
 def _lend_memory(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """An ordinary tensor takes the very storage of its new data, so that must be a real one."""
+    """`tensor.data = data` gives an ordinary tensor the storage of `data`, so that must be real."""
     if isinstance(data, PagedTensor) and not isinstance(tensor, PagedTensor):
-        memory = data._exposed_as(to_save=False).untyped_storage()[:]
-        vars(memory)["link"] = _Link(data.paged, to_save=False)
+        memory = data._exposed(for_saving=False).untyped_storage()[:]
+        vars(memory)["backing"] = _Backing(data.paged, for_saving=False)
         with _torch.no_dispatch():
             _torch.set_data(data, data.on(memory))
 
@@ -276,14 +272,13 @@ def paged_kind(kind: type[nn.Parameter]) -> type[PagedTensor]:
     return type(kind.__name__, (PagedTensor, kind), members)
 
 
-def _operands(args: Any, kwargs: dict[str, Any]) -> list[PagedTensor]:
-    tensors = _operators.tensors_in([*args, *kwargs.values()])
-    return [tensor for tensor in tensors if isinstance(tensor, PagedTensor)]
+def _paged_in(values: Iterable[object]) -> list[PagedTensor]:
+    return [tensor for tensor in _operators.tensors_in(values) if isinstance(tensor, PagedTensor)]
 
 
 def _run_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A part at a time. Its results are as many as its operands, so they are paged too."""
-    pager = _operands(args, kwargs)[0].paged.pager
+    """Runs a part of the lists at a time. The results are as large, so they are paged too."""
+    pager = _paged_in([*args, *kwargs.values()])[0].paged.pager
     results: list[torch.Tensor] = []
     for part in _operators.split_foreach(args, pager.window):
         results += page_results(pager, _run(operator, part, kwargs)) or ()
@@ -298,31 +293,14 @@ def page_results(pager: Pager, result: Any) -> Any:
 
 
 def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    operands = _operands(args, kwargs)
-    written = [t for t in _operators.written(operator, args, kwargs) if isinstance(t, PagedTensor)]
+    operands = _paged_in([*args, *kwargs.values()])
+    written = _paged_in(_operators.written(operator, args, kwargs))
     result = _run_loaded(operator, args, kwargs, operands, written)
     for pager in {tensor.paged.pager for tensor in written}:
         pager.after_write()
     if operands and (pager := operands[0].paged.pager).pages_results and not written:
         return page_results(pager, result)
     return result
-
-
-def _load(
-    operands: list[PagedTensor], written: list[PagedTensor]
-) -> tuple[dict[PagedStorage, Storage], dict[int, torch.Tensor]]:
-    """The memory of each storage, and by id an ordinary tensor for each operand."""
-    loaded: dict[PagedStorage, Storage] = {}
-    real: dict[int, torch.Tensor] = {}
-    for pager in dict.fromkeys(tensor.paged.pager for tensor in operands):
-        own = [tensor for tensor in operands if tensor.paged.pager is pager]
-        used = list(dict.fromkeys(tensor.paged for tensor in own))
-        with pager.lock:  # until tensors hold the memory, another thread may send it away
-            loaded.update(zip(used, pager.use(used)))
-            if owned := list({tensor.paged for tensor in written}.intersection(used)):
-                loaded.update(zip(owned, pager.own(owned)))
-            real.update({id(tensor): tensor.on(loaded[tensor.paged]) for tensor in own})
-    return loaded, real
 
 
 def _run_loaded(
@@ -332,16 +310,28 @@ def _run_loaded(
     operands: list[PagedTensor],
     written: list[PagedTensor],
 ) -> Any:
-    loaded, real = _load(operands, written)
+    """A function of its own, so that its ordinary tensors are gone when storages are sent away."""
+    loaded: dict[PagedStorage, Storage] = {}
+    real: dict[int, torch.Tensor] = {}  # by the id of the operand
+    for pager in dict.fromkeys(tensor.paged.pager for tensor in operands):
+        own = [tensor for tensor in operands if tensor.paged.pager is pager]
+        used = list(dict.fromkeys(tensor.paged for tensor in own))
+        with pager.lock:  # until tensors hold the memory, another thread may send it away
+            loaded.update(zip(used, pager.use(used)))
+            if changed := list({tensor.paged for tensor in written}.intersection(used)):
+                loaded.update(zip(changed, pager.load_for_writing(changed)))
+            real.update({id(tensor): tensor.on(loaded[tensor.paged]) for tensor in own})
     holders = {paged: _storage.holders(memory) for paged, memory in loaded.items()}
     substitute = functools.partial(_operators.map_tensors, lambda t: real.get(id(t), t))
     with _operators.callers_autocast(operator, any(tensor.is_cuda for tensor in operands)):
         result = operator(*substitute(args), **{k: substitute(v) for k, v in kwargs.items()})
     for paged, memory in loaded.items():
         if _storage.holders(memory) > holders[paged]:  # a view that the schema does not declare
-            paged.pager.keep(paged, memory)
+            paged.pager.set_memory(paged, memory)
     for tensor in written:
-        if not _storage.is_set_to(now := real[id(tensor)], loaded[tensor.paged], tensor):
-            tensor._become(PagedTensor.adopt(tensor.paged.pager, now))  # as after `resize_`
+        now = real[id(tensor)]
+        # As after `resize_`.
+        if now.untyped_storage() is not loaded[tensor.paged] or View.of(now) != View.of(tensor):
+            tensor._become(PagedTensor.adopt(tensor.paged.pager, now))
     originals = {id(real[id(tensor)]): tensor for tensor in operands}
     return _operators.map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)

@@ -1,9 +1,8 @@
-"""Host memory for tensors that are being saved, which is a bank's or a file's and so costs none."""
+"""Memory for tensors that are being saved. It maps a bank or a file, and so takes no RAM."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
 import os
 import tempfile
@@ -16,9 +15,9 @@ from mtier import _cuda
 from mtier.errors import MTierOutOfMemoryError
 from mtier.remote import RemoteTensor
 from mtier.training import _storage
-from mtier.training._storage import Storage
+from mtier.training._storage import Storage, View
 
-# Before PyTorch's own, which would name the CPU.
+# Our tagger of storages comes before PyTorch's own, which would name the CPU.
 _TAG_PRIORITY = 9
 
 
@@ -41,8 +40,7 @@ def in_file(size: int, fill: Callable[[Storage], object]) -> Storage:
 
 
 def _read(remote: RemoteTensor, memory: Storage) -> None:
-    target = _storage.view(memory, remote.dtype, 0, remote.shape, remote.stride())
-    remote.prefetch(target, reuse=True)
+    remote.prefetch(View(remote.dtype, 0, remote.shape, remote.stride()).on(memory), reuse=True)
 
 
 def equals(remote: RemoteTensor, memory: Storage) -> bool:
@@ -57,10 +55,14 @@ def of(remote: RemoteTensor, device: torch.device) -> Storage:
     if remote.view_device == _cuda.CPU:
         mapped = remote.as_tensor().untyped_storage()
     else:
-        mapped = in_file(remote.size, functools.partial(_read, remote))
-    if device != _cuda.CPU:
-        vars(mapped)["mtier_device"] = str(device)
+        mapped = in_file(remote.size, lambda file: _read(remote, file))
+    vars(mapped)["mtier_device"] = str(device)
     return mapped
+
+
+def is_mapping(memory: Storage | None) -> bool:
+    """Whether `of` made it."""
+    return hasattr(memory, "mtier_device")
 
 
 torch.serialization.register_package(

@@ -29,7 +29,9 @@ def refuse() -> NoReturn:
     )
 
 
-class Guard:
+class ParkedTensor:
+    """Mixed into the class of each parked tensor."""
+
     __slots__ = ()
 
     @classmethod
@@ -43,7 +45,7 @@ class Guard:
         with _torch.no_subclass_functions():
             result = function(*args, **(kwargs or {}))
         # An optimizer that was not parked would otherwise count a step before it met the error.
-        if name == "__get__" and isinstance(result, Guard):
+        if name == "__get__" and isinstance(result, ParkedTensor):
             refuse()
         return result
 
@@ -52,23 +54,18 @@ class Guard:
 
 
 def check_unparked(values: Iterable[object]) -> None:
-    if any(isinstance(value, Guard) for value in values):
+    if any(isinstance(value, ParkedTensor) for value in values):
         refuse()
 
 
 @functools.cache
 def _guarded(kind: type) -> Any:
-    return type(f"Parked{kind.__name__}", (Guard, kind), {})
+    return type(f"Parked{kind.__name__}", (ParkedTensor, kind), {})
 
 
 def guard_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
     undo.callback(setattr, tensor, "__class__", type(tensor))
     tensor.__class__ = _guarded(type(tensor))
-
-
-def first_hooks(owner: nn.Module | Optimizer) -> Iterable[object]:
-    """Those that run before its forward pass or its step."""
-    return [hook for hooks in _torch.pre_hooks(owner)[:1] for hook in hooks.values()]
 
 
 def guard_calls(
