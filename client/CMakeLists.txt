@@ -21,7 +21,8 @@ add_library(mtier_client STATIC
   arena/heap.cc arena/pool.cc arena/segment_cache.cc arena/transfer_order.cc base/background.cc
   base/fork.cc base/kernel_library.cc base/nvtx.cc base/worker_pool.cc connection/agent_link.cc
   connection/agent_socket.cc connection/agents.cc connection/channel.cc connection/connection.cc
-  connection/daemon_supplier.cc connection/holdings.cc connection/link.cc connection/settings.cc
+  connection/daemon_link.cc connection/daemon_supplier.cc connection/holdings.cc
+  connection/settings.cc
   engines/cast.cc engines/cast_loops.cc engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc
   engines/host_job.cc engines/staged_engine.cc engines/staging_buffer.cc segments/file_store.cc
   segments/host_segment.cc segments/pinned_budget.cc segments/staged_segment.cc segments/transfer.cc
@@ -40,8 +41,8 @@ set_target_properties(mtier_client mtier_client_common PROPERTIES CXX_VISIBILITY
 set_source_files_properties(engines/cast_loops.cc PROPERTIES COMPILE_OPTIONS
                             "-O3;-fno-trapping-math;-fno-strict-aliasing")
 
-add_library(mtier SHARED abi/admin.cc abi/allocator.cc abi/blocks.cc abi/edge.cc abi/figures.cc
-                         abi/memory.cc abi/shares.cc abi/transfers.cc)
+add_library(mtier SHARED abi/allocator.cc abi/blocks.cc abi/client.cc abi/daemon.cc abi/memory.cc
+                         abi/shares.cc abi/transfers.cc)
 add_library(mtier::mtier ALIAS mtier)
 target_link_libraries(mtier PRIVATE mtier_client)
 publish_library(mtier ${CMAKE_CURRENT_SOURCE_DIR}/abi/libmtier.map)

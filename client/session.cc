@@ -24,9 +24,9 @@ std::vector<TransferPtr> Fences(std::span<const mtier_stream> streams) {
 
 void* ViewFromGpu(const Arena::Location& place, int device) {
   place.segment->PrepareGpuView();
-  const Extent first = place.segment->Reach(device, place.offset);
+  const Extent first = place.segment->GpuExtent(device, place.offset);
   for (uint64_t done = 0; done == 0 || done < place.size;) {
-    const Extent next = place.segment->Reach(device, place.offset + done);
+    const Extent next = place.segment->GpuExtent(device, place.offset + done);
     if (next.pageable) {
       Fail(Code::kOutOfMemory,
            "cannot pin a segment of {} for GPU {}: it would pass the wired limit, or the driver "
@@ -80,7 +80,7 @@ void Session::Reserve(BlockRequest request) {
   const BlockId id = arena_.chooser().Allocate(request);
   try {
     Segment& segment = *arena_.Locate(id).segment;
-    if (request.device != kHost && segment.addressable()) segment.Reach(request.device, 0);
+    if (request.device != kHost && segment.addressable()) segment.GpuExtent(request.device, 0);
   } catch (...) {
     Free(id, {});
     throw;
@@ -93,7 +93,7 @@ void* Session::View(BlockId id, int device) {
   if (!place.segment->addressable()) FailUnaddressable();
   place.segment->CheckIntact();
   if (device != kHost) return ViewFromGpu(place, device);
-  std::byte* start = place.segment->Expose();
+  std::byte* start = place.segment->HostView();
   if (start == nullptr) {
     Fail(Code::kInvalidArgument,
          "the block is in a gpu bank, so the CPU cannot view it. Name a GPU");

@@ -35,7 +35,7 @@ bool IsCapturing(const Stream&) { Refuse(); }
 
 TransferPtr Fence(const Stream&) { Refuse(); }
 
-void Follow(Transfer&, const Stream&) { Refuse(); }
+void MakeStreamFollow(Transfer&, const Stream&) { Refuse(); }
 
 TransferPtr FenceDevice(const Stream&) { Refuse(); }
 

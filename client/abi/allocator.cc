@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdio>
 
-#include "client/abi/edge.h"
+#include "client/abi/client.h"
 #include "common/checksums.h"
 #include "common/text.h"
 
@@ -35,7 +35,7 @@ Session& SessionIn(const Slot& slot) {
 }
 
 // PyTorch asks again when it has emptied its cache, so the same cause is told only once in a row.
-void Complain() {
+void PrintFailure() {
   static std::atomic<uint64_t> told = 0;
   const std::string_view cause = LastError();
   const uint64_t hash = Hash(cause);
@@ -49,7 +49,7 @@ void* Allocate(const Slot& slot, size_t size, int device, void* stream) {
     pointer = SessionIn(slot).allocator().Allocate(*slot.bank, size, {stream, device}, slot.role);
   });
   if (status != MTIER_OK && slot.role == Role::kSole) throw std::runtime_error(LastError());
-  if (status != MTIER_OK) Complain();
+  if (status != MTIER_OK) PrintFailure();
   return pointer;
 }
 
@@ -106,7 +106,7 @@ bool ConnectOwnSlot() {
 
 }  // namespace
 
-void mtier::client::DisownAllocators(mtier_client* client) {
+void mtier::client::DetachAllocators(mtier_client* client) {
   for (Slot& slot : slots) {
     if (slot.client == client) slot.client = nullptr;
   }
@@ -127,7 +127,7 @@ void* mtier_cuda_malloc(size_t size, int device, void* stream) {
   if (size == 0 || own_slot.client != nullptr || ConnectOwnSlot()) {
     return Allocate(own_slot, size, device, stream);
   }
-  Complain();
+  PrintFailure();
   return nullptr;
 }
 

@@ -1,5 +1,5 @@
 // The C ABI: clients and their blocks.
-#include "client/abi/edge.h"
+#include "client/abi/client.h"
 #include "common/sizes.h"
 
 using namespace mtier::client;
@@ -32,7 +32,7 @@ mtier_status mtier_connect(const mtier_connect_options* options, mtier_client** 
     Settings settings = ReadSettings(given.socket, given.job, given.timeout_ms,
                                      (given.flags & MTIER_OBSERVER) != 0);
     auto session = std::make_unique<Session>(settings);
-    const std::shared_ptr<Link> link = session->connection().Open().link;
+    const std::shared_ptr<DaemonLink> link = session->connection().Open().link;
     settings.sockets = {link->path()};
     settings.expects_daemon = !link->temporary();  // for forked children
     *client = new mtier_client{std::move(settings), session.release()};
@@ -41,7 +41,7 @@ mtier_status mtier_connect(const mtier_connect_options* options, mtier_client** 
 
 void mtier_disconnect(mtier_client* client) {
   if (client == nullptr) return;
-  DisownAllocators(client);
+  DetachAllocators(client);
   Session* session = client->session;
   delete client;
   if (!session->Inherited())

@@ -1,5 +1,5 @@
 // The C ABI: this client's figures and limits.
-#include "client/abi/edge.h"
+#include "client/abi/client.h"
 #include "client/segments/gpu.h"
 #include "common/gpu_uuid.h"
 

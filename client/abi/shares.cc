@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "client/abi/edge.h"
+#include "client/abi/client.h"
 #include "client/shares/manifest.h"
 #include "common/sizes.h"
 
@@ -39,9 +39,9 @@ mtier_share_info InfoOf(const v1::Share& share) {
 }
 
 // The record, with all that it points to.
-class Attached : public mtier_share {
+class AttachedShare : public mtier_share {
  public:
-  Attached(const v1::AttachResponse& response, uint64_t bytes)
+  AttachedShare(const v1::AttachResponse& response, uint64_t bytes)
       : mtier_share{sizeof(mtier_share), kNoBlock, nullptr, nullptr},
         share_(response.share()),
         info_(InfoOf(share_)),
@@ -90,18 +90,6 @@ DaemonSupplier::Attachment AwaitShare(DaemonSupplier& supplier, const std::strin
     }
     std::this_thread::sleep_until(std::min(deadline, Clock::now() + pause));
   }
-}
-
-// What a newer header has added would otherwise be left out of the share in silence.
-std::string Encode(const mtier_manifest& manifest, uint64_t bytes) {
-  std::string encoded = EncodeManifest(manifest, bytes);  // checks the pointers followed here
-  CheckStructSize(manifest.size, kFirstSize<mtier_manifest>);
-  CheckNothingNew(&manifest, manifest.size, sizeof manifest);
-  for (const mtier_tensor* tensor : std::span(manifest.tensors, manifest.tensor_count)) {
-    CheckStructSize(tensor->size, kFirstSize<mtier_tensor>);
-    CheckNothingNew(tensor, tensor->size, sizeof *tensor);
-  }
-  return encoded;
 }
 
 // Follows the block's earlier transfers.
@@ -170,7 +158,7 @@ mtier_status mtier_publish_versioned(mtier_client* client, const char* name, mti
     }
     v1::PublishRequest request;
     request.set_name(NameOf(name));
-    request.set_manifest(Encode(*Required(manifest, "manifest"), place.size));
+    request.set_manifest(EncodeManifest(*Required(manifest, "manifest"), place.size));
     request.set_replace((flags & MTIER_REPLACE) != 0);
     request.set_is_public((flags & MTIER_PUBLIC) != 0);
     request.set_transient((flags & MTIER_TRANSIENT) != 0);
@@ -199,13 +187,15 @@ mtier_status mtier_attach(mtier_client* client, const char* name,
     Session& session = SessionOf(client);
     DaemonSupplier::Attachment got = AwaitShare(session.supplier(), NameOf(name), given);
     const uint64_t bytes = got.segment->size();
-    auto attached = std::make_unique<Attached>(got.response, bytes);
+    auto attached = std::make_unique<AttachedShare>(got.response, bytes);
     attached->block = session.arena().Adopt(got.bank, std::move(got.segment), bytes);
     *share = attached.release();
   });
 }
 
-void mtier_share_release(const mtier_share* share) { delete static_cast<const Attached*>(share); }
+void mtier_share_release(const mtier_share* share) {
+  delete static_cast<const AttachedShare*>(share);
+}
 
 mtier_status mtier_list_shares(mtier_client* client, const char* name,
                                void (*visit)(const mtier_share_info*, void*), void* context) {

@@ -1,7 +1,7 @@
 // The C ABI: transfers.
 #include <algorithm>
 
-#include "client/abi/edge.h"
+#include "client/abi/client.h"
 #include "client/base/nvtx.h"
 #include "client/engines/fences.h"
 
@@ -96,7 +96,7 @@ mtier_status mtier_transfer_precede(mtier_transfer* transfer, const mtier_stream
   if (transfer == nullptr) return MTIER_OK;
   return Guard([&] {
     Transfer& own = *Own(*transfer);
-    Follow(own, {Required(stream, "stream")->handle, stream->device});
+    MakeStreamFollow(own, {Required(stream, "stream")->handle, stream->device});
     return Outcome(own);
   });
 }

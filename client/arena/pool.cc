@@ -72,7 +72,7 @@ void Pool::Deactivate(const Place& place) {
 
 void Pool::Vacate(const Place& place) {
   HeldSegment& held = *place.held;
-  held.segment->Forget(place.offset, place.size);
+  held.segment->Discard(place.offset, place.size);
   heap_.Free(place.piece);
   if (--held.places > 0) return;
   Count(held, [&](Account& each) { each.cached_bytes += held.segment->size(); });

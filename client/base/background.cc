@@ -130,7 +130,7 @@ class Poller {
   // The task may have been destroyed since it was queued.
   void RunTask(BackgroundTask* task) {
     Lock lock(mutex_);
-    if (!tasks_.contains(task) || task->state_ != State::kQueued) return;
+    if (!tasks_.contains(task) || task->state_ != State::kQueued || task->stopped_) return;
     task->state_ = State::kRunning;
     do {
       task->due_ = Deadline::max();

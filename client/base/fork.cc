@@ -15,7 +15,7 @@
 namespace mtier::client {
 namespace {
 
-struct Copied {
+struct ChildMapping {
   std::byte* mapping = nullptr;
   uint64_t size = 0;
 };
@@ -23,10 +23,10 @@ struct Copied {
 // Tells when a child has gone. The child inherits a writable mapping of an empty memfd, which the
 // kernel refuses to seal until the last such mapping has ended. A pipe would end too early in a
 // child that closes its descriptors.
-class Child {
+class ChildTracker {
  public:
   /// Just before the fork.
-  Child() : memfd_(memfd_create("mtier-child", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
+  ChildTracker() : memfd_(memfd_create("mtier-child", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
     mapping_ = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_SHARED, memfd_.get(), 0);
   }
 
@@ -47,10 +47,10 @@ class Child {
 // None of these has a destructor: other threads may use them while the process exits.
 std::mutex forking;
 std::atomic<uint64_t> fork_count = 0;
-std::map<int, Copied>* descriptors = nullptr;
+std::map<int, ChildMapping>* descriptors = nullptr;
 std::atomic<uint64_t> child_count = 0;
-std::map<uint64_t, Child>* children = nullptr;  // by number
-const Child* newest_child = nullptr;            // during its fork
+std::map<uint64_t, ChildTracker>* children = nullptr;  // by number
+const ChildTracker* newest_child = nullptr;            // during its fork
 
 void PrepareFork() {
   forking.lock();
@@ -81,8 +81,8 @@ void StartChild() {
 }
 
 [[gnu::constructor]] void WatchForks() {
-  descriptors = new std::map<int, Copied>;
-  children = new std::map<uint64_t, Child>;
+  descriptors = new std::map<int, ChildMapping>;
+  children = new std::map<uint64_t, ChildTracker>;
   pthread_atfork(PrepareFork, ResumeParent, StartChild);
 }
 
@@ -101,7 +101,7 @@ bool ChildLives(uint64_t first, uint64_t end) {
 NoFork::NoFork() : lock_(forking) {}
 
 PrivateFd::PrivateFd(const NoFork&, Fd fd) : fd_(std::move(fd)) {
-  if (fd_) descriptors->emplace(fd_.get(), Copied());
+  if (fd_) descriptors->emplace(fd_.get(), ChildMapping());
 }
 
 PrivateFd& PrivateFd::operator=(PrivateFd&& other) noexcept {
@@ -112,7 +112,7 @@ PrivateFd& PrivateFd::operator=(PrivateFd&& other) noexcept {
 
 void PrivateFd::CopyToChildren(std::byte* mapping, uint64_t size) const {
   const NoFork no_fork;
-  Copied& copied = descriptors->at(fd_.get());
+  ChildMapping& copied = descriptors->at(fd_.get());
   if (copied.mapping != nullptr) madvise(copied.mapping, copied.size, MADV_DONTFORK);
   copied = {mapping, size};
   // Inheriting the shared mapping keeps its addresses free for the private one.

@@ -46,11 +46,4 @@ void CheckStructSize(uint32_t given, size_t first) {
   Fail(Code::kInvalidArgument, "a struct's size field is {}. Start it from its _INIT macro", given);
 }
 
-void CheckNothingNew(const void* options, uint32_t given, size_t known) {
-  const auto* bytes = static_cast<const char*>(options);
-  if (given > known && std::any_of(bytes + known, bytes + given, [](char c) { return c != 0; })) {
-    RefuseUnknownOption();
-  }
-}
-
 }  // namespace mtier::client

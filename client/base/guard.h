@@ -52,52 +52,33 @@ std::span<const Item> CheckedArray(const Item* items, size_t count, size_t most,
 
 [[noreturn]] void RefuseUnknownOption();
 
-/// What a struct's size was in the first release. A program built then gives no more, for good.
+/// What a struct's size was in the first release. A program built then gives no more, for good. A
+/// struct that grows must be listed here, as a test checks.
 template <typename Struct>
-inline constexpr size_t kFirstSize = 0;
-template <>
-inline constexpr size_t kFirstSize<mtier_connect_options> = 32;
-template <>
-inline constexpr size_t kFirstSize<mtier_allocate_options> = 16;
-template <>
-inline constexpr size_t kFirstSize<mtier_transfer_options> = 32;
+inline constexpr size_t kFirstSize = sizeof(Struct);
 template <>
 inline constexpr size_t kFirstSize<mtier_attach_options> = 24;
-template <>
-inline constexpr size_t kFirstSize<mtier_launch> = 80;
-template <>
-inline constexpr size_t kFirstSize<mtier_tensor> = 56;
-template <>
-inline constexpr size_t kFirstSize<mtier_manifest> = 32;
-template <>
-inline constexpr size_t kFirstSize<mtier_block_info> = 32;
-template <>
-inline constexpr size_t kFirstSize<mtier_usage> = 80;
-template <>
-inline constexpr size_t kFirstSize<mtier_device_info> = 336;
-template <>
-inline constexpr size_t kFirstSize<mtier_allocator> = 32;
-template <>
-inline constexpr size_t kFirstSize<mtier_sides_info> = 536;
 
 /// Throws unless `given` is the size of some release's struct.
 void CheckStructSize(uint32_t given, size_t first);
-/// Throws if a newer header's struct has anything but 0 past the `known` bytes.
-void CheckNothingNew(const void* options, uint32_t given, size_t known);
+
+/// The same, and if a newer header's struct sets what this library would ignore in silence.
+template <typename Struct>
+void CheckStruct(const Struct& given) {
+  CheckStructSize(given.size, kFirstSize<Struct>);
+  const auto* bytes = reinterpret_cast<const char*>(&given);
+  for (size_t at = sizeof given; at < given.size; ++at) {
+    if (bytes[at] != 0) RefuseUnknownOption();
+  }
+}
 
 /// What an older header's struct lacks comes from `defaults`.
 template <typename Options>
 Options CheckedOptions(const Options* options, const Options& defaults, uint32_t flags) {
-  static_assert(kFirstSize<Options> > 0 && kFirstSize<Options> <= sizeof(Options));
   if (options == nullptr) return defaults;
   Options own = defaults;
-  if (options->size == sizeof own) {
-    own = *options;
-  } else {
-    CheckStructSize(options->size, kFirstSize<Options>);
-    CheckNothingNew(options, options->size, sizeof own);
-    std::memcpy(&own, options, std::min<size_t>(options->size, sizeof own));
-  }
+  CheckStruct(*options);
+  std::memcpy(&own, options, std::min<size_t>(options->size, sizeof own));
   if ((own.flags & ~flags) != 0) {
     Fail(Code::kUnsupported, "libmtier {} does not know the flags {:#x} here. Upgrade it",
          MTIER_VERSION, own.flags & ~flags);
@@ -108,7 +89,6 @@ Options CheckedOptions(const Options* options, const Options& defaults, uint32_t
 /// Fills as much as the caller's struct has, leaving at 0 what only a newer library knows.
 template <typename Record>
 void Fill(Record* out, Record record) {
-  static_assert(kFirstSize<Record> > 0 && kFirstSize<Record> <= sizeof(Record));
   record.size = Required(out, "the record to fill")->size;
   CheckStructSize(record.size, kFirstSize<Record>);
   std::memset(out, 0, record.size);

@@ -13,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // Beyond the grace period, for the dial that finds the network back.
-constexpr auto kSlack = 2s;
+constexpr auto kRedialMargin = 2s;
 // Keeps an exchange that breaks at once, every time, from spinning.
 constexpr auto kPauseBeforeRetry = 20ms;
 constexpr Clock::duration kFirstRedialPause = 5ms;
@@ -100,7 +100,7 @@ AgentLink::AgentLink(const v1::Ticket& ticket, Arena& arena)
       where_(wire::Resolve(wire::HostPort::Parse(ticket.address(), 0)).front()),
       grace_(ticket.grace_ms()),
       // The daemon has just reached the agent. If this process cannot, it most likely never will.
-      give_up_(Clock::now() + wire::TimeoutForGrace(grace_) + kSlack) {
+      give_up_(Clock::now() + wire::TimeoutForGrace(grace_) + kRedialMargin) {
   task_.Schedule();
 }
 
@@ -208,18 +208,18 @@ AgentLink::Terms AgentLink::Adopt(uint64_t lease, const std::string& bank) {
   Lock lock(mutex_);
   banks_.insert(bank);
   // The daemon has just reached the agent, so the next dial deserves a wait.
-  if (welcome_) give_up_ = std::max(give_up_, Clock::now() + kSlack);
+  if (welcome_) give_up_ = std::max(give_up_, Clock::now() + kRedialMargin);
   AwaitControl(lock);
   held_[lease] = {bank, welcome_->boot_id()};
   return {std::max(RoundDown(welcome_->chunk_bytes(), kPageBytes), kPageBytes),
           std::max(welcome_->queue_depth(), 1U)};
 }
 
-void AgentLink::Drop(uint64_t lease, bool handed_over) {
+void AgentLink::Drop(uint64_t lease, bool for_share) {
   const Lock lock(mutex_);
   held_.erase(lease);
-  published_ |= handed_over;
-  if (handed_over) return;
+  published_ |= for_share;
+  if (for_share) return;
   unreleased_.insert(lease);
   task_.Schedule();
 }
@@ -287,7 +287,7 @@ void AgentLink::AwaitControl(Lock& lock) {
       Fail(Code::kUnavailable,
            "the agent at {} is out of reach: {}. Check that it runs, and that this process's "
            "network leads there",
-           address(), trouble_);
+           address(), last_error_);
     }
     changed_.wait_until(lock, Deadline(give_up_));
   }
@@ -296,8 +296,8 @@ void AgentLink::AwaitControl(Lock& lock) {
 void AgentLink::EndEpoch(uint64_t epoch, const std::string& cause) {
   if (epoch != epoch_) return;
   ++epoch_;
-  trouble_ = cause;
-  if (std::exchange(connected_, false)) give_up_ = Clock::now() + grace_ + kSlack;
+  last_error_ = cause;
+  if (std::exchange(connected_, false)) give_up_ = Clock::now() + grace_ + kRedialMargin;
   for (const AgentSocket* socket : busy_) socket->Break();
   if (control_) control_->Break();  // which wakes the task
   changed_.notify_all();

@@ -30,8 +30,8 @@ class AgentLink {
   };
   /// Takes charge of a lease, once the agent has been reached. Throws Failure.
   Terms Adopt(uint64_t lease, const std::string& bank);
-  /// Without waiting. With `handed_over` the lease is to become a share, and is not released.
-  void Drop(uint64_t lease, bool handed_over);
+  /// Without waiting. With `for_share` the lease is to become a share, and is not released.
+  void Drop(uint64_t lease, bool for_share);
   /// The agent has said that it does not know the lease.
   void NoteLost(uint64_t lease);
   /// Why the lease is gone; empty if it is not known to be.
@@ -78,7 +78,7 @@ class AgentLink {
   uint64_t epoch_ = 1;
   bool connected_ = false;  // the control connection has been welcomed
   Deadline give_up_;        // while it is not connected
-  std::string trouble_ = "it has not answered";
+  std::string last_error_ = "it has not answered";
   bool ucx_has_worked_ = false;
   bool ucx_given_up_ = false;
   bool published_ = false;

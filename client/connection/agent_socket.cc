@@ -6,7 +6,7 @@ namespace mtier::client {
 namespace {
 
 // Short, so that a network that has come back is found soon. It allows for one lost packet.
-constexpr wire::Timeout kConnectPatience(1500);
+constexpr wire::Timeout kConnectTimeout(1500);
 
 PrivateFd NewPrivateSocket(const wire::Address& address) {
   const NoFork no_fork;
@@ -15,22 +15,22 @@ PrivateFd NewPrivateSocket(const wire::Address& address) {
 
 }  // namespace
 
-AgentSocket::AgentSocket(const wire::Address& address, wire::Timeout patience)
-    : address_(address), patience_(patience), socket_(NewPrivateSocket(address)) {}
+AgentSocket::AgentSocket(const wire::Address& address, wire::Timeout timeout)
+    : address_(address), timeout_(timeout), socket_(NewPrivateSocket(address)) {}
 
 v1::AgentWelcome AgentSocket::Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch,
                                    bool over_ucx) {
-  wire::Connect(socket_.get(), address_, kConnectPatience);
-  wire::KeepAlive(socket_.get(), patience_);
+  wire::Connect(socket_.get(), address_, kConnectTimeout);
+  wire::KeepAlive(socket_.get(), timeout_);
   v1::AgentHello hello;
   hello.set_role(role);
   hello.set_holder_id(ticket.holder_id());
   hello.set_epoch(epoch);
   if (over_ucx) {
-    ucx_ = wire::OpenUcxWire(socket_.get(), patience_);
+    ucx_ = wire::OpenUcxWire(socket_.get(), timeout_);
     hello.set_ucx_address(ucx_->address());
   }
-  wire::Greeted greeted = wire::Greet({socket_.get(), patience_},
+  wire::Greeted greeted = wire::Greet({socket_.get(), timeout_},
                                       {ticket.holder_key(), !ticket.in_clear()}, std::move(hello));
   tcp_ = std::move(greeted.wire);
   if (over_ucx) ucx_->Connect(greeted.welcome.ucx_address(), greeted.welcome.ucx_tag());

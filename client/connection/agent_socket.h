@@ -14,7 +14,7 @@ namespace mtier::client {
 class AgentSocket {
  public:
   /// Not connected yet. Throws Failure.
-  AgentSocket(const wire::Address& address, wire::Timeout patience);
+  AgentSocket(const wire::Address& address, wire::Timeout timeout);
 
   /// Connects and greets. Throws wire::Broken, or Failure if it is refused.
   v1::AgentWelcome Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch, bool over_ucx);
@@ -29,7 +29,7 @@ class AgentSocket {
 
  private:
   const wire::Address address_;
-  const wire::Timeout patience_;
+  const wire::Timeout timeout_;
   const PrivateFd socket_;
   std::unique_ptr<wire::Wire> tcp_;  // with TLS or without
   std::unique_ptr<wire::UcxWire> ucx_;

@@ -21,26 +21,26 @@ class AgentStore final : public Store {
     traits_.most_requests = terms.queue_depth;
     traits_.most_bytes = terms.chunk_bytes;
   }
-  ~AgentStore() override { link_->Drop(ticket_.lease_id(), handed_over_); }
+  ~AgentStore() override { link_->Drop(ticket_.lease_id(), for_share_); }
 
   const Traits& traits() const override { return traits_; }
   std::string Loss() const override { return link_->Loss(ticket_.lease_id()); }
-  void HandOver() override { handed_over_ = true; }
+  void KeepForShare() override { for_share_ = true; }
 
   void ReadAt(std::span<const PageRange> ranges, std::span<std::byte> to,
               std::optional<uint64_t> digest) override {
     v1::AgentRequest request;
     Describe(*request.mutable_read(), ranges, digest);
-    Ask(request, {}, to, digest.has_value());
+    Request(request, {}, to, digest.has_value());
   }
 
   void WriteAt(std::span<const PageRange> ranges, std::span<const std::byte> from,
-               std::span<Checksum> checksums, bool learn) override {
+               std::span<Checksum> checksums, bool agent_computes) override {
     v1::AgentRequest request;
     Describe(*request.mutable_write(), ranges,
-             learn ? std::nullopt : std::optional(Digest(checksums)));
-    const v1::AgentReply reply = Ask(request, from, {}, learn);
-    if (!learn) return;
+             agent_computes ? std::nullopt : std::optional(Digest(checksums)));
+    const v1::AgentReply reply = Request(request, from, {}, agent_computes);
+    if (!agent_computes) return;
     if (reply.checksums().size() != checksums.size_bytes()) {
       Fail(Code::kInternal, "{} sent no checksums. Install matching versions", traits_.place);
     }
@@ -59,8 +59,8 @@ class AgentStore final : public Store {
     }
   }
 
-  v1::AgentReply Ask(const v1::AgentRequest& request, std::span<const std::byte> from,
-                     std::span<std::byte> to, bool on_gpu) {
+  v1::AgentReply Request(const v1::AgentRequest& request, std::span<const std::byte> from,
+                         std::span<std::byte> to, bool on_gpu) {
     v1::AgentReply reply;
     bool sent = false;
     link_->Use(ticket_, [&](wire::Wire& wire) {
@@ -87,7 +87,7 @@ class AgentStore final : public Store {
   const std::shared_ptr<AgentLink> link_;
   const v1::Ticket ticket_;
   Traits traits_;
-  bool handed_over_ = false;
+  bool for_share_ = false;
 };
 
 }  // namespace

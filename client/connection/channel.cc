@@ -106,13 +106,13 @@ std::string Prefixed(std::string_view message) {
   return framed += message;
 }
 
-[[noreturn]] void FailGarbled(std::string_view how) {
+[[noreturn]] void FailUnreadable(std::string_view how) {
   Fail(Code::kUnavailable, "the answer on mtierd's socket cannot be read ({}). Is mtierd running?",
        how);
 }
 
 void Check(long result) {
-  if (result < 0) FailGarbled(nghttp2_strerror(static_cast<int>(result)));
+  if (result < 0) FailUnreadable(nghttp2_strerror(static_cast<int>(result)));
 }
 
 nghttp2_session* NewSession() {
@@ -164,7 +164,7 @@ Channel::Reply Channel::Call(std::string_view method, std::string_view token,
   if (!exchange.status) FailHungUp();
   if (*exchange.status != 0) return {*exchange.status, ValidUtf8(exchange.message)};
   std::string response = exchange.body.substr(std::min(kPrefixBytes, exchange.body.size()));
-  if (Prefixed(response) != exchange.body) FailGarbled("it is not one plain gRPC message");
+  if (Prefixed(response) != exchange.body) FailUnreadable("it is not one plain gRPC message");
   return {0, std::move(response)};
 }
 

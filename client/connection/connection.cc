@@ -33,7 +33,7 @@ Connection::Current Connection::Open() {
   if (!connecting) FailSilent();
   if (std::optional<Current> current = Peek()) return *current;
 
-  std::shared_ptr<Link> link = Connect();
+  std::shared_ptr<DaemonLink> link = Connect();
   const std::lock_guard lock(mutex_);
   Wake();  // first, since it may fail
   // Bank names mean something on one daemon only, so never wander to another.
@@ -45,21 +45,21 @@ Connection::Current Connection::Open() {
   return {link_, first_epoch_};
 }
 
-std::shared_ptr<Link> Connection::Connect() {
+std::shared_ptr<DaemonLink> Connection::Connect() {
   std::unique_lock lock(mutex_);
   const bool again = link_ != nullptr;
   const uint64_t epoch = NextEpoch();
   // Closing one that has declared would look like this client's death.
-  const bool resumed = unready_ && unready_->DaemonLives();
-  if (!resumed) unready_ = std::make_shared<Link>(settings_.timeout, [this] { Wake(); });
-  std::shared_ptr<Link> link = unready_;
+  const bool resumed = next_link_ && next_link_->DaemonLives();
+  if (!resumed) next_link_ = std::make_shared<DaemonLink>(settings_.timeout, [this] { Wake(); });
+  std::shared_ptr<DaemonLink> link = next_link_;
   if (closing_) link->CancelCalls();
   lock.unlock();
   try {
     if (!resumed) link->Connect(settings_);
   } catch (...) {
     lock.lock();
-    unready_.reset();
+    next_link_.reset();
     throw;
   }
   if (again && !settings_.observer) {
@@ -69,7 +69,7 @@ std::shared_ptr<Link> Connection::Connect() {
     arena_.banks().Renumber(BanksOf(list.banks()), epoch);
   }
   lock.lock();
-  unready_.reset();
+  next_link_.reset();
   return link;
 }
 
@@ -90,7 +90,7 @@ Connection::Current Connection::Get() {
 
 void Connection::SendReleases() {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Link> link = link_;
+  const std::shared_ptr<DaemonLink> link = link_;
   lock.unlock();
   if (link) link->SendReleases();
 }
@@ -106,7 +106,7 @@ void Connection::ReportTraffic() {
 }
 
 // `sequence` is that of the notice which this answers, if any.
-void Connection::Report(Link& link, uint64_t sequence) {
+void Connection::Report(DaemonLink& link, uint64_t sequence) {
   unreported_traffic_ = false;
   v1::Report report;
   report.set_sequence(sequence);
@@ -124,14 +124,14 @@ void Connection::Stop() {
   std::unique_lock lock(mutex_);
   closing_ = true;
   if (link_) link_->CancelCalls();
-  if (unready_) unready_->CancelCalls();
+  if (next_link_) next_link_->CancelCalls();
   lock.unlock();
   task_.Stop();
 }
 
 void Connection::Serve() {
   try {
-    const std::shared_ptr<Link> link = Peek().value_or(Current()).link;
+    const std::shared_ptr<DaemonLink> link = Peek().value_or(Current()).link;
     if (served_ && served_ != link) arena_.banks().AbandonLost();
     served_ = link;
     if (link) return Answer(link);
@@ -147,7 +147,7 @@ void Connection::Serve() {
   }
 }
 
-void Connection::Answer(const std::shared_ptr<Link>& link) {
+void Connection::Answer(const std::shared_ptr<DaemonLink>& link) {
   pause_ = {};
   task_.Schedule(Deadline::max(), link->side_socket());
   // A lease may have been granted just as the last daemon went.

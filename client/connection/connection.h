@@ -5,8 +5,8 @@
 
 #include "client/arena/arena.h"
 #include "client/base/background.h"
+#include "client/connection/daemon_link.h"
 #include "client/connection/holdings.h"
-#include "client/connection/link.h"
 
 namespace mtier::client {
 
@@ -14,7 +14,7 @@ namespace mtier::client {
 class Connection {
  public:
   struct Current {
-    std::shared_ptr<Link> link;
+    std::shared_ptr<DaemonLink> link;
     uint64_t epoch = 0;  // rises with each link and each reload
   };
 
@@ -33,7 +33,7 @@ class Connection {
   /// Runs `attempt(link)`, and again with a new link if the daemon goes meanwhile.
   auto RetryAcrossRestarts(const auto& attempt) {
     for (const Deadline give_up = Clock::now() + settings_.timeout;;) {
-      const std::shared_ptr<Link> link = Get().link;
+      const std::shared_ptr<DaemonLink> link = Get().link;
       try {
         return attempt(link);
       } catch (const HungUp&) {
@@ -63,10 +63,10 @@ class Connection {
 
  private:
   uint64_t NextEpoch() const { return first_epoch_ + 1 + (link_ ? link_->reloads() : 0); }
-  std::shared_ptr<Link> Connect();
+  std::shared_ptr<DaemonLink> Connect();
   void Serve();
-  void Answer(const std::shared_ptr<Link>& link);
-  void Report(Link& link, uint64_t sequence);
+  void Answer(const std::shared_ptr<DaemonLink>& link);
+  void Report(DaemonLink& link, uint64_t sequence);
 
   Settings settings_;  // its sockets are guarded by `connecting_`
   Arena& arena_;
@@ -75,14 +75,14 @@ class Connection {
 
   std::timed_mutex connecting_;  // taken before `mutex_`
   std::mutex mutex_;
-  std::shared_ptr<Link> link_;
-  std::shared_ptr<Link> unready_;  // the one being made
-  uint64_t first_epoch_ = 0;       // of `link_`
+  std::shared_ptr<DaemonLink> link_;
+  std::shared_ptr<DaemonLink> next_link_;  // the one being made
+  uint64_t first_epoch_ = 0;               // of `link_`
   std::optional<Deadline> lost_at_;
   bool closing_ = false;
 
   // Only the task uses these two.
-  std::shared_ptr<Link> served_;
+  std::shared_ptr<DaemonLink> served_;
   Clock::duration pause_{};
   BackgroundTask task_{[this] { Serve(); }};
 };

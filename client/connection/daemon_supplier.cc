@@ -2,9 +2,7 @@
 
 #include <cerrno>
 
-#include "client/segments/file_store.h"
 #include "client/segments/gpu.h"
-#include "client/segments/host_segment.h"
 #include "client/segments/staged_segment.h"
 #include "common/protocol.h"
 #include "common/random.h"
@@ -20,7 +18,7 @@ constexpr size_t kMaxBankTextBytes = 4 * kMaxBankNameBytes;
 
 class DaemonLease final : public Lease {
  public:
-  DaemonLease(Connection& connection, const std::shared_ptr<Link>& link,
+  DaemonLease(Connection& connection, const std::shared_ptr<DaemonLink>& link,
               const v1::Declaration& held)
       : holdings_(connection.holdings()), link_(link), id_(held.lease_id()) {
     holdings_.Add(held, link);
@@ -36,11 +34,11 @@ class DaemonLease final : public Lease {
   }
 
   uint64_t id() const { return id_; }
-  std::shared_ptr<Link> link() const { return link_.lock(); }
+  std::shared_ptr<DaemonLink> link() const { return link_.lock(); }
 
  private:
   Holdings& holdings_;
-  std::weak_ptr<Link> link_;  // that granted it
+  std::weak_ptr<DaemonLink> link_;  // that granted it
   uint64_t id_;
 };
 
@@ -86,24 +84,27 @@ v1::Declaration DeclarationOf(uint64_t lease, const Grant& grant) {
 }
 
 // How a segment is to be opened.
-struct Use {
+struct OpenOptions {
   Agents& agents;
   int device;
   Purpose purpose;
 };
 
 std::unique_ptr<Segment> OpenRemote(const v1::LeaseResponse& response,
-                                    const std::shared_ptr<Lease>& lease, const Use& use) {
+                                    const std::shared_ptr<Lease>& lease,
+                                    const OpenOptions& options) {
   v1::Ticket ticket;
   if (!ticket.ParseFromString(response.handle()) || ticket.size_bytes() > kMaxBytes) {
     Fail(Code::kInternal, "mtierd's ticket cannot be read. Install matching versions");
   }
-  return std::make_unique<StagedSegment>(lease, ticket.size_bytes(), use.purpose,
-                                         use.agents.OpenStore(ticket, response.bank()));
+  return std::make_unique<StagedSegment>(lease, ticket.size_bytes(), options.purpose,
+                                         options.agents.OpenStore(ticket, response.bank()));
 }
 
-std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, const Use& use) {
-  const Access access = use.purpose == Purpose::kAttached ? Access::kReadOnly : Access::kWritable;
+std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease,
+                             const OpenOptions& options) {
+  const Access access =
+      options.purpose == Purpose::kAttached ? Access::kReadOnly : Access::kWritable;
   const v1::LeaseResponse& response = grant.response;
   const v1::HandleType type = response.handle_type();
   // At the limit, the kernel delivers the packet and drops its descriptor.
@@ -118,35 +119,35 @@ std::unique_ptr<Segment> Map(Grant& grant, const std::shared_ptr<Lease>& lease, 
     return MapHostSegment(lease, response.size_bytes(), access, std::move(descriptor));
   }
   if (type == v1::HANDLE_TYPE_FILE) {
-    return std::make_unique<StagedSegment>(lease, response.size_bytes(), use.purpose,
+    return std::make_unique<StagedSegment>(lease, response.size_bytes(), options.purpose,
                                            NewFileStore(std::move(descriptor), response.bank_id()));
   }
-  if (type == v1::HANDLE_TYPE_TICKET) return OpenRemote(response, lease, use);
+  if (type == v1::HANDLE_TYPE_TICKET) return OpenRemote(response, lease, options);
   GpuHandle handle{.descriptor = descriptor.get(),
                    .bytes = response.handle(),
                    .gpu_uuid = response.gpu_uuid(),
                    .access = access};
   if (type == v1::HANDLE_TYPE_CUDA_FABRIC) handle.type = GpuHandle::Type::kFabric;
   if (type == v1::HANDLE_TYPE_CUDA_IPC) handle.type = GpuHandle::Type::kIpc;
-  return MapGpuSegment(lease, response.size_bytes(), handle, use.device);
+  return MapGpuSegment(lease, response.size_bytes(), handle, options.device);
 }
 
 // Completes `request`, has `ask` send it, and maps what that gives.
 template <typename Request>
-std::unique_ptr<Segment> AskAndMap(Connection& connection, const std::shared_ptr<Link>& link,
-                                   Request& request, const Use& use,
+std::unique_ptr<Segment> AskAndMap(Connection& connection, const std::shared_ptr<DaemonLink>& link,
+                                   Request& request, const OpenOptions& options,
                                    const std::function<Grant()>& ask) {
   request.set_lease_id(connection.holdings().NewLeaseId());
-  if (use.device != kHost) request.set_gpu_uuid(DescribeGpu(use.device).uuid);
+  if (options.device != kHost) request.set_gpu_uuid(DescribeGpu(options.device).uuid);
   Accept(request, true);
   Grant grant = ask();
   const auto lease =
       std::make_shared<DaemonLease>(connection, link, DeclarationOf(request.lease_id(), grant));
   if (grant.response.handle_type() == v1::HANDLE_TYPE_CUDA_IPC) {
-    connection.holdings().Withhold(lease->id());
+    connection.holdings().NeverDeclare(lease->id());
   }
   try {
-    return Map(grant, lease, use);
+    return Map(grant, lease, options);
   } catch (const Failure& refusal) {
     // A descriptor is lost with the side socket, and other handles with the daemon.
     if (!link->DaemonLives()) FailHungUp();
@@ -162,7 +163,7 @@ std::unique_ptr<Segment> AskAndMap(Connection& connection, const std::shared_ptr
       throw refusal;
     }
   }
-  return Map(grant, lease, use);
+  return Map(grant, lease, options);
 }
 
 }  // namespace
@@ -197,14 +198,14 @@ Supplier::Delivery DaemonSupplier::Deliver(const Order& order) {
   request.set_preferred_bytes(order.preferred_bytes);
   request.set_addressable(order.addressable);
   request.set_for_share(order.for_share);
-  const Use use = {agents_, order.device,
-                   order.for_share ? Purpose::kPublishing : Purpose::kBlocks};
+  const OpenOptions options = {agents_, order.device,
+                               order.for_share ? Purpose::kPublishing : Purpose::kBlocks};
   const uint64_t bytes = std::max(order.least_bytes, order.preferred_bytes);
   v1::LeaseResponse response;
   std::unique_ptr<Segment> segment;
   const uint64_t reloads = current.link->reloads();
   try {
-    segment = AskAndMap(connection_, current.link, request, use, [&] {
+    segment = AskAndMap(connection_, current.link, request, options, [&] {
       return Grant{response,
                    current.link->Acquire("Lease", request.lease_id(), bytes, request, response)};
     });
@@ -222,7 +223,7 @@ DaemonSupplier::Attachment DaemonSupplier::Attach(std::string_view name, int dev
   request.set_name(std::string(name));
   Attachment got;
   v1::LeaseResponse granted;
-  got.segment = connection_.RetryAcrossRestarts([&](const std::shared_ptr<Link>& link) {
+  got.segment = connection_.RetryAcrossRestarts([&](const std::shared_ptr<DaemonLink>& link) {
     return AskAndMap(connection_, link, request, {agents_, device, Purpose::kAttached}, [&] {
       PrivateFd descriptor = link->Acquire("Attach", request.lease_id(), 0, request, got.response);
       return Grant{granted = got.response.segment(), std::move(descriptor), &got.response.share()};
@@ -247,13 +248,13 @@ void DaemonSupplier::CheckPublishable(const Segment& segment, const std::string&
 uint64_t DaemonSupplier::Publish(std::unique_ptr<Segment> segment, v1::PublishRequest& request) {
   // Releasing it afterwards ends the lease if this fails, and does nothing if it succeeds.
   const auto lease = std::static_pointer_cast<DaemonLease>(segment->lease());
-  connection_.holdings().Withhold(lease->id());
+  connection_.holdings().NeverDeclare(lease->id());
   const uint64_t bytes = segment->size();
   segment->Seal();
   segment.reset();
   request.set_lease_id(lease->id());
   request.set_version_id(RandomId());
-  std::shared_ptr<Link> link = lease->link();
+  std::shared_ptr<DaemonLink> link = lease->link();
   uint64_t version = 0;
   try {
     if (!link) FailHungUp();
@@ -281,7 +282,7 @@ void DaemonSupplier::Unpublish(const std::string& name) {
   request.set_name(name);
   int tries = 0;
   try {
-    connection_.RetryAcrossRestarts([&](const std::shared_ptr<Link>& link) {
+    connection_.RetryAcrossRestarts([&](const std::shared_ptr<DaemonLink>& link) {
       ++tries;
       link->Call<v1::UnpublishResponse>("Unpublish", request);
     });

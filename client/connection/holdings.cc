@@ -6,7 +6,7 @@
 
 namespace mtier::client {
 
-void Holdings::Add(v1::Declaration declaration, const std::shared_ptr<Link>& link) {
+void Holdings::Add(v1::Declaration declaration, const std::shared_ptr<DaemonLink>& link) {
   const uint64_t lease = declaration.lease_id();
   const std::lock_guard lock(mutex_);
   held_[lease] = {std::move(declaration), link, link};
@@ -19,13 +19,13 @@ void Holdings::Release(uint64_t lease) {
   if (const auto link = held ? held.mapped().told.lock() : nullptr) link->Release(lease);
 }
 
-void Holdings::Withhold(uint64_t lease) {
+void Holdings::NeverDeclare(uint64_t lease) {
   const std::lock_guard lock(mutex_);
-  held_.at(lease).withheld = true;
+  held_.at(lease).never_declared = true;
 }
 
 void Holdings::Keep(const std::string& name, uint64_t version_id,
-                    const std::shared_ptr<Link>& link) {
+                    const std::shared_ptr<DaemonLink>& link) {
   const std::lock_guard lock(mutex_);
   kept_[name] = {version_id, link};
 }
@@ -37,10 +37,11 @@ void Holdings::StopKeeping(const std::string& name) {
 
 bool Holdings::empty() const {
   const std::lock_guard lock(mutex_);
-  return kept_.empty() && std::ranges::all_of(held_, [](auto& one) { return one.second.withheld; });
+  return kept_.empty() &&
+         std::ranges::all_of(held_, [](auto& one) { return one.second.never_declared; });
 }
 
-void Holdings::Declare(const std::shared_ptr<Link>& link) {
+void Holdings::Declare(const std::shared_ptr<DaemonLink>& link) {
   while (true) {
     const v1::DeclareRequest request = NextRequest(link);
     if (request.declarations().empty() && request.kept_version_ids().empty()) return;
@@ -57,12 +58,12 @@ void Holdings::Declare(const std::shared_ptr<Link>& link) {
   }
 }
 
-v1::DeclareRequest Holdings::NextRequest(const std::shared_ptr<Link>& link) {
+v1::DeclareRequest Holdings::NextRequest(const std::shared_ptr<DaemonLink>& link) {
   v1::DeclareRequest request;
   const std::lock_guard lock(mutex_);
   for (const auto& [lease, held] : held_) {
     if (request.declarations_size() == kMaxDeclarations) break;
-    if (!held.withheld && held.counted_by.lock() != link)
+    if (!held.never_declared && held.counted_by.lock() != link)
       *request.add_declarations() = held.declaration;
   }
   for (const auto& [name, kept] : kept_) {
@@ -73,8 +74,8 @@ v1::DeclareRequest Holdings::NextRequest(const std::shared_ptr<Link>& link) {
 }
 
 // What was released during the call is released again, or that might have overtaken the call.
-void Holdings::RecordDeclared(const v1::DeclareRequest& request, const std::shared_ptr<Link>& link,
-                              bool counted) {
+void Holdings::RecordDeclared(const v1::DeclareRequest& request,
+                              const std::shared_ptr<DaemonLink>& link, bool counted) {
   std::vector<uint64_t> gone;
   std::unique_lock lock(mutex_);
   for (const v1::Declaration& declared : request.declarations()) {

@@ -8,10 +8,20 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "client/engines/cast_loops.h"
 #include "client/segments/transfer.h"
+#include "mtier/dtype.h"
 
 namespace mtier::client {
+
+struct CastLoops {
+  using Loop = void (*)(void* to, const void* from, uint64_t count);
+
+  Loop narrow = nullptr;
+  Loop widen = nullptr;
+};
+
+/// For two types of which Narrows is true, with the widest vectors that this CPU has.
+CastLoops FindCastLoops(mtier_dtype own, mtier_dtype stored);
 
 class Cast {
  public:

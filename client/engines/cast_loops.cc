@@ -1,8 +1,5 @@
-#include "client/engines/cast_loops.h"
-
-#include <algorithm>
-#include <type_traits>
-
+// The CPU's casts, made of the same element code as the GPU's.
+#include "client/engines/cast.h"
 #include "client/kernels/device/scaled.cuh"
 
 namespace mtier::client {

@@ -48,7 +48,7 @@ constexpr uint64_t kLeastStreamed = 32 * kMiB;
 #endif
 
 // What is done with the bytes of one batch.
-struct Mover {
+struct ByteCopier {
   void Move(const CopyPool::Copy& copy, uint64_t offset, uint64_t length) const {
     std::byte* stored = copy.stored + offset;
     std::byte* own = copy.own + cast.OwnBytes(offset);
@@ -75,11 +75,11 @@ uint64_t Room(const CopyPool::Copy& copy) { return RoundUp(copy.length, Cast::kU
 // A helper that comes after the end finds nothing to take, and so touches none of the caller's.
 class StripedCopy {
  public:
-  StripedCopy(std::span<const CopyPool::Copy> copies, const Mover& mover, unsigned stripes)
+  StripedCopy(std::span<const CopyPool::Copy> copies, const ByteCopier& copier, unsigned stripes)
       : copies_(copies),
-        mover_(mover),
+        copier_(copier),
         stripes_(stripes),
-        stripe_bytes_(RoundUp(mover.total / stripes + 1, 4 * kKiB)),
+        stripe_bytes_(RoundUp(copier.total / stripes + 1, 4 * kKiB)),
         step_(std::max(kLeastStep, RoundUp(stripe_bytes_ / kStepsInStripe, 4 * kKiB))) {
     ends_.reserve(copies.size());
     for (uint64_t end = 0; const auto& copy : copies) ends_.push_back(end += Room(copy));
@@ -89,7 +89,7 @@ class StripedCopy {
     uint64_t copied = 0;
     for (unsigned turn = 0; turn < stripes_; ++turn) {
       const unsigned stripe = (own + turn) % stripes_;
-      const uint64_t end = std::min(mover_.total, (stripe + 1) * stripe_bytes_);
+      const uint64_t end = std::min(copier_.total, (stripe + 1) * stripe_bytes_);
       for (uint64_t at = 0;
            (at = stripe * stripe_bytes_ + taken_[stripe].bytes.fetch_add(step_)) < end;) {
         CopyRange(at, std::min(at + step_, end));
@@ -99,7 +99,7 @@ class StripedCopy {
     copied_.bytes += copied;
   }
 
-  bool done() const { return copied_.bytes == mover_.total; }
+  bool done() const { return copied_.bytes == copier_.total; }
 
  private:
   struct alignas(64) Counter {
@@ -110,13 +110,13 @@ class StripedCopy {
     for (size_t i = std::ranges::upper_bound(ends_, at) - ends_.begin(); at < end; ++i) {
       const uint64_t offset = Room(copies_[i]) - (ends_[i] - at);
       const uint64_t length = std::min(ends_[i], end) - at;
-      mover_.Move(copies_[i], offset, std::min(length, copies_[i].length - offset));
+      copier_.Move(copies_[i], offset, std::min(length, copies_[i].length - offset));
       at += length;
     }
   }
 
   const std::span<const CopyPool::Copy> copies_;
-  const Mover mover_;
+  const ByteCopier copier_;
   const unsigned stripes_;
   const uint64_t stripe_bytes_;
   const uint64_t step_;
@@ -136,14 +136,14 @@ CopyPool::CopyPool(unsigned threads)
     : threads_(threads), workers_("mtier-io", threads, kHelperSpin) {}
 
 void CopyPool::Run(std::span<const Copy> copies, Direction direction, const Cast& cast) {
-  Mover mover = {direction, cast, 0};
-  for (const Copy& copy : copies) mover.total += Room(copy);
-  if (mover.total < kLeastShared || threads_ == 1) {
-    for (const Copy& copy : copies) mover.Move(copy, 0, copy.length);
+  ByteCopier copier = {direction, cast, 0};
+  for (const Copy& copy : copies) copier.total += Room(copy);
+  if (copier.total < kLeastShared || threads_ == 1) {
+    for (const Copy& copy : copies) copier.Move(copy, 0, copy.length);
     return;
   }
-  const unsigned helpers = std::min<uint64_t>(threads_, mover.total / kLeastStep) - 1;
-  const auto striped = std::make_shared<StripedCopy>(copies, mover, helpers + 1);
+  const unsigned helpers = std::min<uint64_t>(threads_, copier.total / kLeastStep) - 1;
+  const auto striped = std::make_shared<StripedCopy>(copies, copier, helpers + 1);
   workers_.PostToIdle([striped, helpers](unsigned worker) { striped->Work(1 + worker % helpers); },
                       helpers);
   striped->Work(0);

@@ -22,7 +22,7 @@ class CudaEngine final : public Engine {
 
   TransferPtr Submit(Batch& batch) override {
     const cuda::ContextScope scope(batch.device);
-    const std::vector<GpuCopy> copies = PlanCopies(batch);
+    std::vector<GpuCopy> copies = PlanCopies(batch);
     std::optional<cuda::RelaxedCapture> relaxed;  // a copy of pageable memory waits
     if (std::ranges::any_of(copies, [](const GpuCopy& copy) { return copy.stored.pageable; })) {
       relaxed.emplace();
@@ -75,7 +75,7 @@ class CudaEngine final : public Engine {
     return streams.back().stream;
   }
 
-  Caster caster_;
+  GpuCaster caster_;
   std::mutex mutex_;
   std::map<std::pair<int, Direction>, std::vector<OwnStream>> streams_;
 };

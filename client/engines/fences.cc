@@ -15,7 +15,7 @@ std::shared_mutex captures_mutex;
 int noted_captures = 0;
 
 // No capture is noted to begin while this is held.
-std::shared_lock<std::shared_mutex> HoldOffCaptures() {
+std::shared_lock<std::shared_mutex> BlockCaptures() {
   std::shared_lock lock(captures_mutex);
   if (noted_captures == 0) return lock;
   Fail(Code::kUnsupported,
@@ -25,7 +25,7 @@ std::shared_lock<std::shared_mutex> HoldOffCaptures() {
 
 void Synchronize(int device) {
   const cuda::DeviceScope scope(device);
-  const auto no_capture = HoldOffCaptures();
+  const auto no_capture = BlockCaptures();
   cuda::Check(cuda::Api().CtxSynchronize(), "wait for the GPU");
 }
 
@@ -61,7 +61,7 @@ bool IsCapturing(const Stream& stream) {
   return cuda::IsCapturing(static_cast<CUstream>(stream.handle));
 }
 
-void Follow(Transfer& transfer, const Stream& stream) {
+void MakeStreamFollow(Transfer& transfer, const Stream& stream) {
   if (transfer.ended()) return;
   const cuda::ContextScope scope(stream.device);
   RefuseCapture(stream);
@@ -79,7 +79,7 @@ TransferPtr Fence(const Stream& stream) {
 TransferPtr FenceDevice(const Stream& stream) {
   const cuda::ContextScope scope(stream.device);
   RefuseCapture(stream);
-  const auto no_capture = HoldOffCaptures();
+  const auto no_capture = BlockCaptures();
   if (cuda::Api().CtxRecordEvent == nullptr) return SynchronizeInBackground(stream.device);
   auto fence = std::make_shared<GpuTransfer>(Stream{FenceStream(stream.device), stream.device});
   fence->RecordDevice(scope.context());

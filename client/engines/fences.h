@@ -9,9 +9,10 @@ namespace mtier::client {
 bool IsCapturing(const Stream& stream);
 
 /// Work put on `stream` from now on follows `transfer`. Refuses if the stream is being captured.
-void Follow(Transfer& transfer, const Stream& stream);
+void MakeStreamFollow(Transfer& transfer, const Stream& stream);
 
-/// A transfer of nothing, which ends with the work now on `stream`. Refuses as Follow does.
+/// A transfer of nothing, which ends with the work now on `stream`. Refuses as MakeStreamFollow
+/// does.
 TransferPtr Fence(const Stream& stream);
 
 // The next two take in every stream of the stream's GPU, which would spoil a capture on any of

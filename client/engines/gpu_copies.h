@@ -22,14 +22,14 @@ struct GpuCopy {
 
 std::vector<GpuCopy> PlanCopies(const Batch& batch);
 
-/// For the copy engines, which leave the SMs alone.
-void QueueCopies(std::span<const GpuCopy> copies, Direction direction, CUstream stream);
+/// For the copy engines, which leave the SMs alone. Reorders `copies`.
+void QueueCopies(std::span<GpuCopy> copies, Direction direction, CUstream stream);
 
 /// A cast is a kernel, which reads or writes the bank where it lies. Thread-safe. Destroy it only
 /// when its work has ended.
-class Caster {
+class GpuCaster {
  public:
-  ~Caster();
+  ~GpuCaster();
 
   void Queue(std::span<const GpuCopy> copies, const Batch& batch, CUstream stream);
 

@@ -51,10 +51,10 @@ StagingBuffer::StagingBuffer(uint64_t bytes, Engine& gpu) : Segment(nullptr, byt
   MappedAt(reinterpret_cast<uintptr_t>(mapping_->data()), kHost);
 }
 
-Extent StagingBuffer::Reach(int device, uint64_t offset) {
+Extent StagingBuffer::GpuExtent(int device, uint64_t offset) {
   if (!std::exchange(tried_to_pin_, true))
     pinning_ = Pin(host(), size(), device, Access::kWritable);
-  if (pinning_) return pinning_->Reach(device, offset);
+  if (pinning_) return pinning_->GpuExtent(device, offset);
   return {address() + offset, size() - offset, true};
 }
 

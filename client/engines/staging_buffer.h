@@ -19,7 +19,7 @@ class StagingBuffer final : public Segment {
   /// memory by then.
   void Move(const Chunk& chunk, const Batch& batch);
 
-  Extent Reach(int device, uint64_t offset) override;
+  Extent GpuExtent(int device, uint64_t offset) override;
 
  private:
   void FillGaps(const Chunk& chunk);

@@ -1,7 +1,6 @@
-#include "client/segments/file_store.h"
-
 #include <fmt/core.h>
 
+#include "client/segments/store.h"
 #include "common/file_io.h"
 
 namespace mtier::client {

@@ -28,7 +28,7 @@ void OnGpu(int device, const std::function<void()>& action, bool only_queues = f
 class Pinning {
  public:
   virtual ~Pinning() = default;
-  virtual Extent Reach(int device, uint64_t offset) = 0;
+  virtual Extent GpuExtent(int device, uint64_t offset) = 0;
 };
 
 /// Null if the driver refuses.

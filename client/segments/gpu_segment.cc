@@ -37,19 +37,19 @@ class GpuSegment : public Segment {
     cuda::CleanUp(user_, [this](const cuda::Driver& api) { api.StreamDestroy(stream_); });
   }
 
-  Extent Reach(int device, uint64_t offset) final {
+  Extent GpuExtent(int device, uint64_t offset) final {
     const std::lock_guard lock(mutex_);
     auto known = addresses_.find(device);
     if (known == addresses_.end()) {
       const cuda::DeviceScope scope(device);
-      known = addresses_.emplace(device, Admit(device)).first;
+      known = addresses_.emplace(device, GrantAccess(device)).first;
     }
     return {known->second + offset, size() - offset};
   }
 
   void CopyWithHost(Direction direction, uint64_t offset, std::byte* pointer,
                     uint64_t length) final {
-    const CUdeviceptr own = Reach(user_, offset).address;
+    const CUdeviceptr own = GpuExtent(user_, offset).address;
     const auto theirs = reinterpret_cast<CUdeviceptr>(pointer);
     const bool write = direction == Direction::kWrite;
     const cuda::DeviceScope scope(user_);
@@ -77,7 +77,7 @@ class GpuSegment : public Segment {
         user_(user) {}
 
   /// Gives `device`, which is current, access, and returns the segment's address there.
-  virtual CUdeviceptr Admit(int device) = 0;
+  virtual CUdeviceptr GrantAccess(int device) = 0;
 
   void CheckAccess(CUresult result, int device) const {
     if (result == CUDA_SUCCESS) return;
@@ -144,7 +144,7 @@ class VmmSegment final : public GpuSegment {
   VmmSegment(std::shared_ptr<Lease> lease, uint64_t size, const GpuHandle& handle, int user,
              int owner)
       : GpuSegment(std::move(lease), size, handle, user), mapping_(Import(handle), size, user) {
-    MappedAt(Reach(user, 0).address, owner);
+    MappedAt(GpuExtent(user, 0).address, owner);
   }
 
  private:
@@ -169,7 +169,7 @@ class VmmSegment final : public GpuSegment {
     return allocation;
   }
 
-  CUdeviceptr Admit(int device) override {
+  CUdeviceptr GrantAccess(int device) override {
     const CUmemAccessDesc access{
         {CU_MEM_LOCATION_TYPE_DEVICE, device},
         read_only() ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
@@ -187,7 +187,7 @@ class IpcSegment final : public GpuSegment {
       : GpuSegment(std::move(lease), size, handle, user),
         handle_(FromBytes<CUipcMemHandle>(handle.bytes)) {
     EndsWithDaemon();
-    MappedAt(Reach(user, 0).address, user);
+    MappedAt(GpuExtent(user, 0).address, user);
   }
   ~IpcSegment() override {
     for (const auto& opened : addresses()) {
@@ -197,7 +197,7 @@ class IpcSegment final : public GpuSegment {
   }
 
  private:
-  CUdeviceptr Admit(int device) override {
+  CUdeviceptr GrantAccess(int device) override {
     CUdeviceptr opened = 0;
     CheckAccess(Api().IpcOpenMemHandle(&opened, handle_, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
                 device);

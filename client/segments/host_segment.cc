@@ -1,5 +1,3 @@
-#include "client/segments/host_segment.h"
-
 #include <sys/mman.h>
 
 #include <map>
@@ -38,12 +36,13 @@ class HostSegment : public Segment {
     }
   }
 
-  Extent Reach(int device, uint64_t offset) final {
+  Extent GpuExtent(int device, uint64_t offset) final {
     const std::lock_guard lock(mutex_);
     const uint64_t start = RoundDown(offset, part_bytes_);
     if (!parts_.contains(start) && pinned_budget().Take(LengthAt(start))) PinPart(device, start);
     const auto part = parts_.find(start);
-    if (part != parts_.end() && part->second) return part->second->Reach(device, offset - start);
+    if (part != parts_.end() && part->second)
+      return part->second->GpuExtent(device, offset - start);
     return {address() + offset, start + LengthAt(start) - offset, true};
   }
 
@@ -93,14 +92,14 @@ class LeasedSegment final : public HostSegment {
   }
   ~LeasedSegment() override { memfd_.CopyToChildren(nullptr, 0); }
 
-  std::byte* Expose() override {
-    std::call_once(exposed_, [this] { memfd_.CopyToChildren(host(), size()); });
+  std::byte* HostView() override {
+    std::call_once(viewed_, [this] { memfd_.CopyToChildren(host(), size()); });
     return host();
   }
 
  private:
   PrivateFd memfd_;  // kept so that a child can map it privately
-  std::once_flag exposed_;
+  std::once_flag viewed_;
 };
 
 // Mapped twice. The program's view is copy-on-write, so that a stray write neither kills it nor
@@ -111,8 +110,8 @@ class SealedSegment final : public HostSegment {
       : HostSegment(std::move(lease), size, Access::kReadOnly, memfd),
         view_(MapForThisProcess(memfd, size, Mapping::Access::kCopyOnWrite)) {}
 
-  std::byte* Expose() override {
-    std::call_once(exposed_, [this] {
+  std::byte* HostView() override {
+    std::call_once(viewed_, [this] {
       madvise(view_->data(), size(), MADV_DOFORK);
       Populate(*view_);
     });
@@ -121,7 +120,7 @@ class SealedSegment final : public HostSegment {
 
  private:
   std::unique_ptr<Mapping> view_;
-  std::once_flag exposed_;
+  std::once_flag viewed_;
 };
 
 }  // namespace

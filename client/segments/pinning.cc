@@ -43,7 +43,7 @@ class Registrations final : public Pinning {
     return true;
   }
 
-  Extent Reach(int device, uint64_t offset) override {
+  Extent GpuExtent(int device, uint64_t offset) override {
     Part& part = *std::partition_point(parts_.begin(), parts_.end(), [offset](const Part& known) {
       return known.offset + known.length <= offset;
     });

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 
+#include "client/base/fork.h"
 #include "client/segments/pinned_budget.h"
 #include "client/segments/transfer.h"
 
@@ -63,22 +64,22 @@ class Segment {
   }
 
   /// How a GPU reaches the bytes from `offset` on. The first call for each may be slow.
-  virtual Extent Reach(int /*device*/, uint64_t /*offset*/) { FailUnaddressable(); }
-  /// The program is about to be given what Reach returns.
+  virtual Extent GpuExtent(int /*device*/, uint64_t /*offset*/) { FailUnaddressable(); }
+  /// The program is about to be given what GpuExtent returns.
   virtual void PrepareGpuView() {}
   /// For a GPU's memory: copies to or from the host's, and returns when that is done.
   virtual void CopyWithHost(Direction, uint64_t /*offset*/, std::byte*, uint64_t /*length*/) {
     FailUnaddressable();
   }
   /// Where the program itself may use it with the CPU; null if nowhere.
-  virtual std::byte* Expose() { return nullptr; }
+  virtual std::byte* HostView() { return nullptr; }
 
   /// For a program whose kernels will use it: finds its pages' L2 sides, once, if it lies on
   /// `device`. That only saves power, so it never fails.
   virtual void ProbePages(int /*device*/) {}
 
   /// The block there has gone, and its bytes no longer matter. Quick.
-  virtual void Forget(uint64_t /*offset*/, uint64_t /*length*/) {}
+  virtual void Discard(uint64_t /*offset*/, uint64_t /*length*/) {}
   /// Completes it as a share, once its writes have ended. May be slow.
   virtual void Seal() {}
 
@@ -115,5 +116,9 @@ class Segment {
   uint64_t address_ = 0;
   int device_ = kHost;
 };
+
+/// Maps a memfd whose pages are all present.
+std::unique_ptr<Segment> MapHostSegment(std::shared_ptr<Lease> lease, uint64_t size, Access access,
+                                        PrivateFd memfd);
 
 }  // namespace mtier::client

@@ -39,7 +39,7 @@ void StagedSegment::CheckIntact() const {
   if (const std::string loss = store_->Loss(); !loss.empty()) throw Failure(Code::kDataLoss, loss);
 }
 
-void StagedSegment::Persist(const std::function<void(bool)>& attempt) const {
+void StagedSegment::RetryOnDamage(const std::function<void(bool)>& attempt) const {
   for (int tries = 1;; ++tries) {
     CheckIntact();
     try {
@@ -53,7 +53,7 @@ void StagedSegment::Persist(const std::function<void(bool)>& attempt) const {
 void StagedSegment::Read(std::span<const PageRange> ranges, std::span<std::byte> to,
                          Memory memory) {
   // What was damaged may have been a share's checksums, on their way here.
-  Persist([&](bool again) {
+  RetryOnDamage([&](bool again) {
     const std::vector<Checksum> expected = Expected(ranges, again);
     if (memory == Memory::kGpu) return store_->ReadAt(ranges, to, Digest(expected));
     store_->ReadAt(ranges, to, std::nullopt);
@@ -81,7 +81,7 @@ void StagedSegment::Write(std::span<const PageRange> ranges, std::span<const std
                           Memory memory) {
   std::vector<Checksum> checksums(from.size() / kPageBytes);
   if (memory == Memory::kCpu) ChecksumPages(from.data(), checksums);
-  Persist([&](bool) { store_->WriteAt(ranges, from, checksums, memory == Memory::kGpu); });
+  RetryOnDamage([&](bool) { store_->WriteAt(ranges, from, checksums, memory == Memory::kGpu); });
   auto next = checksums.begin();
   ForEachPage(ranges, [&](uint64_t page) {
     checksums_[page] = *next++;
@@ -96,7 +96,7 @@ uint64_t StagedSegment::Written(std::span<const PageRange> ranges) const {
   return pages * kPageBytes;
 }
 
-void StagedSegment::Forget(uint64_t offset, uint64_t length) {
+void StagedSegment::Discard(uint64_t offset, uint64_t length) {
   if (purpose_ != Purpose::kBlocks) return;
   std::memset(known_.data() + offset / kPageBytes, 0, RoundUp(length, kPageBytes) / kPageBytes);
 }
@@ -146,9 +146,9 @@ void StagedSegment::Seal() {
     const PageRange stored = {size() + first * sizeof(Checksum), bytes.size()};
     std::vector<Checksum> own(table.size());
     ChecksumPages(bytes.data(), own);
-    Persist([&](bool) { store_->WriteAt({&stored, 1}, bytes, own, false); });
+    RetryOnDamage([&](bool) { store_->WriteAt({&stored, 1}, bytes, own, false); });
   }
-  store_->HandOver();
+  store_->KeepForShare();
 }
 
 }  // namespace mtier::client

@@ -33,13 +33,13 @@ class StagedSegment final : public Segment {
   /// How many bytes of these hold something.
   uint64_t Written(std::span<const PageRange> ranges) const;
 
-  void Forget(uint64_t offset, uint64_t length) override;
+  void Discard(uint64_t offset, uint64_t length) override;
   void Seal() override;
   bool Lost() const override { return !store_->Loss().empty(); }
   void CheckIntact() const override;
 
  private:
-  void Persist(const std::function<void(bool again)>& attempt) const;
+  void RetryOnDamage(const std::function<void(bool again)>& attempt) const;
   void Verify(std::span<const PageRange> ranges, const std::byte* pages,
               std::span<const Checksum> expected) const;
   std::vector<Checksum> Expected(std::span<const PageRange> ranges, bool afresh);

@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
+#include "client/base/fork.h"
 #include "common/checksums.h"
 
 namespace mtier::client {
@@ -32,7 +34,7 @@ class Store {
     uint64_t most_bytes = UINT64_MAX;
     /// Memory need not be aligned to pages.
     bool takes_any_address = false;
-    /// Where the far side works out the checksums, since the CPU cannot.
+    /// Memory may be a GPU's. The agent then works out the checksums, since the CPU cannot.
     bool takes_gpu_memory = false;
   };
 
@@ -40,17 +42,20 @@ class Store {
 
   virtual const Traits& traits() const = 0;
 
-  /// With a `digest`, the far side checks the pages before it sends them.
+  /// With a `digest`, the agent checks the pages before it sends them.
   virtual void ReadAt(std::span<const PageRange> ranges, std::span<std::byte> to,
                       std::optional<uint64_t> digest) = 0;
-  /// `checksums` are those of the pages; with `learn` they are filled in instead.
+  /// `checksums` are those of the pages; with `agent_computes` they are filled in instead.
   virtual void WriteAt(std::span<const PageRange> ranges, std::span<const std::byte> from,
-                       std::span<Checksum> checksums, bool learn) = 0;
+                       std::span<Checksum> checksums, bool agent_computes) = 0;
 
   /// Why all its pages are gone for good; empty while they are not.
   virtual std::string Loss() const { return {}; }
   /// The pages are to become a share, so that destroying this must not free them.
-  virtual void HandOver() {}
+  virtual void KeepForShare() {}
 };
+
+/// A segment of the disk bank with this number.
+std::unique_ptr<Store> NewFileStore(PrivateFd file, uint32_t bank_id);
 
 }  // namespace mtier::client

@@ -42,7 +42,7 @@ bool IsDense(const v1::Tensor& tensor) {
 }
 
 // What is wrong with it, or null.
-const char* Flaw(const v1::Tensor& tensor, uint64_t bytes) {
+const char* FindFlaw(const v1::Tensor& tensor, uint64_t bytes) {
   if (!IsName(tensor.name()) || !IsName(tensor.dtype())) return "its name or dtype is not text";
   if (tensor.item_bytes() == 0 || tensor.item_bytes() > kMaxItemBytes) {
     return "its elements must have 1 to 256 bytes";
@@ -70,11 +70,11 @@ const char* Flaw(const v1::Tensor& tensor, uint64_t bytes) {
 }
 
 // The same, of the whole; or "".
-std::string Flaw(const v1::Manifest& manifest, uint64_t bytes) {
+std::string FindFlaw(const v1::Manifest& manifest, uint64_t bytes) {
   std::unordered_set<std::string_view> seen;
   for (const v1::Tensor& tensor : manifest.tensors()) {
     const char* flaw =
-        seen.insert(tensor.name()).second ? Flaw(tensor, bytes) : "it is named twice";
+        seen.insert(tensor.name()).second ? FindFlaw(tensor, bytes) : "it is named twice";
     if (flaw != nullptr) return fmt::format("tensor {}: {}", Quote(tensor.name()), flaw);
   }
   seen.clear();
@@ -86,62 +86,36 @@ std::string Flaw(const v1::Manifest& manifest, uint64_t bytes) {
   return "";
 }
 
-// Counts roughly what is being added, so that a huge manifest is refused before it is all copied.
-class Encoder {
- public:
-  void Add(const mtier_tensor* given) {
-    if (given == nullptr || given->size < kFirstSize<mtier_tensor> || given->name == nullptr ||
-        given->dtype == nullptr || (given->rank > 0 && given->shape == nullptr)) {
-      Fail(Code::kInvalidArgument, "a tensor of the manifest lacks its size, name, dtype or shape");
-    }
-    v1::Tensor& tensor = *manifest_.add_tensors();
-    tensor.set_name(Counted(given->name));
-    tensor.set_dtype(Counted(given->dtype));
-    tensor.set_item_bytes(std::min(given->item_bytes, kMaxItemBytes + 1));
-    tensor.set_offset(given->offset);
-    const size_t rank = std::min<size_t>(given->rank, kMaxRank + 1);
-    tensor.mutable_shape()->Add(given->shape, given->shape + rank);
-    if (given->strides != nullptr)
-      tensor.mutable_strides()->Add(given->strides, given->strides + rank);
-  }
+void CheckManifestSize(uint64_t size) {
+  if (size <= kMaxManifestBytes) return;
+  Fail(Code::kInvalidArgument,
+       "the names, shapes and metadata of this share pass the limit of {}. Publish it in parts, "
+       "and large values as tensors",
+       FormatSize(kMaxManifestBytes));
+}
 
-  void Add(const mtier_metadata& given) {
-    if ((given.key == nullptr && given.key_length > 0) ||
-        (given.value == nullptr && given.value_length > 0)) {
-      Fail(Code::kInvalidArgument, "a key or value of the manifest's metadata is NULL");
-    }
-    v1::Metadata& entry = *manifest_.add_metadata();
-    entry.set_key(Counted({given.key, given.key_length}));
-    entry.set_value(Counted({given.value, given.value_length}));
-  }
+// `total` counts the text that has been copied, so that a huge manifest is refused before it all
+// is.
+std::string CountedCopy(std::string_view text, uint64_t& total) {
+  CheckManifestSize(text.size());
+  CheckManifestSize(total += text.size() + 1);
+  return std::string(text);
+}
 
-  std::string Finish(uint64_t bytes) {
-    manifest_.set_format_version(kFormatVersion);
-    if (const std::string flaw = Flaw(manifest_, bytes); !flaw.empty()) {
-      Fail(Code::kInvalidArgument, "cannot publish {}", flaw);
-    }
-    CheckSize(manifest_.ByteSizeLong());
-    return manifest_.SerializeAsString();
+void EncodeTensor(const mtier_tensor& given, v1::Tensor& tensor, uint64_t& total) {
+  CheckStruct(given);
+  if (given.name == nullptr || given.dtype == nullptr ||
+      (given.rank > 0 && given.shape == nullptr)) {
+    Fail(Code::kInvalidArgument, "a tensor of the manifest lacks its name, dtype or shape");
   }
-
- private:
-  static void CheckSize(uint64_t size) {
-    if (size <= kMaxManifestBytes) return;
-    Fail(Code::kInvalidArgument,
-         "the names, shapes and metadata of this share pass the limit of {}. Publish it in parts, "
-         "and large values as tensors",
-         FormatSize(kMaxManifestBytes));
-  }
-
-  std::string Counted(std::string_view text) {
-    CheckSize(text.size());
-    CheckSize(size_ += text.size() + 1);
-    return std::string(text);
-  }
-
-  v1::Manifest manifest_;
-  uint64_t size_ = 0;
-};
+  tensor.set_name(CountedCopy(given.name, total));
+  tensor.set_dtype(CountedCopy(given.dtype, total));
+  tensor.set_item_bytes(std::min(given.item_bytes, kMaxItemBytes + 1));
+  tensor.set_offset(given.offset);
+  const size_t rank = std::min<size_t>(given.rank, kMaxRank + 1);
+  tensor.mutable_shape()->Add(given.shape, given.shape + rank);
+  if (given.strides != nullptr) tensor.mutable_strides()->Add(given.strides, given.strides + rank);
+}
 
 // What can be learnt of a stored manifest without taking memory.
 struct Outline {
@@ -150,7 +124,7 @@ struct Outline {
   bool whole = false;  // if not, the entries are not all counted
 };
 
-Outline Skim(const std::string& encoded) {
+Outline ScanOutline(const std::string& encoded) {
   using Wire = google::protobuf::internal::WireFormatLite;
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(encoded.data()),
                                                static_cast<int>(encoded.size()));
@@ -173,7 +147,7 @@ Outline Skim(const std::string& encoded) {
   Fail(Code::kDataLoss, "the share's manifest is damaged ({}). Publish it again", flaw);
 }
 
-void SpellOutStrides(v1::Tensor& tensor) {
+void FillRowMajorStrides(v1::Tensor& tensor) {
   if (!tensor.strides().empty()) return;
   tensor.mutable_strides()->Resize(tensor.shape_size(), 1);
   for (int d = tensor.shape_size() - 1; d > 0; --d) {
@@ -184,12 +158,7 @@ void SpellOutStrides(v1::Tensor& tensor) {
 }  // namespace
 
 std::string EncodeManifest(const mtier_manifest& manifest, uint64_t bytes) {
-  if (manifest.size < kFirstSize<mtier_manifest> ||
-      (manifest.tensor_count > 0 && manifest.tensors == nullptr) ||
-      (manifest.metadata_count > 0 && manifest.metadata == nullptr)) {
-    Fail(Code::kInvalidArgument,
-         "the manifest lacks its size or an array. Use MTIER_MANIFEST_INIT");
-  }
+  CheckStruct(manifest);
   if (manifest.metadata_count > kMaxEntries ||
       manifest.tensor_count > kMaxEntries - manifest.metadata_count) {
     Fail(Code::kInvalidArgument,
@@ -197,16 +166,32 @@ std::string EncodeManifest(const mtier_manifest& manifest, uint64_t bytes) {
          "in parts",
          manifest.tensor_count, manifest.metadata_count, kMaxEntries);
   }
-  Encoder encoder;
-  for (const mtier_tensor* tensor : std::span(manifest.tensors, manifest.tensor_count))
-    encoder.Add(tensor);
-  for (const auto& entry : std::span(manifest.metadata, manifest.metadata_count))
-    encoder.Add(entry);
-  return encoder.Finish(bytes);
+  v1::Manifest encoded;
+  encoded.set_format_version(kFormatVersion);
+  uint64_t total = 0;
+  for (const auto* tensor :
+       CheckedArray(manifest.tensors, manifest.tensor_count, kMaxEntries, "tensors")) {
+    EncodeTensor(*Required(tensor, "a tensor of the manifest"), *encoded.add_tensors(), total);
+  }
+  for (const auto& given :
+       CheckedArray(manifest.metadata, manifest.metadata_count, kMaxEntries, "metadata")) {
+    if ((given.key == nullptr && given.key_length > 0) ||
+        (given.value == nullptr && given.value_length > 0)) {
+      Fail(Code::kInvalidArgument, "a key or value of the manifest's metadata is NULL");
+    }
+    v1::Metadata& entry = *encoded.add_metadata();
+    entry.set_key(CountedCopy({given.key, given.key_length}, total));
+    entry.set_value(CountedCopy({given.value, given.value_length}, total));
+  }
+  if (const std::string flaw = FindFlaw(encoded, bytes); !flaw.empty()) {
+    Fail(Code::kInvalidArgument, "cannot publish {}", flaw);
+  }
+  CheckManifestSize(encoded.ByteSizeLong());
+  return encoded.SerializeAsString();
 }
 
 DecodedManifest::DecodedManifest(const std::string& encoded, uint64_t bytes) {
-  const Outline outline = Skim(encoded);
+  const Outline outline = ScanOutline(encoded);
   if (outline.version > kFormatVersion) {
     Fail(Code::kUnsupported,
          "the share is in format {}, and libmtier {} reads format {}. Upgrade it", outline.version,
@@ -216,10 +201,10 @@ DecodedManifest::DecodedManifest(const std::string& encoded, uint64_t bytes) {
     FailDamaged(fmt::format("it has more than {} entries", kMaxEntries));
   if (outline.version == 0 || !outline.whole || !manifest_.ParseFromString(encoded))
     FailDamaged("it cannot be read");
-  if (const std::string flaw = Flaw(manifest_, bytes); !flaw.empty()) FailDamaged(flaw);
+  if (const std::string flaw = FindFlaw(manifest_, bytes); !flaw.empty()) FailDamaged(flaw);
   tensors_.reserve(manifest_.tensors_size());
   for (v1::Tensor& tensor : *manifest_.mutable_tensors()) {
-    SpellOutStrides(tensor);
+    FillRowMajorStrides(tensor);
     tensors_.push_back({sizeof(mtier_tensor), static_cast<uint32_t>(tensor.shape_size()),
                         tensor.name().c_str(), tensor.dtype().c_str(), tensor.shape().data(),
                         tensor.strides().data(), tensor.offset(), tensor.item_bytes()});

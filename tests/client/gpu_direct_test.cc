@@ -29,9 +29,9 @@ class DirectStore final : public Store {
   }
 
   void WriteAt(std::span<const PageRange> ranges, std::span<const std::byte> from,
-               std::span<Checksum> checksums, bool learn) override {
-    std::memcpy(At(ranges), learn ? Backing(from.data()) : from.data(), from.size());
-    if (learn) ChecksumPages(At(ranges), checksums);
+               std::span<Checksum> checksums, bool agent_computes) override {
+    std::memcpy(At(ranges), agent_computes ? Backing(from.data()) : from.data(), from.size());
+    if (agent_computes) ChecksumPages(At(ranges), checksums);
   }
 
  private:

@@ -80,7 +80,7 @@ class ModelSupplier final : public Supplier {
       model_.before_release();
       model_.leased[bank_] -= size();
     }
-    Extent Reach(int, uint64_t offset) override { return {offset, size() - offset}; }
+    Extent GpuExtent(int, uint64_t offset) override { return {offset, size() - offset}; }
     void CopyWithHost(Direction, uint64_t, std::byte*, uint64_t) override {}
 
    private:

@@ -84,11 +84,11 @@ bool Holds(const Block& block, uint64_t seed) {
 Daemon::Daemon(const std::vector<std::string>& banks,
                const std::optional<std::string>& agent_keys) {
   for (const std::string& bank : banks) {
-    const bool far = bank.find("{agent}") != std::string::npos;
+    const bool remote = bank.find("{agent}") != std::string::npos;
     const bool encrypt = bank.find("encrypt=false") == std::string::npos;
-    flags_.push_back("--bank=" + fmt::format(fmt::runtime(bank),
-                                             fmt::arg("dir", directory_.path().string()),
-                                             fmt::arg("agent", far ? KeysOfAgent(encrypt) : "")));
+    flags_.push_back("--bank=" +
+                     fmt::format(fmt::runtime(bank), fmt::arg("dir", directory_.path().string()),
+                                 fmt::arg("agent", remote ? KeysOfAgent(encrypt) : "")));
   }
   if (agent_keys) {
     const std::string token = directory_.path() / "token";

@@ -1,4 +1,4 @@
-#include "client/abi/edge.h"
+#include "client/abi/client.h"
 
 namespace mtier::client {
 namespace {

@@ -1,4 +1,4 @@
-#include "client/connection/link.h"
+#include "client/connection/daemon_link.h"
 
 #include <fmt/format.h>
 #include <poll.h>
@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 
 constexpr size_t kMaxIdleChannels = 4;
 // A call is given a second more for each of these that the daemon must fault, or flush to a drive.
-constexpr uint64_t kSlowestPreparing = 128 * kMiB;
+constexpr uint64_t kBytesPerExtraSecond = 128 * kMiB;
 constexpr auto kAskAgainPause = 100ms;
 constexpr auto kBacklogPause = 5ms;
 constexpr auto kCancelCheck = 50ms;
@@ -72,7 +72,7 @@ std::string CommandLine() {
 
 }  // namespace
 
-void Link::Connect(const Settings& settings) {
+void DaemonLink::Connect(const Settings& settings) {
   const Deadline deadline = Clock::now() + timeout_;
   for (auto path = settings.sockets.begin(); !side_; ++path) {
     if (path == settings.sockets.end()) FailNoDaemon(settings.sockets);
@@ -84,7 +84,7 @@ void Link::Connect(const Settings& settings) {
   idle_.push_back(OpenChannel(deadline));
 }
 
-void Link::Greet(const Settings& settings, Deadline deadline) {
+void DaemonLink::Greet(const Settings& settings, Deadline deadline) {
   v1::ClientPacket greeting;
   v1::Hello& hello = *greeting.mutable_hello();
   hello.set_protocol_version(kProtocolVersion);
@@ -110,18 +110,18 @@ void Link::Greet(const Settings& settings, Deadline deadline) {
   temporary_ = answer.welcome().temporary();
 }
 
-bool Link::AwaitClose() {
+bool DaemonLink::AwaitClose() {
   if (!cancelled_) AwaitFd(side_.get(), POLLRDHUP, Clock::now() + std::min(kCloseWait, timeout_));
   Drain();
   return !open_;
 }
 
-bool Link::DaemonLives() const {
+bool DaemonLink::DaemonLives() const {
   pollfd hung_up = {side_.get(), POLLRDHUP, 0};
   return open_ && poll(&hung_up, 1, 0) <= 0;
 }
 
-void Link::Drain() {
+void DaemonLink::Drain() {
   const std::lock_guard lock(mutex_);
   while (open_) {
     Packet received;
@@ -140,7 +140,7 @@ void Link::Drain() {
   }
 }
 
-void Link::HandlePacket(const v1::DaemonPacket& packet, PrivateFd descriptor) {
+void DaemonLink::HandlePacket(const v1::DaemonPacket& packet, PrivateFd descriptor) {
   if (packet.has_lease_descriptor()) {
     const uint64_t lease = packet.lease_descriptor().lease_id();
     if (const auto awaited = awaited_.find(lease); awaited != awaited_.end()) {
@@ -157,27 +157,27 @@ void Link::HandlePacket(const v1::DaemonPacket& packet, PrivateFd descriptor) {
   }
 }
 
-std::optional<v1::Notice> Link::TakeNotice() {
+std::optional<v1::Notice> DaemonLink::TakeNotice() {
   const std::lock_guard lock(mutex_);
   return std::exchange(notice_, std::nullopt);
 }
 
-void Link::Report(const v1::Report& report) {
+void DaemonLink::Report(const v1::Report& report) {
   v1::ClientPacket packet;
   *packet.mutable_report() = report;
-  // If it is lost, the daemon waits out its patience, and its count of bytes moved falls short.
+  // If it is lost, the daemon waits until its time-out, and its count of bytes moved falls short.
   SendPacket(side_.get(), packet.SerializeAsString());
 }
 
-std::unique_ptr<Channel> Link::OpenChannel(Deadline deadline) const {
+std::unique_ptr<Channel> DaemonLink::OpenChannel(Deadline deadline) const {
   PrivateFd socket = Dial(path_, SOCK_STREAM, deadline);
   if (!socket) FailNoDaemon({path_});
   return std::make_unique<Channel>(std::move(socket));
 }
 
 // Nobody reads an idle channel, so the daemon may have closed it. Every call is safe to repeat.
-Channel::Reply Link::Exchange(std::string_view method, std::string_view request,
-                              Deadline deadline) {
+Channel::Reply DaemonLink::Exchange(std::string_view method, std::string_view request,
+                                    Deadline deadline) {
   if (std::unique_lock lock(mutex_); !idle_.empty()) {
     std::unique_ptr<Channel> channel = std::move(idle_.back());
     idle_.pop_back();
@@ -192,8 +192,8 @@ Channel::Reply Link::Exchange(std::string_view method, std::string_view request,
   return ExchangeOn(OpenChannel(deadline), method, request, deadline);
 }
 
-Channel::Reply Link::ExchangeOn(std::unique_ptr<Channel> channel, std::string_view method,
-                                std::string_view request, Deadline deadline) {
+Channel::Reply DaemonLink::ExchangeOn(std::unique_ptr<Channel> channel, std::string_view method,
+                                      std::string_view request, Deadline deadline) {
   std::unique_lock lock(mutex_);
   if (cancelled_) FailHungUp();
   busy_.push_back(channel.get());
@@ -212,25 +212,25 @@ Channel::Reply Link::ExchangeOn(std::unique_ptr<Channel> channel, std::string_vi
   return reply;
 }
 
-void Link::CancelCalls() {
+void DaemonLink::CancelCalls() {
   const std::lock_guard lock(mutex_);
   cancelled_ = true;
   for (const Channel* channel : busy_) channel->Cancel();
 }
 
-void Link::Call(std::string_view method, const google::protobuf::MessageLite& request,
-                google::protobuf::MessageLite& response, uint64_t bytes) {
+void DaemonLink::Call(std::string_view method, const google::protobuf::MessageLite& request,
+                      google::protobuf::MessageLite& response, uint64_t bytes) {
   const std::string encoded = request.SerializeAsString();
-  const auto patience = timeout_ + bytes / kSlowestPreparing * 1s;
+  const auto timeout = timeout_ + bytes / kBytesPerExtraSecond * 1s;
   const Deadline last_try = Clock::now() + std::chrono::milliseconds(kMaxGraceMs);
-  const Deadline deadline = Clock::now() + patience;
+  const Deadline deadline = Clock::now() + timeout;
   // So that the daemon's answer takes in all that this client has freed.
   SendReleases(deadline);
   Channel::Reply reply = Exchange(method, encoded, deadline);
   while (CodeFromWire(reply.status) == Code::kNotYet) {
     if (Clock::now() >= last_try) throw Failure(Code::kUnavailable, reply.text);
     std::this_thread::sleep_for(kAskAgainPause);
-    reply = Exchange(method, encoded, Clock::now() + patience);
+    reply = Exchange(method, encoded, Clock::now() + timeout);
   }
   if (reply.status != 0) {
     // A daemon that is stopping, or its successor, would give a reason that misleads.
@@ -244,9 +244,9 @@ void Link::Call(std::string_view method, const google::protobuf::MessageLite& re
   }
 }
 
-PrivateFd Link::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
-                        const google::protobuf::MessageLite& request,
-                        google::protobuf::MessageLite& response) {
+PrivateFd DaemonLink::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
+                              const google::protobuf::MessageLite& request,
+                              google::protobuf::MessageLite& response) {
   std::unique_lock lock(mutex_);
   awaited_[lease];
   lock.unlock();
@@ -264,13 +264,13 @@ PrivateFd Link::Acquire(std::string_view method, uint64_t lease, uint64_t bytes,
   return std::move(awaited_.extract(lease).mapped());
 }
 
-void Link::Release(uint64_t lease) {
+void DaemonLink::Release(uint64_t lease) {
   const std::lock_guard lock(mutex_);
   unreleased_.push_back(lease);
   wake_();
 }
 
-bool Link::SendReleases(Deadline deadline) {
+bool DaemonLink::SendReleases(Deadline deadline) {
   std::unique_lock lock(mutex_);
   if (!released_.wait_until(lock, deadline, [this] { return !releasing_; })) return false;
   if (unreleased_.empty() || !open_) return true;

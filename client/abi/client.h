@@ -20,7 +20,7 @@ Session& SessionOf(mtier_client* client);
 std::string_view BankText(const char* bank);
 
 /// Before the client goes.
-void DisownAllocators(mtier_client* client);
+void DetachAllocators(mtier_client* client);
 
 int CheckedDevice(int32_t device);
 

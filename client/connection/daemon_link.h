@@ -1,4 +1,4 @@
-// This client's tie to one run of the daemon: the side socket, whose closing ends every lease, and
+// This client's link to one run of the daemon: the side socket, whose closing ends every lease, and
 // channels for calls. It has no thread. Whoever needs a packet reads the side socket, and keeps
 // what is meant for others.
 #pragma once
@@ -21,10 +21,10 @@
 namespace mtier::client {
 
 /// Thread-safe.
-class Link {
+class DaemonLink {
  public:
   /// `wake` is called when TakeNotice or open() has news, or there are releases to send.
-  Link(std::chrono::milliseconds timeout, std::function<void()> wake)
+  DaemonLink(std::chrono::milliseconds timeout, std::function<void()> wake)
       : timeout_(timeout), wake_(std::move(wake)) {}
 
   /// Once, before anything but CancelCalls. Throws Failure.

@@ -1,5 +1,6 @@
-// The C ABI: what the daemon says of itself, its banks and its clients.
-#include "client/abi/edge.h"
+// The C ABI: what the daemon says of itself, its banks and its clients, and its administration.
+#include "client/abi/client.h"
+#include "common/text.h"
 
 using namespace mtier;
 using namespace mtier::client;
@@ -63,7 +64,7 @@ void Visit(const v1::Client& client, void (*visit)(const mtier_client_info*, voi
 mtier_status mtier_describe_daemon(mtier_client* client,
                                    void (*visit)(const mtier_daemon_info*, void*), void* context) {
   return Guard([&] {
-    const std::shared_ptr<Link> link = SessionOf(client).connection().Open().link;
+    const std::shared_ptr<DaemonLink> link = SessionOf(client).connection().Open().link;
     const auto status = link->Call<v1::GetStatusResponse>("GetStatus", v1::GetStatusRequest());
     const mtier_daemon_info info = {.size = sizeof info,
                                     .protocol_version = status.protocol_version(),
@@ -101,5 +102,29 @@ mtier_status mtier_list_clients(mtier_client* client,
     const auto list = SessionOf(client).connection().Call<v1::ListClientsResponse>(
         "ListClients", v1::ListClientsRequest());
     for (const v1::Client& one : list.clients()) Visit(one, Required(visit, "visit"), context);
+  });
+}
+
+mtier_status mtier_trim_clients(mtier_client* client, const char* bank, uint64_t* freed) {
+  return Guard([&] {
+    v1::TrimRequest request;
+    request.set_bank(ValidUtf8(BankText(bank)));
+    const auto response = SessionOf(client).connection().Call<v1::TrimResponse>("Trim", request);
+    if (freed != nullptr) *freed = response.freed_bytes();
+  });
+}
+
+mtier_status mtier_resize_bank(mtier_client* client, const char* bank, const char* size) {
+  return Guard([&] {
+    v1::ResizeRequest request;
+    request.set_bank(ValidUtf8(BankText(Required(bank, "bank"))));
+    request.set_size(ValidUtf8(Required(size, "size")));
+    SessionOf(client).connection().Call<v1::ResizeResponse>("Resize", request);
+  });
+}
+
+mtier_status mtier_reload_daemon(mtier_client* client) {
+  return Guard([&] {
+    SessionOf(client).connection().Call<v1::ReloadResponse>("Reload", v1::ReloadRequest());
   });
 }
