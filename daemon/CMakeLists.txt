@@ -5,9 +5,8 @@ target_link_libraries(mtier_config PUBLIC mtier_common PRIVATE tomlplusplus::tom
 add_library(mtier_ledger STATIC ledger/ledger.cc ledger/shares.cc)
 target_link_libraries(mtier_ledger PUBLIC mtier_common)
 
-add_library(mtier_policy STATIC policy/access.cc policy/allowance.cc policy/refusal.cc
-                                policy/share_name.cc)
-target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger)
+add_library(mtier_policy STATIC policy/access.cc policy/refusal.cc policy/share_name.cc)
+target_link_libraries(mtier_policy PUBLIC mtier_config mtier_ledger mtier_proto)
 
 add_library(mtier_banks STATIC banks/bank.cc banks/gpu/probe.cc banks/host/host_bank.cc
                                banks/host/page_allocator.cc banks/host/reserve.cc banks/inherited.cc
@@ -34,11 +33,10 @@ target_link_libraries(mtier_health PUBLIC protobuf::libprotobuf PkgConfig::grpcp
 
 # All that is served, but for gRPC itself.
 add_library(mtier_service STATIC
-  loop/event_loop.cc loop/listeners.cc service/broker.cc service/broker_figures.cc
-  service/broker_leases.cc service/broker_reload.cc service/broker_restart.cc
-  service/broker_shares.cc service/broker_storage.cc service/catalog.cc service/delivery.cc
-  service/far_shares.cc service/gpu_opener.cc service/reaper.cc service/revise.cc service/roster.cc
-  service/router.cc service/router_shares.cc service/share_lookup.cc service/side_server.cc
+  loop/event_loop.cc loop/listeners.cc service/administration.cc service/catalog.cc
+  service/client_table.cc service/gpu_opener.cc service/handle_exporter.cc service/leases.cc
+  service/reaper.cc service/recovery.cc service/remote_share_finder.cc service/revise.cc
+  service/service.cc service/share_directory.cc service/side_server.cc service/state.cc
   systemd/descriptor_store.cc systemd/manager.cc)
 target_link_libraries(mtier_service PUBLIC mtier_banks mtier_policy spdlog::spdlog PkgConfig::systemd
                                     PRIVATE PkgConfig::numa)

@@ -29,39 +29,40 @@ constexpr unsigned kSideHeadroom = 32;
 constexpr unsigned kGrpcHeadroom = 16;
 
 // For `systemctl status`. Every later package looks for the last words before it restarts a daemon.
-void ReportStatus(const Catalog& catalog, const Broker& broker) {
-  bool lossy = catalog.revision().config.agent.has_value();
-  for (BankId id = 0; id < catalog.size(); ++id) {
-    const BankFacts& facts = catalog.bank(id).facts();
+void ReportStatus(const Service& service) {
+  const auto catalog = service.catalog();
+  bool lossy = catalog->config.agent.has_value();
+  for (const Catalog::Slot& slot : catalog->slots) {
+    const BankFacts& facts = slot.bank->facts();
     lossy |= facts.kind == v1::BANK_KIND_GPU && !DescriptorStore::CanKeep(facts);
   }
-  sd_notifyf(0, "STATUS=%zu clients, %zu shares%s", broker.ClientCount(), broker.ShareCount(),
-             lossy ? "; a restart can lose data" : "");
+  sd_notifyf(0, "STATUS=%zu clients, %zu shares%s", service.admin.CountClients(),
+             service.shares.CountLocal(), lossy ? "; a restart can lose data" : "");
 }
 
 class Reloader {
  public:
-  Reloader(const Flags& flags, const Catalog& catalog, Broker& broker, GpuOpener& gpus)
-      : flags_(flags), catalog_(catalog), broker_(broker), gpus_(gpus) {}
+  Reloader(const Flags& flags, Service& service, GpuOpener& gpus)
+      : flags_(flags), service_(service), gpus_(gpus) {}
 
   /// From any thread. Throws Failure.
   void Reload() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(one_at_a_time_);
     try {
       Config config = LoadConfig(flags_);
       // The default disk bank is gone from the catalog if it could not be used at the start.
       if (config.banks.back().role != BankRole::kConfigured &&
-          !catalog_.Recognise(config.banks.back().name, v1::BANK_KIND_DISK)) {
+          !service_.catalog()->Recognise(config.banks.back().name, v1::BANK_KIND_DISK)) {
         DropUnusableDefault(config.banks, true);
       }
-      broker_.Reload(config);
+      service_.admin.Reload(config);
     } catch (const Failure& failure) {
       spdlog::error("keeping the old configuration: {}", failure.what());
       Fail(failure.code(), "{}. The old configuration stays in force", failure.what());
     }
     gpus_.TryNow();
-    for (const std::string& line : Summary(catalog_)) spdlog::info("{}", line);
-    ReportStatus(catalog_, broker_);
+    for (const std::string& line : Summary(*service_.catalog())) spdlog::info("{}", line);
+    ReportStatus(service_);
     spdlog::info("reloaded the configuration");
   }
 
@@ -77,10 +78,9 @@ class Reloader {
 
  private:
   const Flags& flags_;
-  const Catalog& catalog_;
-  Broker& broker_;
+  Service& service_;
   GpuOpener& gpus_;
-  std::mutex mutex_;
+  Mutex one_at_a_time_;
   std::atomic<bool> queued_ = false;
   std::future<void> latest_;
 };
@@ -109,27 +109,27 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::optional<SocketLock> lock;
   if (!GoesWithoutSocket(config, flags)) lock.emplace(config.socket);
-  Catalog catalog = OpenCatalog(config, true);
   const std::string boot_id = NewToken();
-  Broker broker(catalog, store);
-  Router router(catalog, broker);
-  for (BankId id = 0; id < catalog.size(); ++id) catalog.bank(id).Start();
-  GpuOpener gpus(catalog, broker, [&] { ReportStatus(catalog, broker); });
+  Service service(OpenCatalog(config, true), store);
+  service.state.reaper.Start();
+  const std::vector<BankId> banks = service.catalog()->ids();
+  for (const BankId bank : banks) service.catalog()->bank(bank).Start();
+  GpuOpener gpus(service, [&] { ReportStatus(service); });
   gpus.TryNow();
-  broker.Recover();
+  service.recovery.RecoverShares();
 
-  Reloader reloader(flags, catalog, broker, gpus);
+  Reloader reloader(flags, service, gpus);
   GrpcServer::Hooks hooks = {.reload = [&] { reloader.Reload(); }};
   std::optional<Metrics> metrics;
   if (config.metrics) {
-    metrics.emplace(*config.metrics, catalog, broker);
+    metrics.emplace(*config.metrics, service);
     hooks.answered = std::bind_front(&Metrics::RecordCall, &*metrics);
   }
   EventLoop loop;
-  SideServer side(loop, router, boot_id, flags.temporary);
-  GrpcServer grpc(catalog, router, boot_id, hooks);
+  SideServer side(loop, service, boot_id, flags.temporary);
+  GrpcServer grpc(service, boot_id, hooks);
   std::optional<agent::Server> agent_server;
-  if (agent) agent_server.emplace(loop, *agent, catalog, broker, boot_id);
+  if (agent) agent_server.emplace(loop, *agent, service, boot_id);
   std::optional<Sockets> sockets;
   if (lock) sockets.emplace(loop, config, side, grpc);
 
@@ -141,24 +141,25 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   if (supervisor >= 0) supervisor_watch = loop.OnReadable(supervisor, stop);
   EventLoop::Source publishers;
   if (!store.was_empty()) {
-    publishers = loop.After(Broker::kPublisherWait, [&] { broker.StopAwaitingPublishers(); });
+    publishers =
+        loop.After(Recovery::kPublisherWait, [&] { service.recovery.StopAwaitingPublishers(); });
   }
   EventLoop::Source watchdog;
   if (const auto interval = WatchdogInterval()) {
     watchdog = loop.After(*interval, [&, interval] {
-      // This shows that the loop turns, and that the broker's lock can be had.
-      ReportStatus(catalog, broker);
+      // This shows that the loop turns, and that the service's lock can be had.
+      ReportStatus(service);
       sd_notify(0, "WATCHDOG=1");
       watchdog.Restart(*interval);
     });
   }
 
-  router.Refresh();
-  for (const std::string& line : Summary(catalog)) spdlog::info("{}", line);
+  service.catalog()->Refresh(banks);
+  for (const std::string& line : Summary(*service.catalog())) spdlog::info("{}", line);
   if (metrics) spdlog::info("metrics on http://{}/metrics", metrics->address());
-  if (lock && lock->inherited()) broker.ExpectDeclarations();
+  if (lock && lock->inherited()) service.recovery.ExpectDeclarations();
   spdlog::info("ready {}", lock ? "on " + Quote(config.socket) : "with " + NoSocketText());
-  ReportStatus(catalog, broker);
+  ReportStatus(service);
   sd_notify(0, "READY=1");
   if (supervisor >= 0) send(supervisor, "\n", 1, MSG_NOSIGNAL);
   loop.Run();
@@ -166,7 +167,7 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   sd_notify(0, "STOPPING=1");
   spdlog::info("stopping");
   gpus.Stop();
-  if (lock) lock->KeepFile(!flags.temporary && broker.HasHolders());
+  if (lock) lock->KeepFile(!flags.temporary && service.recovery.HasHolders());
   sockets.reset();
   side.HangUp();
 }

@@ -15,10 +15,10 @@
 namespace mtier::daemon {
 
 std::vector<std::string> Summary(const Catalog& catalog) {
-  const Config& config = catalog.revision().config;
+  const Config& config = catalog.config;
   std::vector<std::string> lines;
   for (BankId id = 0; id < catalog.size(); ++id) {
-    const Ledger::Limits limits = catalog.LimitsAt(id, catalog.revision().slots[id].capacity);
+    const Ledger::Limits limits = catalog.LimitsAt(id, catalog.slots[id].capacity);
     const v1::Bank bank = catalog.Describe(id, {limits});
     // Why a gpu bank is offline has been logged already.
     if (catalog.retired(id) || (bank.kind() == v1::BANK_KIND_GPU && bank.state() == "offline")) {
@@ -55,7 +55,9 @@ Catalog OpenCatalog(Config config, bool serving) {
   std::vector<std::string> fallbacks = SideServer::Fallbacks();
   if (std::string why = DropUnusableDefault(config.banks, serving); !why.empty())
     fallbacks.push_back(why);
-  return {std::move(config), std::move(fallbacks)};
+  Catalog catalog = Catalog::Open(std::move(config));
+  catalog.fallbacks = std::move(fallbacks);
+  return catalog;
 }
 
 std::optional<agent::Settings> ReadAgent(const Config& config) {

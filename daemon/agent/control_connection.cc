@@ -30,24 +30,19 @@ void Obey(RemoteClientTable& holders, const RemoteClientTable::Connection& link,
 void ServeControlConnection(Context& context, wire::Wire& wire,
                             RemoteClientTable::Connection& link) {
   std::shared_ptr<Tenancy> tenancy;
-  uint64_t sent = 0;
+  std::optional<AgentChannel::Subscriber> notices;
   while (true) {
     if (std::shared_ptr<Tenancy> present = link.tenancy(); present != tenancy) {
+      notices.reset();
       tenancy = std::move(present);
-      sent = 0;
+      if (tenancy) notices.emplace(tenancy->channel(), link.bell());
     }
-    if (tenancy) {
-      tenancy->mailbox().Collect();
-      if (std::optional<v1::Notice> notice = tenancy->mailbox().NoticeAfter(sent)) {
-        sent = notice->sequence();
-        v1::AgentReply reply;
-        *reply.mutable_notice() = std::move(*notice);
-        wire::Send(wire, reply);
-      }
+    if (std::optional<v1::Notice> notice = notices ? notices->Next() : std::nullopt) {
+      v1::AgentReply reply;
+      *reply.mutable_notice() = std::move(*notice);
+      wire::Send(wire, reply);
     }
-    std::array<pollfd, 3> watched = {{{link.socket(), POLLIN},
-                                      {link.bell(), POLLIN},
-                                      {tenancy ? tenancy->mailbox().fd() : -1, POLLIN}}};
+    std::array<pollfd, 2> watched = {{{link.socket(), POLLIN}, {link.bell(), POLLIN}}};
     poll(watched.data(), watched.size(), -1);
     eventfd_t rings = 0;
     eventfd_read(link.bell(), &rings);

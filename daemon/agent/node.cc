@@ -6,13 +6,12 @@
 namespace mtier::daemon::agent {
 namespace {
 
-constexpr std::chrono::seconds kReplyRoomWait{20};
-
 Identity IdentityOf(const v1::Holder& holder) {
   return {.pid = holder.pid(),
           .credentials = {.uid = holder.uid()},
           .job = ValidUtf8(Prefix(holder.job(), kMaxJobBytes)),
-          .command = ValidUtf8(Prefix(holder.command(), kMaxCommandBytes))};
+          .command = ValidUtf8(Prefix(holder.command(), kMaxCommandBytes)),
+          .via_agent = true};
 }
 
 const std::string& IdOf(const v1::Holder& holder) {
@@ -23,29 +22,9 @@ const std::string& IdOf(const v1::Holder& holder) {
   return holder.id();
 }
 
-// A client of the broker for the length of one call that holds nothing.
-class Observer {
+class NodeCall {
  public:
-  Observer(Broker& broker, const v1::Holder& holder) : broker_(broker) {
-    Identity identity = IdentityOf(holder);
-    identity.observer = true;
-    admission_ = broker.Connect(std::move(identity), std::make_shared<const Fd>());
-  }
-  Observer(const Observer&) = delete;
-  Observer& operator=(const Observer&) = delete;
-  ~Observer() { broker_.Disconnect(admission_.client); }
-
-  ClientId client() const { return admission_.client; }
-  const std::string& token() const { return admission_.token; }
-
- private:
-  Broker& broker_;
-  Broker::Admission admission_;
-};
-
-class Call {
- public:
-  Call(Context& context, const v1::AgentRequest& request, int socket)
+  NodeCall(Context& context, const v1::AgentRequest& request, int socket)
       : context_(context), request_(request), holder_(request.holder()), socket_(socket) {}
 
   v1::AgentReply Answer() {
@@ -55,8 +34,8 @@ class Call {
         *reply.mutable_find_bank() = FindBank(request_.find_bank());
         break;
       case v1::AgentRequest::kLease:
-        RequireServed(context_.catalog.Find(std::to_string(request_.lease().bank_id())));
-        *reply.mutable_lease() = Visit().tenancy().Lease(request_.lease());
+        RequireServed(service_.catalog()->Find(std::to_string(request_.lease().bank_id())));
+        *reply.mutable_lease() = Activate().tenancy().Lease(request_.lease());
         break;
       case v1::AgentRequest::kPublish:
         *reply.mutable_publish()->mutable_share() = Publish(request_.publish());
@@ -83,12 +62,12 @@ class Call {
   }
 
  private:
-  RemoteClientTable::ActiveCall Visit() const {
-    return {context_.clients, IdOf(holder_), IdentityOf(holder_)};
+  RemoteClientTable::ActiveCall Activate() const {
+    return {context_.clients, IdOf(holder_), call_.client};
   }
 
   bool Serves(BankId bank) const {
-    const v1::BankKind kind = context_.catalog.bank(bank).facts().kind;
+    const v1::BankKind kind = service_.catalog()->bank(bank).facts().kind;
     return kind == v1::BANK_KIND_HOST || kind == v1::BANK_KIND_DISK;
   }
 
@@ -97,18 +76,18 @@ class Call {
     Fail(Code::kUnsupported,
          "the agent serves only its host and disk banks, and {} is neither. Choose another "
          "remote_bank",
-         Quote(context_.catalog.name(bank)));
+         Quote(service_.catalog()->name(bank)));
   }
 
   v1::FindBankResponse FindBank(const v1::FindBankRequest& request) const {
-    const Observer observer(context_.broker, holder_);
     v1::FindBankRequest asked;  // a node's NUMA numbers mean nothing here
     asked.set_bank(request.bank());
-    v1::FindBankResponse chain = context_.broker.FindBank(observer.token(), asked);
+    v1::FindBankResponse chain = service_.admin.FindBank(call_.client, asked);
     if (request.bank().empty() && !Serves(chain.banks(0).id())) {
-      const auto first = context_.catalog.Choose({}, [this](BankId bank) { return Serves(bank); });
+      const auto first =
+          service_.catalog()->Choose({}, [this](BankId bank) { return Serves(bank); });
       asked.set_bank(std::to_string(first.value()));
-      chain = context_.broker.FindBank(observer.token(), asked);
+      chain = service_.admin.FindBank(call_.client, asked);
     }
     RequireServed(chain.banks(0).id());
     v1::FindBankResponse served;
@@ -135,24 +114,24 @@ class Call {
   }
 
   v1::AttachResponse Attach(const v1::AttachRequest& request) {
-    return Visit().tenancy().Attach(request, [this](size_t manifest_bytes) {
-      room_.emplace(context_.replies, socket_, manifest_bytes, Clock::now() + kReplyRoomWait,
-                    [this] { return HasEnded(socket_); });
+    return Activate().tenancy().Attach(request, [this](size_t manifest_bytes) {
+      // Each connection has a part of the budget, as each client of a node has.
+      const CallContext sender{{.id = static_cast<ClientId>(socket_)},
+                               [this] { return HasEnded(socket_); }};
+      room_.emplace(context_.replies, sender, manifest_bytes, call_.deadline());
     });
   }
 
   void Unpublish(const std::string& name) const {
-    const Observer observer(context_.broker, holder_);
     v1::ListSharesRequest named;
     named.set_name(name);
-    const v1::ListSharesResponse found = context_.broker.ListShares(observer.client(), named);
+    const v1::ListSharesResponse found = service_.shares.List(call_, named);
     for (const v1::Share& share : found.shares()) RequireServed(share.bank_id());
-    context_.broker.Unpublish(observer.client(), name);
+    service_.shares.Unpublish(call_, name);
   }
 
   v1::ListSharesResponse ListShares(const v1::ListSharesRequest& request) const {
-    const Observer observer(context_.broker, holder_);
-    v1::ListSharesResponse all = context_.broker.ListShares(observer.client(), request);
+    v1::ListSharesResponse all = service_.shares.List(call_, request);
     v1::ListSharesResponse served;
     for (v1::Share& share : *all.mutable_shares()) {
       if (Serves(share.bank_id())) *served.add_shares() = std::move(share);
@@ -165,7 +144,9 @@ class Call {
   const v1::AgentRequest& request_;
   const v1::Holder& holder_;
   int socket_;
-  std::optional<Allowance::Portion> room_;  // until the reply has been sent
+  Service& service_ = context_.service;
+  const CallContext call_{IdentityOf(holder_)};
+  std::optional<MessageBudget::Reservation> room_;  // until the reply has been sent
 };
 
 }  // namespace
@@ -177,7 +158,7 @@ void ServeDaemon(Context& context, wire::Wire& wire, int socket) {
     if (WasReset(socket)) throw wire::Broken("it gave up its request");
     // Its bytes follow, so the connection cannot go on.
     if (request.has_write()) FailMisplaced(request, "a daemon");
-    Call call(context, request, socket);
+    NodeCall call(context, request, socket);
     v1::AgentReply reply;
     try {
       reply = call.Answer();

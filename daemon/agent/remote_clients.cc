@@ -100,8 +100,7 @@ RemoteClientTable::ActiveCall::ActiveCall(RemoteClientTable& holders, const std:
   const Lock lock(holders.mutex_);
   holder_ = &holders.FindOrMake(id);
   if (!holder_->tenancy) {
-    holder_->tenancy = std::make_shared<Tenancy>(holders.broker_, identity,
-                                                 [&holders, id] { holders.RingAnchors(id); });
+    holder_->tenancy = std::make_shared<Tenancy>(holders.service_, identity);
     holder_->RingAnchors();
   }
   tenancy_ = holder_->tenancy;
@@ -117,8 +116,8 @@ RemoteClientTable::ActiveCall::~ActiveCall() {
   holders_.Schedule(*holder_);
 }
 
-RemoteClientTable::RemoteClientTable(Broker& broker, const Settings& settings)
-    : broker_(broker),
+RemoteClientTable::RemoteClientTable(Service& service, const Settings& settings)
+    : service_(service),
       settings_(settings),
       expirer_(StartThread("agent-expiry", [this] { Expire(); })) {}
 
@@ -186,11 +185,6 @@ void RemoteClientTable::Schedule(const Holder& holder) {
   if (holder.expiry >= next_expiry_ || holder.Anchored()) return;
   next_expiry_ = holder.expiry;
   expiry_changed_.notify_one();
-}
-
-void RemoteClientTable::RingAnchors(const std::string& id) const {
-  const Lock lock(mutex_);
-  if (const auto found = holders_.find(id); found != holders_.end()) found->second.RingAnchors();
 }
 
 void RemoteClientTable::Expire() {

@@ -80,7 +80,7 @@ class RemoteClientTable {
     bool first_ = false;
   };
 
-  RemoteClientTable(Broker& broker, const Settings& settings);
+  RemoteClientTable(Service& service, const Settings& settings);
   /// Comes after Stop, and after every Connection and ActiveCall has gone.
   ~RemoteClientTable();
 
@@ -112,10 +112,9 @@ class RemoteClientTable {
   void StartGrace(Holder& holder);
   void Schedule(const Holder& holder);
 
-  void RingAnchors(const std::string& id) const;
   void Expire();
 
-  Broker& broker_;
+  Service& service_;
   const Settings& settings_;
   RateLimitedLog log_;
   mutable std::mutex mutex_;

@@ -6,20 +6,19 @@
 #include "daemon/agent/remote_clients.h"
 #include "daemon/agent/settings.h"
 #include "daemon/agent/staging.h"
-#include "daemon/policy/allowance.h"
+#include "daemon/policy/message_budget.h"
 
 namespace mtier::daemon::agent {
 
 /// What all connections share.
 struct Context {
   const Settings& settings;
-  const Catalog& catalog;
-  Broker& broker;
-  RemoteClientTable clients{broker, settings};
+  Service& service;
+  RemoteClientTable clients{service, settings};
   StagingPool staging{settings.staging / settings.chunk, settings.chunk};
   FairSemaphore workers{settings.workers};
   /// For the copies of manifests that replies hold.
-  Allowance replies{8 * kMaxManifestBytes, kMaxManifestBytes};
+  MessageBudget replies{8 * kMaxManifestBytes, kMaxManifestBytes};
   RateLimitedLog log;
 };
 

@@ -58,12 +58,11 @@ void SendWelcome(std::unique_ptr<wire::Wire>& wire, int socket, const v1::AgentH
 
 }  // namespace
 
-Server::Server(EventLoop& loop, const Settings& settings, const Catalog& catalog, Broker& broker,
-               std::string boot_id)
+Server::Server(EventLoop& loop, const Settings& settings, Service& service, std::string boot_id)
     : boot_id_(std::move(boot_id)),
       has_ucx_(wire::HasUcx()),
       has_rdma_(has_ucx_ && wire::HasRdma()),
-      context_{settings, catalog, broker},
+      context_{settings, service},
       handshakes_(loop, settings.token, [this](IncomingConnection& caller) { Admit(caller); }) {
   const AcceptPolicy policy = {
       kHeadroom, [this](Fd socket) { handshakes_.Adopt(std::move(socket)); },

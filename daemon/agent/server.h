@@ -21,8 +21,7 @@ class Server {
   static constexpr size_t kMaxConnections = 16384;
 
   /// Throws Failure if it cannot listen.
-  Server(EventLoop& loop, const Settings& settings, const Catalog& catalog, Broker& broker,
-         std::string boot_id);
+  Server(EventLoop& loop, const Settings& settings, Service& service, std::string boot_id);
   /// Closes every connection, and ends every holder's leases.
   ~Server();
 

@@ -9,11 +9,11 @@
 namespace mtier::daemon::agent {
 namespace {
 
-// A lane that has sent its last byte lets go of the segment in a moment. One that takes longer than
-// this is busy with a request that its holder has given up.
-constexpr std::chrono::seconds kLaneWait{1};
+// A data connection that has sent its last byte lets go of the segment in a moment. One that takes
+// longer than this is busy with a request that its holder has given up.
+constexpr std::chrono::seconds kDataWait{1};
 
-// The handles of host and disk banks, so that the broker passes over all others.
+// The handles of host and disk banks, so that the service passes over all others.
 template <typename Request>
 void AskForOwnUse(Request& request) {
   request.clear_gpu_uuid();
@@ -29,10 +29,6 @@ v1::LeaseResponse WithoutHandle(const v1::LeaseResponse& grant) {
   return told;
 }
 
-[[noreturn]] void FailEnded() {
-  Fail(Code::kUnavailable, "the client's leases at the agent ended during the call");
-}
-
 }  // namespace
 
 Tenancy::Use::Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket)
@@ -45,7 +41,7 @@ Tenancy::Use::Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket)
          "for longer than the grace period, or the agent has restarted",
          lease);
   }
-  const Lock lock(tenancy_->mutex_);
+  const MutexLock lock(tenancy_->mutex_);
   region_ = held_->region.get();
   if (region_ == nullptr) {
     Fail(Code::kUnavailable, "lease {} is being published or released at the agent", lease);
@@ -54,31 +50,18 @@ Tenancy::Use::Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket)
 }
 
 Tenancy::Use::~Use() {
-  const Lock lock(tenancy_->mutex_);
+  const MutexLock lock(tenancy_->mutex_);
   held_->users.erase(socket_);
-  tenancy_->changed_.notify_all();
+  tenancy_->mutex_.Notify();
 }
 
-Tenancy::Turn::Turn(Tenancy& tenancy, LeaseId lease) : tenancy_(tenancy), lease_(lease) {
-  Lock lock(tenancy.mutex_);
-  tenancy.changed_.wait(lock, [&] { return !tenancy.turns_.contains(lease); });
-  tenancy.turns_.insert(lease);
+Tenancy::Tenancy(Service& service, Identity identity)
+    : service_(service), identity_(std::move(identity)) {
+  identity_.id = service.Connect(identity_, channel_).client;
 }
-
-Tenancy::Turn::~Turn() {
-  const Lock lock(tenancy_.mutex_);
-  tenancy_.turns_.erase(lease_);
-  tenancy_.changed_.notify_all();
-}
-
-Tenancy::Tenancy(Broker& broker, const Identity& identity, std::function<void()> noticed)
-    : broker_(broker),
-      label_(Label(identity)),
-      mailbox_(std::move(noticed)),
-      client_(broker.Connect(identity, mailbox_.brokers_end()).client) {}
 
 std::vector<LeaseId> Tenancy::Leases() const {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<LeaseId> leases;
   leases.reserve(held_.size());
   for (const auto& [lease, held] : held_) leases.push_back(lease);
@@ -88,9 +71,8 @@ std::vector<LeaseId> Tenancy::Leases() const {
 v1::LeaseResponse Tenancy::Lease(v1::LeaseRequest request) {
   AskForOwnUse(request);
   request.clear_addressable();
-  const Turn turn(*this, request.lease_id());
-  mailbox_.Collect();  // makes room for the descriptor
-  const v1::LeaseResponse grant = broker_.Lease(client_, request, cancelled_);
+  const LeaseLock lease_lock(lease_locks_, request.lease_id());
+  const v1::LeaseResponse grant = service_.leases.Lease(NewCall(), request);
   Keep(request.lease_id(), grant, false);
   return WithoutHandle(grant);
 }
@@ -98,28 +80,26 @@ v1::LeaseResponse Tenancy::Lease(v1::LeaseRequest request) {
 v1::AttachResponse Tenancy::Attach(v1::AttachRequest request,
                                    const std::function<void(size_t)>& make_room) {
   AskForOwnUse(request);
-  const Turn turn(*this, request.lease_id());
-  mailbox_.Collect();
-  auto [response, manifest] = broker_.Attach(client_, request, cancelled_, make_room);
+  const LeaseLock lease_lock(lease_locks_, request.lease_id());
+  v1::AttachResponse response = service_.shares.Attach(NewCall(), request, make_room);
   Keep(request.lease_id(), response.segment(), true);
   *response.mutable_segment() = WithoutHandle(response.segment());
-  response.set_manifest(*manifest);
-  return std::move(response);
+  return response;
 }
 
 v1::Share Tenancy::Publish(const v1::PublishRequest& request) {
   const LeaseId lease = request.lease_id();
-  const Turn turn(*this, lease);
+  const LeaseLock lease_lock(lease_locks_, lease);
   const std::shared_ptr<Held> held = Find(lease);
-  // The broker knows a repeated call from a wrong one.
-  if (!held || held->is_share) return broker_.Publish(client_, request, cancelled_);
-  Close(*held, Clock::now() + kLaneWait);
+  // The service knows a repeated call from a wrong one.
+  if (!held || held->is_share) return service_.shares.Publish(NewCall(), request);
+  Close(*held, Clock::now() + kDataWait);
   try {
-    v1::Share share = broker_.Publish(client_, request, cancelled_);
+    v1::Share share = service_.shares.Publish(NewCall(), request);
     Forget(lease);
     return share;
   } catch (const Failure&) {
-    if (const auto segment = broker_.Inspect(client_, lease).segment) {
+    if (const auto segment = service_.state.FindLease(identity_.id, lease).segment) {
       Open(lease, held, segment->Export(held->grant.handle_type()).descriptor);
     } else {
       Forget(lease);
@@ -129,20 +109,20 @@ v1::Share Tenancy::Publish(const v1::PublishRequest& request) {
 }
 
 void Tenancy::Release(LeaseId lease) {
-  const Turn turn(*this, lease);
+  const LeaseLock lease_lock(lease_locks_, lease);
   if (const std::shared_ptr<Held> held = Find(lease)) {
     Forget(lease);
-    Close(*held, Clock::now() + kLaneWait);
-    broker_.Release(client_, lease);
+    Close(*held, Clock::now() + kDataWait);
+    service_.leases.Release(identity_.id, lease);
   }
 }
 
 void Tenancy::Report(const v1::Report& report) {
-  mailbox_.Answered(report.sequence());
+  channel_->Answered(report.sequence());
   // A holder does not know which of the agent's banks a segment is in, so only its total counts.
   uint64_t active = 0;
   for (const v1::Holding& holding : report.holdings()) active += holding.active_bytes();
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ended_) return;
   std::map<BankId, uint64_t> leased;
   for (const auto& [lease, held] : held_) {
@@ -156,21 +136,27 @@ void Tenancy::Report(const v1::Report& report) {
     holding.set_active_bytes(std::min(bytes, active));
     active -= holding.active_bytes();
   }
-  broker_.Report(client_, by_bank);
+  service_.Report(identity_.id, by_bank);
 }
 
 void Tenancy::End() {
-  Lock lock(mutex_);
-  ended_ = true;
-  const auto all = std::exchange(held_, {});
-  lock.unlock();
-  const Deadline cut_lanes_at = Clock::now() + kLaneWait;
-  for (const auto& [lease, held] : all) Close(*held, cut_lanes_at);
-  broker_.Disconnect(client_);
+  std::map<LeaseId, std::shared_ptr<Held>> all;
+  {
+    const MutexLock lock(mutex_);
+    ended_ = true;
+    all.swap(held_);
+  }
+  const Deadline shut_down_at = Clock::now() + kDataWait;
+  for (const auto& [lease, held] : all) Close(*held, shut_down_at);
+  service_.Disconnect(identity_.id);
+}
+
+CallContext Tenancy::NewCall() const {
+  return {identity_, [this] { return ended_.load(); }};
 }
 
 std::shared_ptr<Tenancy::Held> Tenancy::Find(LeaseId lease) const {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = held_.find(lease);
   return found == held_.end() ? nullptr : found->second;
 }
@@ -178,10 +164,10 @@ std::shared_ptr<Tenancy::Held> Tenancy::Find(LeaseId lease) const {
 void Tenancy::Keep(LeaseId lease, const v1::LeaseResponse& grant, bool is_share) {
   const std::shared_ptr<Held> earlier = Find(lease);
   try {
-    Fd descriptor = mailbox_.TakeDescriptor(lease);
+    Fd descriptor = channel_->TakeDescriptor(lease);
     if (!earlier) Open(lease, std::make_shared<Held>(Held{grant, is_share}), std::move(descriptor));
   } catch (...) {
-    if (!earlier) broker_.Release(client_, lease);
+    if (!earlier) service_.leases.Release(identity_.id, lease);
     throw;
   }
 }
@@ -191,25 +177,24 @@ void Tenancy::Open(LeaseId lease, const std::shared_ptr<Held>& held, Fd descript
   const bool writable = !held->is_share && (fcntl(descriptor.get(), F_GETFL) & O_ACCMODE) == O_RDWR;
   auto region = std::make_unique<const Region>(std::move(descriptor), held->grant.handle_type(),
                                                held->grant.size_bytes(), writable);
-  const Lock lock(mutex_);
-  if (ended_) FailEnded();
+  const MutexLock lock(mutex_);
+  if (ended_) Fail(Code::kUnavailable, "the client's leases at the agent ended during the call");
   held->region = std::move(region);
   held_[lease] = held;
 }
 
-void Tenancy::Close(Held& held, Deadline cut_lanes_at) {
-  Lock lock(mutex_);
-  const std::unique_ptr<const Region> region = std::move(held.region);
+void Tenancy::Close(Held& held, Deadline shut_down_at) {
+  std::unique_ptr<const Region> region;  // outlasts the lock, since unmapping is slow
+  const MutexLock lock(mutex_);
+  region = std::move(held.region);
   const auto unused = [&] { return held.users.empty(); };
-  if (!changed_.wait_until(lock, cut_lanes_at, unused)) {
-    for (const int socket : held.users) ShutDown(socket);
-    changed_.wait(lock, unused);
-  }
-  lock.unlock();  // unmapping is slow
+  if (mutex_.Await(shut_down_at, unused)) return;
+  for (const int socket : held.users) ShutDown(socket);
+  mutex_.Await(Deadline::max(), unused);
 }
 
 void Tenancy::Forget(LeaseId lease) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   held_.erase(lease);
 }
 

@@ -1,18 +1,16 @@
-// What one holder has at the agent. To the broker it is an ordinary client, so quotas, trimming,
+// What one holder has at the agent. To the service it is an ordinary client, so quotas, trimming,
 // shares and listings need to know nothing of the network.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <vector>
 
-#include "daemon/agent/mailbox.h"
+#include "daemon/agent/agent_channel.h"
 #include "daemon/agent/region.h"
-#include "daemon/service/broker.h"
+#include "daemon/service/service.h"
 
 namespace mtier::daemon::agent {
 
@@ -24,8 +22,8 @@ class Tenancy {
   /// Keeps a segment open for one read or write.
   class Use {
    public:
-    /// `tenancy` is null for a holder that has nothing. `socket` is the lane's, and is cut if it
-    /// holds up the segment's end.
+    /// `tenancy` is null for a holder that has nothing. `socket` is the data connection's, and
+    /// is shut down if it holds up the segment's end.
     Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket);
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
@@ -40,11 +38,10 @@ class Tenancy {
     int socket_;
   };
 
-  /// `noticed` is the mailbox's.
-  Tenancy(Broker& broker, const Identity& identity, std::function<void()> noticed);
+  Tenancy(Service& service, Identity identity);
 
-  const std::string& label() const { return label_; }
-  Mailbox& mailbox() { return mailbox_; }
+  std::string label() const { return Label(identity_); }
+  AgentChannel& channel() { return *channel_; }
   /// Holds too.
   std::vector<LeaseId> Leases() const;
 
@@ -58,7 +55,7 @@ class Tenancy {
   void End();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using LeaseLock = KeyedMutex<LeaseId>::Lock;
 
   struct Held {
     v1::LeaseResponse grant;
@@ -67,38 +64,24 @@ class Tenancy {
     std::set<int> users;                   // their sockets
   };
 
-  /// One call's sole right to change what a lease id means. Calls about others go on meanwhile: a
-  /// lease may be waiting for this very holder to release something.
-  class Turn {
-   public:
-    Turn(Tenancy& tenancy, LeaseId lease);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
-
-   private:
-    Tenancy& tenancy_;
-    LeaseId lease_;
-  };
-
+  CallContext NewCall() const;
   std::shared_ptr<Held> Find(LeaseId lease) const;
-  /// Takes in what the broker has just granted, or gives it back.
+  /// Takes in what the service has just granted, or gives it back.
   void Keep(LeaseId lease, const v1::LeaseResponse& grant, bool is_share);
   void Open(LeaseId lease, const std::shared_ptr<Held>& held, Fd descriptor);
   /// Returns once reads and writes have ended, and the segment is unmapped or closed.
-  void Close(Held& held, Deadline cut_lanes_at);
+  void Close(Held& held, Deadline shut_down_at);
   void Forget(LeaseId lease);
 
-  Broker& broker_;
-  const std::string label_;
-  Mailbox mailbox_;
-  const ClientId client_;
+  Service& service_;
+  const std::shared_ptr<AgentChannel> channel_ = std::make_shared<AgentChannel>();
+  Identity identity_;
   std::atomic<bool> ended_ = false;  // set under the lock
-  const Broker::Cancelled cancelled_ = [this] { return ended_.load(); };
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<LeaseId, std::shared_ptr<Held>> held_;
-  std::set<LeaseId> turns_;
+  /// Calls about other ids go on meanwhile: a lease may wait for this very holder to release one.
+  KeyedMutex<LeaseId> lease_locks_;
+  /// Also guards the region and the users of each Held.
+  mutable Monitor mutex_;
+  std::map<LeaseId, std::shared_ptr<Held>> held_ GUARDED_BY(mutex_);
 };
 
 }  // namespace mtier::daemon::agent

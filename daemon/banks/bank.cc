@@ -5,6 +5,10 @@
 
 namespace mtier::daemon {
 
+v1::Share Segment::PublishAtAgent(const CallContext&, const v1::PublishRequest&) {
+  Fail(Code::kInternal, "the segment is not at an agent");
+}
+
 uint64_t ReadCapacity(const Setting& size, uint64_t granularity, uint64_t most,
                       std::string_view what) {
   if (size.Text().empty()) size.Reject("is missing. Give one such as 8GiB or 25%");

@@ -9,10 +9,13 @@
 #include <vector>
 
 #include "common/fd.h"
+#include "daemon/call/call_context.h"
 #include "daemon/config/config.h"
-#include "mtier/v1/types.pb.h"
+#include "mtier/v1/service.pb.h"
 
 namespace mtier::daemon {
+
+class RemoteShareStore;
 
 /// One of the two is set, by the handle's type.
 struct Handle {
@@ -20,13 +23,25 @@ struct Handle {
   Fd descriptor;
 };
 
-/// The client that a segment is made for.
-struct Lessee {
-  uint64_t client = 0;
-  uint32_t uid = 0;
-  uint32_t pid = 0;
-  std::string job;
-  std::string command;  // without its arguments
+/// A bank cannot serve for now. Its agent is out of reach: kNotYet within the grace period, and
+/// otherwise kUnavailable. Or its GPU is not open yet: kUnavailable. The message is the bare
+/// reason.
+class Offline : public Failure {
+ public:
+  using Failure::Failure;
+};
+
+struct SegmentRequest {
+  CallContext call;
+  /// A bank that other nodes draw on too may grant as little as this.
+  std::optional<uint64_t> least;
+};
+
+/// What only an agent knows of its bank, as last seen.
+struct RemoteUsage {
+  uint64_t capacity = 0;       // for this node's leases and the shares together
+  uint64_t shared = 0;         // by any node
+  uint64_t most_capacity = 0;  // that the agent has for it
 };
 
 /// What a bank stores beside a share's bytes.
@@ -53,6 +68,9 @@ class Segment {
   /// Where it cannot be exported as every type of its bank's.
   virtual std::optional<v1::HandleType> sole_handle_type() const { return std::nullopt; }
 
+  /// Its size, where the bank chose that.
+  virtual std::optional<uint64_t> granted_bytes() const { return std::nullopt; }
+
   /// Makes the bytes final, and later exports read-only, where the memory allows that. May be slow.
   /// Throws Failure, and changes nothing, while a process could still write to it.
   virtual void Seal() {}
@@ -60,7 +78,13 @@ class Segment {
   /// Whether a process is known to still hold an exported handle or its mapping.
   virtual bool InUse() const = 0;
 
-  /// Nobody is to have it any more. May be slow, and is repeated until it is not InUse.
+  /// Only in a bank with remote_shares. Turns the sealed segment into a share there. Throws
+  /// Offline, or Failure with what the agent refused.
+  virtual v1::Share PublishAtAgent(const CallContext& call, const v1::PublishRequest& request);
+
+  /// Nobody is to have it any more. Quick: it only queues the word to an agent.
+  virtual void BeginRelease() {}
+  /// Follows BeginRelease. May be slow, and is repeated until the segment is not InUse.
   virtual void End() noexcept {}
 
   // The rest do nothing in a bank that keeps nothing across a restart. All may be slow, and throw
@@ -83,10 +107,11 @@ class Segment {
 /// What a bank finds of an earlier daemon's shares.
 struct StoredShare {
   std::shared_ptr<Segment> segment;
-  std::string label;   // the StoredLabel of its user and name
+  std::string label;   // the ShareFileName of its user and name
   std::string damage;  // where it is and why it cannot be used; the rest is then unknown
   ShareRecord record;
   uint64_t size = 0;
+  bool transient = false;
 };
 
 /// What is fixed when a bank opens.
@@ -100,6 +125,8 @@ struct BankFacts {
   std::optional<uint32_t> numa_node;
   /// Whether a client can map its segments. Otherwise it reads and writes them in pages.
   bool addressable = true;
+  /// Null for a bank on this node. Equal for banks with one agent's address and token.
+  const void* agent = nullptr;
 };
 
 /// Thread-safe. Outlives its segments.
@@ -113,6 +140,10 @@ class Bank {
   /// checked is never started.
   virtual void Start() = 0;
 
+  /// For a bank that was started and will never serve: removes what Start made that would outlast
+  /// this object.
+  virtual void UndoStart() noexcept {}
+
   /// Called once, after Start.
   virtual std::vector<StoredShare> Recover() { return {}; }
 
@@ -122,9 +153,13 @@ class Bank {
   /// Whether the GPU with this UUID is not known to be cut off from the bank's memory.
   virtual bool ReachableFrom(const std::string& gpu_uuid) const = 0;
 
+  /// Asks afresh whether the bank can serve. Throws Offline, or returns why no client can use it,
+  /// or "". May be slow.
+  virtual std::string CheckReady(const CallContext& /*call*/) const { return ""; }
+
   /// `size` is a multiple of the granularity, and all of it is backed on return. May be slow.
   /// Throws Failure, with kOutOfMemory if the machine is short.
-  virtual std::unique_ptr<Segment> Create(uint64_t size, const Lessee& lessee) = 0;
+  virtual std::unique_ptr<Segment> Create(uint64_t size, const SegmentRequest& request) = 0;
 
   /// The capacity that `size` means on this machine. Throws Failure if the bank cannot have it.
   virtual uint64_t Measure(const Setting& size) const = 0;
@@ -145,6 +180,19 @@ class Bank {
 
   /// Fills in `detail`, `fallbacks` and `reserve_bytes`, and may correct the rest.
   virtual void Describe(v1::Bank& bank) const = 0;
+
+  // The rest do nothing in a bank on this node. Only AwaitRefresh may be slow.
+
+  virtual std::optional<RemoteUsage> remote_usage() const { return std::nullopt; }
+  /// Null where this daemon keeps the names of the bank's shares.
+  virtual const RemoteShareStore* remote_shares() const { return nullptr; }
+  /// Brings the figures up to date in two steps, so that several agents are asked at once.
+  virtual void BeginRefresh() const {}
+  virtual void AwaitRefresh(Deadline /*began*/) const {}
+  /// The client has gone, and all that it has at the agent is to end.
+  virtual void ForgetClient(ClientId /*client*/) {}
+  /// The daemon is stopping, and its clients are not: nothing is released from here on.
+  virtual void Stop() {}
 };
 
 /// For each kind: the `size` setting in bytes, where `most` are there to be had, in `what`.

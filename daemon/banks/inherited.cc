@@ -86,7 +86,7 @@ class AbsentBank final : public Bank {
   const BankFacts& facts() const override { return facts_; }
   void Start() override {}
   bool ReachableFrom(const std::string&) const override { return true; }
-  std::unique_ptr<Segment> Create(uint64_t, const Lessee&) override { Refuse(); }
+  std::unique_ptr<Segment> Create(uint64_t, const SegmentRequest&) override { Refuse(); }
   uint64_t Measure(const Setting&) const override { Refuse(); }
   void Describe(v1::Bank& bank) const override {
     bank.set_detail("shares from an earlier configuration");

@@ -4,16 +4,12 @@
 #include "daemon/banks/disk/disk_bank.h"
 #include "daemon/banks/dpu/dpu_bank.h"
 #include "daemon/banks/gpu/gpu_bank.h"
-#include "daemon/banks/gpu/offline_bank.h"
 #include "daemon/banks/host/host_bank.h"
 
 namespace mtier::daemon {
 
-std::unique_ptr<Bank> OpenBank(const BankConfig& config, bool defer_gpu) {
-  if (config.kind == BankKind::kGpu) {
-    return defer_gpu ? std::make_unique<OfflineGpuBank>(config.settings)
-                     : OpenGpuBank(config.settings);
-  }
+std::unique_ptr<Bank> OpenBank(const BankConfig& config) {
+  if (config.kind == BankKind::kGpu) return OpenGpuBank(config.settings);
   if (config.kind == BankKind::kDisk) return OpenDiskBank(config.settings, config.role);
   if (config.kind == BankKind::kDpu) return OpenDpuBank(config.settings);
   return OpenHostBank(config.settings);

@@ -5,9 +5,8 @@
 
 namespace mtier::daemon {
 
-/// Checks the settings against the machine. Throws Failure with the file and line. With
-/// `defer_gpu`, a gpu bank is an OfflineGpuBank, and the driver is not loaded.
-std::unique_ptr<Bank> OpenBank(const BankConfig& config, bool defer_gpu = false);
+/// Checks the settings against the machine. Throws Failure with the file and line.
+std::unique_ptr<Bank> OpenBank(const BankConfig& config);
 
 /// Tries the disk bank that nobody asked for, if there is one, and takes it out if it cannot be
 /// used. Only with `start` does it touch the disk. Returns the fallback in words, or "".

@@ -60,6 +60,7 @@ class Ledger {
     uint64_t leases = 0;  // how many
 
     uint64_t available() const { return leased < capacity ? capacity - leased : 0; }
+    bool overfull() const { return leased > capacity; }
     /// The most that one client could ever lease.
     uint64_t ceiling() const;
     Room RoomFor(const Usage& usage) const;

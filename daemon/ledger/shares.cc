@@ -7,21 +7,14 @@
 
 namespace mtier::daemon {
 
-void Shares::Claim(const Terms& terms, bool replace) {
+void Shares::Claim(const Terms& terms) {
   size_t count = versions_.size() + claims_.size();
   uint64_t bytes = manifest_bytes_;
   const std::string name = Quote(terms.key.name);
-  if (const std::optional<SegmentId> earlier = Find(terms.key)) {
-    if (!replace) {
-      Fail(Code::kAlreadyExists,
-           "share {} already exists. Publish with replace, remove it, or choose another name",
-           name);
-    }
-    // A daemon at its limits still lets a version take the place of one that then ends.
-    if (version(*earlier).readers.empty()) {
-      --count;
-      bytes -= version(*earlier).terms.manifest->size();
-    }
+  // A daemon at its limits still lets a version take the place of one that then ends.
+  if (const auto earlier = Find(terms.key); earlier && version(*earlier).readers.empty()) {
+    --count;
+    bytes -= version(*earlier).terms.manifest->size();
   }
   if (count >= limits_.versions) {
     Fail(Code::kOutOfMemory,
@@ -39,21 +32,15 @@ void Shares::Claim(const Terms& terms, bool replace) {
   manifest_bytes_ += terms.manifest->size();
 }
 
-void Shares::ClaimToRemove(const ShareKey& key) {
-  claims_[key] = {.key = key, .manifest = std::make_shared<std::string>()};
-}
-
 void Shares::Abandon(const ShareKey& key) {
   manifest_bytes_ -= claims_.at(key).manifest->size();
   claims_.erase(key);
 }
 
-Shares::Ended Shares::Commit(const ShareKey& key, SegmentId segment, ClientId client,
-                             LeaseId lease) {
+Shares::Ended Shares::Commit(const ShareKey& key, SegmentId segment, ClientId client) {
   Ended ended = Find(key) ? Unpublish(key) : Ended();
   Version& made = versions_[segment];
   made.terms = std::move(claims_.extract(key).mapped());
-  made.origin = {client, lease};
   names_[key] = segment;
   ids_.emplace(made.terms.id, segment);
   if (made.terms.transient) {

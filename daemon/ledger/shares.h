@@ -51,10 +51,9 @@ class Shares {
 
   struct Version {
     Terms terms;
-    std::pair<ClientId, LeaseId> origin;  // the lease that it was
-    std::optional<ClientId> publisher;    // while it keeps a transient share
-    bool awaits_publisher = false;        // since a restart, and that keeps it too
-    std::map<ClientId, size_t> readers;   // the holds of each
+    std::optional<ClientId> publisher;   // while it keeps a transient share
+    bool awaits_publisher = false;       // since a restart, and that keeps it too
+    std::map<ClientId, size_t> readers;  // the holds of each
   };
 
   /// The segments that a step has ended in the ledger.
@@ -62,16 +61,12 @@ class Shares {
 
   Shares(Ledger& ledger, Limits limits) : ledger_(ledger), limits_(limits) {}
 
-  /// Sets aside a name that is not claimed, and room under the limits, so that nothing can refuse
-  /// a segment once it is sealed. Throws Failure. Commit or Abandon must follow.
-  void Claim(const Terms& terms, bool replace);
-  /// Sets aside a name that is not claimed, while its share is removed. Abandon must follow.
-  void ClaimToRemove(const ShareKey& key);
-  bool Claimed(const ShareKey& key) const { return claims_.contains(key); }
+  /// Sets aside room under the limits, so that nothing can refuse a segment once it is sealed. The
+  /// name has no other claim. Throws Failure. Commit or Abandon must follow.
+  void Claim(const Terms& terms);
   void Abandon(const ShareKey& key);
-  /// A segment that the ledger has as shared, and that was this lease, becomes the version that
-  /// the claimed name means.
-  Ended Commit(const ShareKey& key, SegmentId segment, ClientId client, LeaseId lease);
+  /// A segment that the ledger has as shared becomes the version that the claimed name means.
+  Ended Commit(const ShareKey& key, SegmentId segment, ClientId client);
   /// Adds a share that an earlier daemon left, over any limit. Its name is free.
   SegmentId Restore(const Terms& terms, BankId bank, uint64_t size);
   /// Adds a version of which only its readers still know, counted against `reader`. Hold must

@@ -13,7 +13,7 @@
 #include "common/failure.h"
 #include "common/text.h"
 #include "common/wire/tcp.h"
-#include "daemon/service/broker.h"
+#include "daemon/service/service.h"
 
 namespace mtier::daemon {
 namespace {
@@ -55,26 +55,27 @@ Labels With(Labels labels, std::string name, std::string value) {
   return labels;
 }
 
-void AddBank(Page& page, const Labels& own, const v1::Bank& bank, const Broker::Tally& tally) {
+void AddBank(Page& page, const Labels& own, const v1::Bank& bank,
+             const Administration::BankFigures& figures) {
   page.Add("bank_ready", "Whether the bank grants leases.", own, bank.state() == "ready" ? 1 : 0);
   page.Add("bank_capacity_bytes", "The bank's size.", own, bank.capacity_bytes());
   page.Add("bank_leased_bytes", "In leases and shares.", own, bank.leased_bytes());
   page.Add("bank_shared_bytes", "In shares.", own, bank.shared_bytes());
   page.Add("bank_available_bytes", "Still to be had.", own, bank.available_bytes());
   page.Add("bank_peak_bytes", "The most that was leased.", own, bank.peak_bytes());
-  page.Add("leases", "Leases held now.", own, tally.leases);
-  page.Add("grants_total", "Leases granted.", own, tally.grants);
+  page.Add("leases", "Leases held now.", own, figures.leases);
+  page.Add("grants_total", "Leases granted.", own, figures.grants);
   page.Add("refusals_total", "Requests that neither it nor its overflow had room for.", own,
-           tally.refusals);
-  page.Add("overflows_total", "Requests that a bank behind it served.", own, tally.overflows);
+           figures.refusals);
+  page.Add("overflows_total", "Requests that a bank behind it served.", own, figures.overflows);
   page.Add("reclaims_total", "Times that clients were asked for their caches.", own,
-           tally.reclaims);
+           figures.reclaims);
   for (const auto& [direction, bytes] :
        {std::pair("write", bank.written_bytes()), std::pair("read", bank.read_bytes())}) {
     page.Add("moved_bytes_total", "Copied by clients, as they report it.",
              With(own, "direction", direction), bytes);
   }
-  for (const auto& [uid, bytes] : tally.user_bytes) {
+  for (const auto& [uid, bytes] : figures.user_bytes) {
     page.Add("user_leased_bytes", "In one user's leases and shares.",
              With(own, "uid", std::to_string(uid)), bytes);
   }
@@ -82,17 +83,17 @@ void AddBank(Page& page, const Labels& own, const v1::Bank& bank, const Broker::
 
 class Figures final : public prometheus::Collectable {
  public:
-  Figures(const Catalog& catalog, Broker& broker) : catalog_(catalog), broker_(broker) {}
+  explicit Figures(Service& service) : service_(service) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     // First, since it has clients report what they have moved.
-    const v1::ListClientsResponse clients = broker_.ListClients(std::nullopt);
+    const v1::ListClientsResponse clients = service_.admin.ListClients(nullptr);
     Page page;
     page.Add("build_info", "The daemon's version.", {{"version", MTIER_VERSION}}, 1);
     page.Add("clients", "Connected processes.", {}, clients.clients_size());
-    page.Add("shares", "Named shares in this node's own banks.", {}, broker_.ShareCount());
-    for (BankId id = 0; id < catalog_.size(); ++id) {
-      AddBank(page, LabelsOf(id), broker_.Describe(id), broker_.TallyOf(id));
+    page.Add("shares", "Named shares in this node's own banks.", {}, service_.shares.CountLocal());
+    for (const BankId id : service_.catalog()->ids()) {
+      AddBank(page, LabelsOf(id), service_.admin.Describe(id), service_.admin.FiguresOf(id));
     }
     std::map<std::tuple<BankId, uint32_t, std::string>, uint64_t> jobs;
     for (const v1::Client& client : clients.clients()) {
@@ -113,12 +114,12 @@ class Figures final : public prometheus::Collectable {
  private:
   // A retired bank's name may have gone to another, and two series must never be alike.
   Labels LabelsOf(BankId id) const {
-    const std::string& name = catalog_.name(id);
-    return {{"bank", catalog_.Find(name) == id ? name : std::to_string(id)}};
+    const auto catalog = service_.catalog();
+    const std::string& name = catalog->name(id);
+    return {{"bank", catalog->Find(name) == id ? name : std::to_string(id)}};
   }
 
-  const Catalog& catalog_;
-  Broker& broker_;
+  Service& service_;
 };
 
 Setting ReadListen(const Table& settings) {
@@ -150,9 +151,9 @@ void RequireFree(const Setting& listen, const wire::Address& address, const std:
 }  // namespace
 
 struct Metrics::Parts {
-  Parts(const wire::Address& address, const Catalog& catalog, Broker& broker)
+  Parts(const wire::Address& address, Service& service)
       : where(wire::HostPort::Parse(address.Text(), kDefaultPort)),
-        figures(std::make_shared<Figures>(catalog, broker)),
+        figures(std::make_shared<Figures>(service)),
         exposer(
             {"listening_ports", address.Text(), "num_threads", "4", "request_timeout_ms", "5000"}) {
     where.port = exposer.GetListeningPorts().at(0);
@@ -180,11 +181,11 @@ std::string Metrics::CheckAddress(const Table& settings) {
   return address.Text();
 }
 
-Metrics::Metrics(const Table& settings, const Catalog& catalog, Broker& broker) {
+Metrics::Metrics(const Table& settings, Service& service) {
   const Setting listen = ReadListen(settings);
   const wire::Address address = ReadAddress(listen);
   RequireFree(listen, address, address.Text());
-  parts_ = std::make_unique<Parts>(address, catalog, broker);
+  parts_ = std::make_unique<Parts>(address, service);
 }
 
 // The server sees that it is to stop only every 2 s, or when called. Clients would wait that long.

@@ -9,8 +9,7 @@
 
 namespace mtier::daemon {
 
-class Broker;
-class Catalog;
+struct Service;
 
 /// Serves Prometheus's text format at /metrics, on threads of its own. Thread-safe.
 class Metrics {
@@ -19,7 +18,7 @@ class Metrics {
   /// line.
   static std::string CheckAddress(const Table& settings);
 
-  Metrics(const Table& settings, const Catalog& catalog, Broker& broker);
+  Metrics(const Table& settings, Service& service);
   ~Metrics();
 
   /// As HOST:PORT, with the port that it was given if it asked for any.

@@ -27,16 +27,13 @@ std::string List(const std::vector<Group>& groups) {
 
 }  // namespace
 
-Access::Access(const Config& config, uint32_t daemon_uid)
-    : daemon_uid_(daemon_uid), admin_group_(config.admin_group), banks_(config.banks) {}
-
 bool Access::Administers(const Credentials& who) const {
   return who.uid == 0 || who.uid == daemon_uid_ ||
-         (admin_group_ && IsMember(who, admin_group_->gid));
+         (config_.admin_group && IsMember(who, config_.admin_group->gid));
 }
 
 bool Access::Admits(const Credentials& who, uint32_t bank, const Gids& former) const {
-  const BankConfig& config = banks_.at(bank);
+  const BankConfig& config = config_.banks.at(bank);
   const Gids allowed = config.allow_groups.empty() ? former : config.AllowedGids();
   return allowed.empty() || Administers(who) ||
          std::ranges::any_of(allowed, [&](uint32_t gid) { return IsMember(who, gid); });
@@ -46,13 +43,13 @@ void Access::RequireAdministrator(const Credentials& who, std::string_view actio
   if (Administers(who)) return;
   Fail(Code::kPermission, "uid {} may not {}: that is for administrators. Run it as root{}, or {}",
        who.uid, action, daemon_uid_ == 0 ? "" : fmt::format(" or uid {}", daemon_uid_),
-       admin_group_ ? "join group " + Quote(admin_group_->name)
-                    : "set admin_group in mtierd's configuration");
+       config_.admin_group ? "join group " + Quote(config_.admin_group->name)
+                           : "set admin_group in mtierd's configuration");
 }
 
 void Access::RequireAdmission(const Credentials& who, uint32_t bank, const Gids& former) const {
   if (Admits(who, bank, former)) return;
-  if (banks_[bank].allow_groups.empty()) {
+  if (config_.banks[bank].allow_groups.empty()) {
     Fail(
         Code::kPermission,
         "uid {} may not attach this share: it keeps the allow_groups of a bank that was renamed or "
@@ -63,7 +60,7 @@ void Access::RequireAdmission(const Credentials& who, uint32_t bank, const Gids&
   Fail(Code::kPermission,
        "uid {} may not use bank {}: this process is in none of its allow_groups ({}). Choose "
        "another bank, or join one of them and log in again",
-       who.uid, Quote(banks_[bank].name), List(banks_[bank].allow_groups));
+       who.uid, Quote(config_.banks[bank].name), List(config_.banks[bank].allow_groups));
 }
 
 }  // namespace mtier::daemon

@@ -2,23 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
+#include <string_view>
 
+#include "daemon/call/call_context.h"
 #include "daemon/config/config.h"
 
 namespace mtier::daemon {
 
-/// As they were when the client connected.
-struct Credentials {
-  uint32_t uid = 0;
-  std::vector<uint32_t> groups;  // the primary one too
-};
-
 class Access {
  public:
-  Access(const Config& config, uint32_t daemon_uid);
+  /// `config` outlives it.
+  Access(const Config& config, uint32_t daemon_uid) : config_(config), daemon_uid_(daemon_uid) {}
 
   bool Administers(const Credentials& who) const;
   /// Whether `who` may lease from the bank, and attach its shares. A share's `former` groups count
@@ -30,9 +24,8 @@ class Access {
   void RequireAdmission(const Credentials& who, uint32_t bank, const Gids& former = {}) const;
 
  private:
+  const Config& config_;
   uint32_t daemon_uid_;
-  std::optional<Group> admin_group_;
-  std::vector<BankConfig> banks_;
 };
 
 }  // namespace mtier::daemon

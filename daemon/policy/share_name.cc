@@ -3,6 +3,7 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
+#include "daemon/config/accounts.h"
 
 namespace mtier::daemon {
 namespace {
@@ -37,16 +38,29 @@ void CheckShareName(std::string_view name) {
   }
 }
 
-ShareName ParseShareName(std::string_view text) {
-  ShareName parsed;
-  if (const size_t slash = text.find('/'); slash != std::string_view::npos) {
-    CheckText(text.substr(0, slash), "USER of USER/NAME");
-    parsed.user = text.substr(0, slash);
-    text.remove_prefix(slash + 1);
-  }
-  CheckShareName(text);
-  parsed.name = text;
-  return parsed;
+std::optional<ShareKey> TryResolveShare(std::string_view text, UserId caller) {
+  const size_t slash = text.find('/');
+  const bool has_user = slash != std::string_view::npos;
+  const std::string name(has_user ? text.substr(slash + 1) : text);
+  if (has_user) CheckText(text.substr(0, slash), "USER of USER/NAME");
+  CheckShareName(name);
+  const auto user = has_user ? LookUpUser(std::string(text.substr(0, slash))) : caller;
+  return user ? std::optional(ShareKey{*user, name}) : std::nullopt;
+}
+
+ShareKey ResolveShare(std::string_view text, UserId caller) {
+  if (const std::optional<ShareKey> key = TryResolveShare(text, caller)) return *key;
+  Fail(Code::kNotFound,
+       "there is no share {}, since mtierd knows no user {}. Write NAME, or USER/NAME with a "
+       "user's name or uid",
+       Quote(text), Quote(text.substr(0, text.find('/'))));
+}
+
+void OwnerPrefixer::Apply(v1::Share& share) {
+  if (share.uid() == caller_) return;
+  std::string& user = users_[share.uid()];
+  if (user.empty()) user = UserName(share.uid());
+  share.set_name(user + "/" + share.name());
 }
 
 }  // namespace mtier::daemon

@@ -1,16 +1,14 @@
 #include "daemon/service/catalog.h"
 
 #include <numa.h>
-#include <unistd.h>
 
 #include <climits>
+#include <numeric>
 
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/sizes.h"
 #include "common/text.h"
-#include "daemon/banks/dpu/dpu_bank.h"
-#include "daemon/banks/gpu/offline_bank.h"
 #include "daemon/banks/open.h"
 
 namespace mtier::daemon {
@@ -31,42 +29,40 @@ int Distance(std::optional<uint32_t> from, std::optional<uint32_t> to) {
 
 }  // namespace
 
-Catalog::Catalog(Config config, std::vector<std::string> fallbacks)
-    : fallbacks_(std::move(fallbacks)) {
-  Revision first = {std::move(config)};
-  for (const BankConfig& wanted : first.config.banks) {
-    const std::shared_ptr<Bank> opened = OpenBank(wanted, first.config.retry_gpus);
-    first.slots.push_back({opened, opened->facts().capacity});
+Catalog::Slot Catalog::Slot::Open(const BankConfig& config, bool defer_gpu) {
+  Slot slot;
+  if (defer_gpu && config.kind == BankKind::kGpu) {
+    slot.bank = slot.placeholder = std::make_shared<OfflineGpuBank>(config.settings);
+  } else {
+    slot.bank = OpenBank(config);
   }
-  Adopt(std::move(first));
+  slot.capacity = slot.bank->facts().capacity;
+  return slot;
 }
 
-void Catalog::Adopt(Revision next) {
-  std::vector<BankId> dpu_banks;
-  for (BankId id = 0; id < next.slots.size(); ++id) {
-    if (next.slots[id].bank->facts().kind == v1::BANK_KIND_DPU) dpu_banks.push_back(id);
+Catalog Catalog::Open(Config config) {
+  Catalog catalog{std::move(config)};
+  for (const BankConfig& bank : catalog.config.banks) {
+    catalog.slots.push_back(Slot::Open(bank, catalog.config.retry_gpus));
   }
-  Access access(next.config, geteuid());
-  history_.push_back({std::move(next), std::move(access), std::move(dpu_banks)});
-  now_ = &history_.back();
+  return catalog;
 }
 
-DpuBank* Catalog::dpu(BankId id) const { return dynamic_cast<DpuBank*>(&bank(id)); }
-
-OfflineGpuBank* Catalog::offline_gpu(BankId id) const {
-  return dynamic_cast<OfflineGpuBank*>(&bank(id));
+std::vector<BankId> Catalog::ids() const {
+  std::vector<BankId> all(size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
 }
 
 BankId Catalog::Find(std::string_view text) const {
-  const Revision& now = revision();
-  const std::vector<BankConfig>& banks = now.config.banks;
+  const std::vector<BankConfig>& banks = config.banks;
   const std::optional<BankId> id = LookUpBank(banks, text);
   if (!id) {
     Fail(Code::kNotFound, "there is no bank {}. Use one of: {}", Quote(text), ListBankNames(banks));
   }
   // Another may have taken a retired bank's name.
-  for (BankId later = *id + 1; now.slots[*id].retired && later < banks.size(); ++later) {
-    if (!now.slots[later].retired && Lower(banks[later].name) == Lower(Trim(text))) return later;
+  for (BankId later = *id + 1; retired(*id) && later < banks.size(); ++later) {
+    if (!retired(later) && Lower(banks[later].name) == Lower(Trim(text))) return later;
   }
   return *id;
 }
@@ -80,12 +76,12 @@ std::optional<BankId> Catalog::Recognise(std::string_view name, v1::BankKind kin
   return found;
 }
 
-Ledger::Limits Catalog::LimitsAt(const Revision& revision, BankId id, uint64_t capacity) {
-  const Slot& slot = revision.slots.at(id);
+Ledger::Limits Catalog::LimitsAt(BankId id, uint64_t capacity) const {
+  const Slot& slot = slots.at(id);
   if (slot.retired) return {};
   const uint64_t unit = slot.bank->facts().granularity;
   const auto quota = [&](std::string_view key) {
-    const std::optional<Setting> setting = revision.config.banks[id].settings.Find(key);
+    const std::optional<Setting> setting = config.banks[id].settings.Find(key);
     if (!setting) return Ledger::kNoQuota;
     const uint64_t bytes = setting->Size(capacity);
     // A percentage may fall this low in a bank that has shrunk, or whose size is not known yet. It
@@ -118,22 +114,28 @@ std::optional<BankId> Catalog::Choose(std::optional<uint32_t> numa_node,
   return best;
 }
 
-std::vector<BankId> Catalog::Chain(BankId id) const {
-  const std::vector<BankConfig>& banks = revision().config.banks;
-  std::vector<BankId> chain = {id};
-  while (const auto next = banks.at(chain.back()).overflow) chain.push_back(*next);
+std::vector<BankId> Catalog::OverflowChain(BankId first, const Credentials& who) const {
+  std::vector<BankId> chain = {first};
+  for (auto next = config.banks.at(first).overflow; next; next = config.banks[*next].overflow) {
+    if (access().Admits(who, *next)) chain.push_back(*next);
+  }
   return chain;
 }
 
-std::vector<BankId> Catalog::Rivals(BankId id) const {
+std::vector<BankId> Catalog::SharingMemoryWith(BankId id) const {
   const BankFacts& own = bank(id).facts();
-  std::vector<BankId> rivals;
-  for (BankId other = 0; other < size(); ++other) {
+  std::vector<BankId> banks = ids();
+  std::erase_if(banks, [&](BankId other) {
     const BankFacts& facts = bank(other).facts();
-    if (facts.kind != own.kind || facts.gpu_uuid != own.gpu_uuid) continue;
-    if (dpu(id) == nullptr || &dpu(id)->link() == &dpu(other)->link()) rivals.push_back(other);
-  }
-  return rivals;
+    return facts.kind != own.kind || facts.gpu_uuid != own.gpu_uuid || facts.agent != own.agent;
+  });
+  return banks;
+}
+
+void Catalog::Refresh(const std::vector<BankId>& banks) const {
+  const Deadline began = Clock::now();
+  for (const BankId id : banks) bank(id).BeginRefresh();
+  for (const BankId id : banks) bank(id).AwaitRefresh(began);
 }
 
 v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
@@ -147,15 +149,14 @@ v1::Bank Catalog::Describe(BankId id, const Ledger::Account& account) const {
   described.set_shared_bytes(account.shared);
   described.set_available_bytes(account.available());
   described.set_peak_bytes(account.peak);
-  if (const auto overflow = revision().config.banks[id].overflow)
-    described.set_overflow_bank_id(*overflow);
+  if (const auto overflow = config.banks[id].overflow) described.set_overflow_bank_id(*overflow);
   bank(id).Describe(described);
   if (retired(id)) {
     described.set_state("retired");
     described.set_capacity_bytes(0);
     described.set_available_bytes(0);
   }
-  for (const std::string& fallback : fallbacks_) described.add_fallbacks(fallback);
+  for (const std::string& fallback : fallbacks) described.add_fallbacks(fallback);
   return described;
 }
 

@@ -1,13 +1,12 @@
 // The open banks, by number, and who may use them.
 //
-// A reload makes a new revision, as does a gpu bank that comes online. A bank keeps its number
-// through all of them, and one that leaves the configuration stays, retired, for what it still
-// holds. No revision is ever destroyed, so any thread may read at any time, and keep the references
-// that it is given.
+// The catalog in use never changes: a reload makes a changed copy, as does a gpu bank that comes
+// online. A bank keeps its number through all of them, and one that leaves the configuration stays,
+// retired, for what it still holds.
 #pragma once
 
-#include <atomic>
-#include <deque>
+#include <unistd.h>
+
 #include <functional>
 #include <memory>
 #include <optional>
@@ -15,83 +14,60 @@
 #include <vector>
 
 #include "daemon/banks/bank.h"
-#include "daemon/config/config.h"
+#include "daemon/banks/gpu/offline_bank.h"
 #include "daemon/ledger/ledger.h"
 #include "daemon/policy/access.h"
 
 namespace mtier::daemon {
 
-class DpuBank;
-class OfflineGpuBank;
-
-class Catalog {
- public:
+struct Catalog {
   struct Slot {
+    /// Checks the settings against the machine. Throws Failure with the file and line. With
+    /// `defer_gpu`, a gpu bank starts offline, and the driver is not loaded.
+    static Slot Open(const BankConfig& config, bool defer_gpu);
+
+    bool is_offline_gpu() const { return bank == placeholder; }
+
     std::shared_ptr<Bank> bank;
     uint64_t capacity = 0;  // as configured
     bool retired = false;
+    /// Of a gpu bank that started offline. It stays, since inherited segments refer to it.
+    std::shared_ptr<OfflineGpuBank> placeholder;
   };
 
-  struct Revision {
-    Config config;  // its banks are the slots', and overflow to those numbers
-    std::vector<Slot> slots;
-  };
+  /// Opens every bank, and starts none.
+  static Catalog Open(Config config);
 
-  /// Opens every bank. Throws Failure, with the file and line, if one cannot be.
-  /// `fallbacks` are the daemon's own, which hold for every bank.
-  Catalog(Config config, std::vector<std::string> fallbacks);
-
-  BankId size() const { return static_cast<BankId>(revision().slots.size()); }
-  Bank& bank(BankId id) const { return *revision().slots.at(id).bank; }
-  /// Null unless it is a dpu bank.
-  DpuBank* dpu(BankId id) const;
-  /// Null unless it is a gpu bank that has not been opened yet. Once open, it stays so.
-  OfflineGpuBank* offline_gpu(BankId id) const;
-  const std::vector<BankId>& dpu_banks() const { return now_.load()->dpu_banks; }
-  const BankConfig& config(BankId id) const { return revision().config.banks.at(id); }
-  const std::string& name(BankId id) const { return config(id).name; }
-  bool retired(BankId id) const { return revision().slots.at(id).retired; }
-  const Access& access() const { return now_.load()->access; }
-  const Revision& revision() const { return now_.load()->revision; }
+  BankId size() const { return static_cast<BankId>(slots.size()); }
+  std::vector<BankId> ids() const;
+  Bank& bank(BankId id) const { return *slots.at(id).bank; }
+  const std::string& name(BankId id) const { return config.banks.at(id).name; }
+  bool retired(BankId id) const { return slots.at(id).retired; }
+  Access access() const { return {config, geteuid()}; }
 
   /// By name or number. Throws Failure with kNotFound, listing the banks there are.
   BankId Find(std::string_view text) const;
-  /// The bank that an earlier run of the daemon knew so.
+  /// The bank that an earlier run of the daemon knew by this name.
   std::optional<BankId> Recognise(std::string_view name, v1::BankKind kind) const;
-
   /// The host bank nearest `numa_node`, else the first host bank, else the first bank, of those
   /// that are `usable` and not retired.
   std::optional<BankId> Choose(std::optional<uint32_t> numa_node,
                                const std::function<bool(BankId)>& usable) const;
-
-  /// The bank's quotas at a capacity, which percentages are of.
-  Ledger::Limits LimitsAt(BankId id, uint64_t capacity) const {
-    return LimitsAt(revision(), id, capacity);
-  }
-  /// Throws Failure for a quota that is too small at the configured capacity.
-  static Ledger::Limits LimitsAt(const Revision& revision, BankId id, uint64_t capacity);
-
-  /// The bank, then each that it overflows to.
-  std::vector<BankId> Chain(BankId id) const;
-
+  /// `first`, then the banks that it overflows to and `who` may use.
+  std::vector<BankId> OverflowChain(BankId first, const Credentials& who) const;
   /// The banks that draw on the same memory as this one, which is among them.
-  std::vector<BankId> Rivals(BankId id) const;
+  std::vector<BankId> SharingMemoryWith(BankId id) const;
 
+  /// The bank's quotas at a capacity, which percentages are of. Throws Failure for a quota that is
+  /// too small at the configured capacity.
+  Ledger::Limits LimitsAt(BankId id, uint64_t capacity) const;
+  /// Brings the figures of the remote ones up to date, all at once and within a short bound.
+  void Refresh(const std::vector<BankId>& banks) const;
   v1::Bank Describe(BankId id, const Ledger::Account& account) const;
 
-  /// One thread at a time. `next` has at least the present banks, at their numbers.
-  void Adopt(Revision next);
-
- private:
-  struct Adopted {
-    Revision revision;
-    Access access;
-    std::vector<BankId> dpu_banks;
-  };
-
-  const std::vector<std::string> fallbacks_;
-  std::deque<Adopted> history_;
-  std::atomic<const Adopted*> now_ = nullptr;
+  Config config;  // its banks are the slots', and overflow to those numbers
+  std::vector<Slot> slots;
+  std::vector<std::string> fallbacks;  // the daemon's own, which hold for every bank
 };
 
 }  // namespace mtier::daemon

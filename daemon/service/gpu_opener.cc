@@ -4,7 +4,7 @@
 
 #include "common/sizes.h"
 #include "common/text.h"
-#include "daemon/banks/gpu/offline_bank.h"
+#include "daemon/banks/gpu/probe.h"
 
 namespace mtier::daemon {
 namespace {
@@ -23,43 +23,42 @@ GpuOpener::~GpuOpener() {
 
 void GpuOpener::TryNow() {
   if (OfflineBanks().empty()) return;
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!thread_.joinable()) thread_ = std::thread(&GpuOpener::Run, this);
   const uint64_t mine = ++asked_;
-  changed_.notify_all();
-  changed_.wait_for(lock, kGpuAttemptWait, [&] { return stopping_ || answered_ >= mine; });
+  mutex_.Notify();
+  mutex_.Await(Clock::now() + kGpuAttemptWait,
+               [&]() REQUIRES(mutex_) { return stopping_ || answered_ >= mine; });
 }
 
 void GpuOpener::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopping_ = true;
-  changed_.notify_all();
+  mutex_.Notify();
 }
 
 std::vector<BankId> GpuOpener::OfflineBanks() const {
-  std::vector<BankId> banks;
-  for (BankId id = 0; id < catalog_.size(); ++id) {
-    if (catalog_.offline_gpu(id) != nullptr && !catalog_.retired(id)) banks.push_back(id);
-  }
+  const auto catalog = service_.catalog();
+  std::vector<BankId> banks = catalog->ids();
+  std::erase_if(banks, [&](BankId id) {
+    return !catalog->slots[id].is_offline_gpu() || catalog->retired(id);
+  });
   return banks;
 }
 
 void GpuOpener::Run() {
-  const auto woken = [this] { return stopping_ || asked_ > answered_; };
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto pause = kFirstGpuRetry; !stopping_;) {
     const uint64_t asked = asked_;
     pause = asked > answered_ ? kFirstGpuRetry : std::min(2 * pause, kSlowestGpuRetry);
-    lock.unlock();
-    TryAll();
-    lock.lock();
-    answered_ = asked;
-    changed_.notify_all();
-    if (OfflineBanks().empty()) {
-      changed_.wait(lock, woken);
-    } else {
-      changed_.wait_for(lock, pause, woken);
+    {
+      const MutexUnlock unlock(mutex_);
+      TryAll();
     }
+    answered_ = asked;
+    mutex_.Notify();
+    mutex_.Await(OfflineBanks().empty() ? Deadline::max() : Clock::now() + pause,
+                 [&]() REQUIRES(mutex_) { return stopping_ || asked_ > answered_; });
   }
 }
 
@@ -68,27 +67,22 @@ void GpuOpener::TryAll() {
   if (banks.empty()) return;
   const GpuProbe probe = ProbeGpus(stopping_);
   for (const BankId id : banks) {
-    if (stopping_ || catalog_.retired(id)) continue;
+    const auto catalog = service_.catalog();
+    if (stopping_ || catalog->retired(id)) continue;
+    const std::string name = Quote(catalog->name(id));
     try {
-      Open(id, probe);
+      if (!probe.problem.empty()) throw Failure(Code::kUnavailable, probe.problem);
+      const std::shared_ptr<Bank> bank =
+          OpenProbedGpuBank(catalog->config.banks[id].settings, probe.uuids);
+      bank->Start();
+      if (!service_.admin.BringOnline(*catalog, id, bank)) continue;
+      spdlog::info("bank {} is online, with {}", name, FormatSize(bank->facts().capacity));
+      opened_();
     } catch (const std::exception& error) {
-      OfflineGpuBank* offline = catalog_.offline_gpu(id);
-      if (offline == nullptr || !offline->SetReason(error.what())) continue;
-      spdlog::warn("bank {} is offline: {}", Quote(catalog_.name(id)), error.what());
+      const bool is_news = catalog->slots[id].placeholder->SetReason(error.what());
+      if (is_news) spdlog::warn("bank {} is offline: {}", name, error.what());
     }
   }
-}
-
-void GpuOpener::Open(BankId id, const GpuProbe& probe) {
-  if (!probe.problem.empty()) throw Failure(Code::kUnavailable, probe.problem);
-  const Catalog::Revision& revision = catalog_.revision();
-  const std::shared_ptr<Bank> bank =
-      OpenProbedGpuBank(revision.config.banks[id].settings, probe.uuids);
-  bank->Start();
-  if (!broker_.BringOnline(revision, id, bank)) return;
-  spdlog::info("bank {} is online, with {}", Quote(catalog_.name(id)),
-               FormatSize(bank->facts().capacity));
-  opened_();
 }
 
 }  // namespace mtier::daemon

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <thread>
 
-#include "daemon/banks/gpu/probe.h"
-#include "daemon/service/broker.h"
+#include "daemon/service/service.h"
 
 namespace mtier::daemon {
 
@@ -16,8 +13,8 @@ namespace mtier::daemon {
 class GpuOpener {
  public:
   /// `opened` is called on its thread, after each bank that has come online.
-  GpuOpener(const Catalog& catalog, Broker& broker, std::function<void()> opened)
-      : catalog_(catalog), broker_(broker), opened_(std::move(opened)) {}
+  GpuOpener(Service& service, std::function<void()> opened)
+      : service_(service), opened_(std::move(opened)) {}
   ~GpuOpener();
 
   /// Tries every offline bank at once, and waits a limited time for the outcome.
@@ -29,16 +26,13 @@ class GpuOpener {
   std::vector<BankId> OfflineBanks() const;
   void Run();
   void TryAll();
-  void Open(BankId id, const GpuProbe& probe);
 
-  const Catalog& catalog_;
-  Broker& broker_;
+  Service& service_;
   const std::function<void()> opened_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  Monitor mutex_;
   /// Calls of TryNow, and how many of them an attempt has followed.
-  uint64_t asked_ = 0;
-  uint64_t answered_ = 0;
+  uint64_t asked_ GUARDED_BY(mutex_) = 0;
+  uint64_t answered_ GUARDED_BY(mutex_) = 0;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -13,8 +13,8 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/text.h"
-#include "daemon/policy/allowance.h"
-#include "daemon/service/router.h"
+#include "daemon/policy/message_budget.h"
+#include "daemon/service/service.h"
 #include "health.grpc.pb.h"
 #include "mtier/v1/service.grpc.pb.h"
 
@@ -22,20 +22,19 @@ namespace mtier::daemon {
 namespace {
 
 namespace health = grpc::health::v1;
-namespace taps = grpc::experimental;
+namespace experimental = grpc::experimental;
 
 // Of a request, apart from the manifest that it may carry.
-constexpr size_t kMaxRequestBytes = Allowance::kSmallBytes;
+constexpr size_t kMaxRequestBytes = MessageBudget::kSmallBytes;
 // For requests still arriving. Past it, gRPC cancels calls.
 constexpr size_t kTransportBytes = 512 * kMiB;
 // For the large requests being served, and as much again for the large replies being sent.
 constexpr uint64_t kLargeMessageBytes = 256 * kMiB;
 constexpr uint64_t kLargeReplyBytesOfClient = 64 * kMiB;
-constexpr std::chrono::seconds kReplyRoomWait{20};
 constexpr uint64_t kListedShareBytes = 512;
 constexpr int kMaxCallsOnConnection = 64;
 // More than leases can occupy, so that the releases they wait for still find a thread.
-constexpr int kMaxThreads = 2 * Broker::kMaxLeasesInProgress;
+constexpr int kMaxThreads = 2 * kMaxLeasesInProgress;
 
 constexpr char kUnreadable[] =
     "the request is missing, or is not this method's message. Build it from "
@@ -62,31 +61,6 @@ void RequireSmall(const google::protobuf::Message& request, size_t exempt = 0) {
   }
 }
 
-template <typename Body>
-grpc::Status Answer(const google::protobuf::Message& request, const Body& body) {
-  return Answer([&] {
-    RequireSmall(request);
-    body();
-  });
-}
-
-// For a reply that may be large. Unlike a plain unary handler, this one lasts until the reply has
-// been sent, and so can count it for as long as it takes memory.
-template <typename Request, typename Response, typename Body>
-grpc::Status AnswerAtLength(grpc::ServerUnaryStreamer<Request, Response>& stream,
-                            const Body& body) {
-  Request request;
-  if (!stream.Read(&request)) return {grpc::StatusCode::INVALID_ARGUMENT, kUnreadable};
-  return Answer(request, [&] {
-    std::optional<Allowance::Portion> portion;
-    stream.Write(body(request, portion));
-  });
-}
-
-Broker::Cancelled Hangup(grpc::ServerContext* context) {
-  return [context] { return context->IsCancelled(); };
-}
-
 std::string Token(const grpc::ServerContext& context) {
   const auto found = context.client_metadata().find(kTokenHeader);
   if (found == context.client_metadata().end()) return "";
@@ -95,14 +69,16 @@ std::string Token(const grpc::ServerContext& context) {
 
 // gRPC refuses an unknown method, or a request that does not parse, before any handler runs and
 // with no message. This supplies one.
-class Explainer final : public taps::Interceptor {
+class ErrorExplainer final : public experimental::Interceptor {
  public:
-  class Factory final : public taps::ServerInterceptorFactoryInterface {
-    Interceptor* CreateServerInterceptor(taps::ServerRpcInfo*) override { return new Explainer; }
+  class Factory final : public experimental::ServerInterceptorFactoryInterface {
+    Interceptor* CreateServerInterceptor(experimental::ServerRpcInfo*) override {
+      return new ErrorExplainer;
+    }
   };
 
-  void Intercept(taps::InterceptorBatchMethods* batch) override {
-    using Point = taps::InterceptionHookPoints;
+  void Intercept(experimental::InterceptorBatchMethods* batch) override {
+    using Point = experimental::InterceptionHookPoints;
     if (batch->QueryInterceptionHookPoint(Point::POST_RECV_MESSAGE)) {
       parsed_ = batch->GetRecvMessage() != nullptr;
     }
@@ -123,30 +99,30 @@ class Explainer final : public taps::Interceptor {
   bool parsed_ = false;
 };
 
-class Stopwatch final : public taps::Interceptor {
+class CallTimer final : public experimental::Interceptor {
  public:
-  class Factory final : public taps::ServerInterceptorFactoryInterface {
+  class Factory final : public experimental::ServerInterceptorFactoryInterface {
    public:
     explicit Factory(const GrpcServer::Hooks& hooks) : hooks_(hooks) {}
 
-    Interceptor* CreateServerInterceptor(taps::ServerRpcInfo* call) override {
+    Interceptor* CreateServerInterceptor(experimental::ServerRpcInfo* call) override {
       const std::string_view path = call->method();
       const std::string_view method = path.substr(path.rfind('/') + 1);
       // Callers choose the path, and must not be able to make up labels.
       const auto* known = google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
           fmt::format("{}.{}", v1::Tier::service_full_name(), method));
-      return known == nullptr ? nullptr : new Stopwatch(hooks_, known->name());
+      return known == nullptr ? nullptr : new CallTimer(hooks_, known->name());
     }
 
    private:
     const GrpcServer::Hooks& hooks_;
   };
 
-  Stopwatch(const GrpcServer::Hooks& hooks, std::string_view method)
+  CallTimer(const GrpcServer::Hooks& hooks, std::string_view method)
       : hooks_(hooks), method_(method) {}
 
-  void Intercept(taps::InterceptorBatchMethods* batch) override {
-    if (batch->QueryInterceptionHookPoint(taps::InterceptionHookPoints::PRE_SEND_STATUS)) {
+  void Intercept(experimental::InterceptorBatchMethods* batch) override {
+    if (batch->QueryInterceptionHookPoint(experimental::InterceptionHookPoints::PRE_SEND_STATUS)) {
       hooks_.answered(method_, Clock::now() - start_);
     }
     batch->Proceed();
@@ -174,13 +150,8 @@ class HealthService final : public health::Health::Service {
 class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
                               v1::Tier::WithStreamedUnaryMethod_ListShares<v1::Tier::Service>> {
  public:
-  TierService(const Catalog& catalog, Router& router, std::string boot_id,
-              const GrpcServer::Hooks& hooks)
-      : hooks_(hooks),
-        catalog_(catalog),
-        router_(router),
-        broker_(router.broker()),
-        boot_id_(std::move(boot_id)) {}
+  TierService(daemon::Service& service, std::string boot_id, const GrpcServer::Hooks& hooks)
+      : hooks_(hooks), service_(service), boot_id_(std::move(boot_id)) {}
 
   grpc::Status GetStatus(grpc::ServerContext*, const v1::GetStatusRequest*,
                          v1::GetStatusResponse* response) override {
@@ -191,138 +162,159 @@ class TierService final : public v1::Tier::WithStreamedUnaryMethod_Attach<
       response->set_boot_id(boot_id_);
       response->set_pid(getpid());
       response->set_uptime_seconds(uptime.count());
-      response->set_client_count(broker_.ClientCount());
-      response->set_bank_count(catalog_.size());
+      response->set_client_count(service_.admin.CountClients());
+      response->set_bank_count(service_.catalog()->size());
     });
   }
 
   grpc::Status ListBanks(grpc::ServerContext*, const v1::ListBanksRequest*,
                          v1::ListBanksResponse* response) override {
     return Answer([&] {
-      router_.Refresh();
-      for (BankId id = 0; id < catalog_.size(); ++id) *response->add_banks() = broker_.Describe(id);
+      const auto catalog = service_.catalog();
+      catalog->Refresh(catalog->ids());
+      for (const BankId id : catalog->ids()) *response->add_banks() = service_.admin.Describe(id);
     });
   }
 
   grpc::Status FindBank(grpc::ServerContext* context, const v1::FindBankRequest* request,
                         v1::FindBankResponse* response) override {
-    return Answer(*request, [&] { *response = router_.FindBank(Token(*context), *request); });
+    return Answer([&] {
+      RequireSmall(*request);
+      // A caller with no token is told of every bank, as root is.
+      const Identity client = service_.FindClient(Token(*context)).value_or(Identity());
+      *response = service_.admin.FindBank(client, *request);
+    });
   }
 
   grpc::Status ListClients(grpc::ServerContext* context, const v1::ListClientsRequest* request,
                            v1::ListClientsResponse* response) override {
-    return Answer(*request, [&] { *response = broker_.ListClients(Caller(*context)); });
+    return Answer([&] {
+      const CallContext call = Admit(context, *request);
+      *response = service_.admin.ListClients(&call.client.credentials);
+    });
   }
 
   grpc::Status Lease(grpc::ServerContext* context, const v1::LeaseRequest* request,
                      v1::LeaseResponse* response) override {
-    return Answer(*request,
-                  [&] { *response = router_.Lease(Caller(*context), *request, Hangup(context)); });
+    return Answer([&] { *response = service_.leases.Lease(Admit(context, *request), *request); });
   }
 
   grpc::Status Release(grpc::ServerContext* context, const v1::ReleaseRequest* request,
                        v1::ReleaseResponse*) override {
-    return Answer(*request, [&] { router_.Release(Caller(*context), *request); });
+    return Answer([&] {
+      const ClientId client = Admit(context, *request).client.id;
+      for (const LeaseId lease : request->lease_ids()) service_.leases.Release(client, lease);
+    });
   }
 
   grpc::Status Declare(grpc::ServerContext* context, const v1::DeclareRequest* request,
                        v1::DeclareResponse*) override {
-    return Answer(*request, [&] { broker_.Declare(Caller(*context), *request); });
+    return Answer([&] { service_.recovery.Declare(Admit(context, *request).client, *request); });
   }
 
   grpc::Status Publish(grpc::ServerContext* context, const v1::PublishRequest* request,
                        v1::PublishResponse* response) override {
     return Answer([&] {
-      const ClientId client = Caller(*context);
       const size_t bytes = request->manifest().size();
-      RequireSmall(*request, bytes);
+      const CallContext call = Admit(context, *request, bytes);
       // The request is in memory already, so waiting for room would save nothing.
-      const Allowance::Portion portion(requests_, client, bytes, Clock::now(), Hangup(context));
-      *response->mutable_share() = router_.Publish(client, *request, Hangup(context));
+      const MessageBudget::Reservation room(requests_, call, bytes, Clock::now());
+      *response->mutable_share() = service_.shares.Publish(call, *request);
     });
   }
 
   grpc::Status StreamedAttach(
       grpc::ServerContext* context,
       grpc::ServerUnaryStreamer<v1::AttachRequest, v1::AttachResponse>* stream) override {
-    return AnswerAtLength(*stream, [&](const v1::AttachRequest& request, auto& portion) {
-      const ClientId client = Caller(*context);
-      const Deadline deadline = Clock::now() + kReplyRoomWait;
-      auto attachment = router_.Attach(client, request, Hangup(context), [&](size_t bytes) {
-        portion.emplace(replies_, client, bytes, deadline, Hangup(context));
-      });
-      attachment.response.set_manifest(*attachment.manifest);
-      return std::move(attachment.response);
-    });
+    return AnswerAtLength(context, *stream,
+                          std::bind_front(&ShareDirectory::Attach, &service_.shares));
   }
 
   grpc::Status Unpublish(grpc::ServerContext* context, const v1::UnpublishRequest* request,
                          v1::UnpublishResponse*) override {
-    return Answer(*request,
-                  [&] { router_.Unpublish(Caller(*context), request->name(), Hangup(context)); });
+    return Answer([&] { service_.shares.Unpublish(Admit(context, *request), request->name()); });
   }
 
   grpc::Status StreamedListShares(
       grpc::ServerContext* context,
       grpc::ServerUnaryStreamer<v1::ListSharesRequest, v1::ListSharesResponse>* stream) override {
-    return AnswerAtLength(*stream, [&](const v1::ListSharesRequest& request, auto& portion) {
-      const ClientId client = Caller(*context);
-      const Deadline deadline = Clock::now() + kReplyRoomWait;
-      const auto make_room = [&](uint64_t shares) {
-        portion.emplace(replies_, client, shares * kListedShareBytes, deadline, Hangup(context));
-      };
-      const uint64_t expected = request.has_name() ? 1 : broker_.ShareCount();
-      make_room(expected);
-      v1::ListSharesResponse response = router_.ListShares(client, request, Hangup(context));
+    return AnswerAtLength(context, *stream, [&](auto& call, auto& request, auto make_room) {
+      const uint64_t expected = request.has_name() ? 1 : service_.shares.CountLocal();
+      make_room(expected * kListedShareBytes);
+      v1::ListSharesResponse response = service_.shares.List(call, request);
       // How many the agents have is known only now.
-      if (std::cmp_greater(response.shares_size(), expected)) make_room(response.shares_size());
+      const uint64_t listed = response.shares_size();
+      if (listed > expected) make_room(listed * kListedShareBytes);
       return response;
     });
   }
 
   grpc::Status Trim(grpc::ServerContext* context, const v1::TrimRequest* request,
                     v1::TrimResponse* response) override {
-    return Answer(*request, [&] {
-      response->set_freed_bytes(broker_.Trim(Caller(*context), request->bank(), Hangup(context)));
+    return Answer([&] {
+      response->set_freed_bytes(service_.admin.Trim(Admit(context, *request), request->bank()));
     });
   }
 
   grpc::Status Resize(grpc::ServerContext* context, const v1::ResizeRequest* request,
                       v1::ResizeResponse* response) override {
-    return Answer(*request, [&] {
-      *response->mutable_bank() = broker_.Resize(Caller(*context), *request, Hangup(context));
+    return Answer([&] {
+      *response->mutable_bank() = service_.admin.Resize(Admit(context, *request), *request);
     });
   }
 
   grpc::Status Reload(grpc::ServerContext* context, const v1::ReloadRequest* request,
                       v1::ReloadResponse*) override {
-    return Answer(*request, [&] {
-      catalog_.access().RequireAdministrator(broker_.IdentityOf(Caller(*context)).credentials,
-                                             "reload the configuration");
+    return Answer([&] {
+      service_.catalog()->access().RequireAdministrator(Admit(context, *request).client.credentials,
+                                                        "reload the configuration");
       hooks_.reload();
     });
   }
 
  private:
-  ClientId Caller(const grpc::ServerContext& context) const {
-    return broker_.Authenticate(Token(context));
+  // Checks the request's size and the caller's token.
+  CallContext Admit(grpc::ServerContext* context, const google::protobuf::Message& request,
+                    size_t exempt_bytes = 0) const {
+    RequireSmall(request, exempt_bytes);
+    std::optional<Identity> client = service_.FindClient(Token(*context));
+    if (client) return {std::move(*client), [context] { return context->IsCancelled(); }};
+    Fail(Code::kPermission,
+         "this call needs the token of an open connection to the side socket (the socket's path "
+         "plus \"{}\") as the metadata \"{}\"",
+         kSideSocketSuffix, kTokenHeader);
+  }
+
+  // For a reply that may be large. Unlike a plain unary handler, this one lasts until the reply has
+  // been sent, and so can count it for as long as it takes memory.
+  template <typename Request, typename Response, typename Body>
+  grpc::Status AnswerAtLength(grpc::ServerContext* context,
+                              grpc::ServerUnaryStreamer<Request, Response>& stream,
+                              const Body& body) {
+    Request request;
+    if (!stream.Read(&request)) return {grpc::StatusCode::INVALID_ARGUMENT, kUnreadable};
+    return Answer([&] {
+      const CallContext call = Admit(context, request);
+      std::optional<MessageBudget::Reservation> room;
+      stream.Write(body(call, request, [&](uint64_t bytes) {
+        room.emplace(replies_, call, bytes, call.deadline());
+      }));
+    });
   }
 
   const GrpcServer::Hooks& hooks_;
-  const Catalog& catalog_;
-  Router& router_;
-  Broker& broker_;
+  daemon::Service& service_;
   std::string boot_id_;
-  Allowance requests_{kLargeMessageBytes, kLargeMessageBytes};
-  Allowance replies_{kLargeMessageBytes, kLargeReplyBytesOfClient};
+  MessageBudget requests_{kLargeMessageBytes, kLargeMessageBytes};
+  MessageBudget replies_{kLargeMessageBytes, kLargeReplyBytesOfClient};
   Deadline start_ = Clock::now();
 };
 
 }  // namespace
 
 struct GrpcServer::Parts {
-  Parts(const Catalog& catalog, Router& router, const std::string& boot_id, Hooks given)
-      : hooks(std::move(given)), service(catalog, router, boot_id, hooks) {}
+  Parts(Service& served, const std::string& boot_id, Hooks given)
+      : hooks(std::move(given)), service(served, boot_id, hooks) {}
 
   Hooks hooks;
   TierService service;
@@ -330,19 +322,18 @@ struct GrpcServer::Parts {
   std::unique_ptr<grpc::Server> server;
 };
 
-GrpcServer::GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id,
-                       Hooks hooks)
-    : parts_(std::make_unique<Parts>(catalog, router, boot_id, std::move(hooks))) {
+GrpcServer::GrpcServer(Service& service, const std::string& boot_id, Hooks hooks)
+    : parts_(std::make_unique<Parts>(service, boot_id, std::move(hooks))) {
   // Protobuf would log a line for each malformed request, as many as a client cares to send.
   google::protobuf::SetLogHandler(nullptr);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.RegisterService(&parts_->service);
   builder.RegisterService(&parts_->health);
-  std::vector<std::unique_ptr<taps::ServerInterceptorFactoryInterface>> interceptors;
-  interceptors.push_back(std::make_unique<Explainer::Factory>());
+  std::vector<std::unique_ptr<experimental::ServerInterceptorFactoryInterface>> interceptors;
+  interceptors.push_back(std::make_unique<ErrorExplainer::Factory>());
   if (parts_->hooks.answered)
-    interceptors.push_back(std::make_unique<Stopwatch::Factory>(parts_->hooks));
+    interceptors.push_back(std::make_unique<CallTimer::Factory>(parts_->hooks));
   builder.experimental().SetInterceptorCreators(std::move(interceptors));
   builder.SetMaxReceiveMessageSize(kMaxManifestBytes + kMaxRequestBytes);
   builder.SetResourceQuota(

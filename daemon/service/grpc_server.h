@@ -10,8 +10,7 @@
 
 namespace mtier::daemon {
 
-class Catalog;
-class Router;
+struct Service;
 
 /// Serves mtier.v1.Tier, health and reflection on the connections it is handed, on gRPC's threads.
 /// Only its source file includes gRPC, which is slow to compile.
@@ -24,7 +23,7 @@ class GrpcServer {
     std::function<void(std::string_view method, Clock::duration taken)> answered;
   };
 
-  GrpcServer(const Catalog& catalog, Router& router, const std::string& boot_id, Hooks hooks);
+  GrpcServer(Service& service, const std::string& boot_id, Hooks hooks);
   ~GrpcServer();
 
   void Adopt(Fd connection);

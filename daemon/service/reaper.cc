@@ -16,54 +16,49 @@ constexpr auto kLingersAfter = 3s;
 
 }  // namespace
 
-Reaper::Reaper(std::function<void(SegmentId)> lingering, std::function<void(SegmentId)> freed)
-    : lingering_(std::move(lingering)),
-      freed_(std::move(freed)),
-      thread_(StartThread("reaper", [this] { Run(); })) {}
-
-Reaper::~Reaper() {
+SegmentReaper::~SegmentReaper() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
+    mutex_.Notify();
   }
-  changed_.notify_all();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
-void Reaper::Add(SegmentId id, std::shared_ptr<Segment> segment) {
-  const std::lock_guard lock(mutex_);
+void SegmentReaper::Start() {
+  thread_ = StartThread("reaper", [this] {
+    const MutexLock lock(mutex_);
+    while (!stopping_) {
+      const Deadline next = NextDue();
+      mutex_.Await(next, [&]() REQUIRES(mutex_) { return stopping_ || NextDue() < next; });
+      const MutexUnlock unlock(mutex_);
+      ReapDue();
+    }
+  });
+}
+
+void SegmentReaper::Add(SegmentId id, std::shared_ptr<Segment> segment) {
+  const MutexLock lock(mutex_);
   const Deadline now = Clock::now();
   due_.emplace(now, Ended{id, std::move(segment), now});
-  changed_.notify_all();
+  mutex_.Notify();
 }
 
-void Reaper::Run() {
-  std::unique_lock lock(mutex_);
-  while (!stopping_) {
-    if (due_.empty()) {
-      changed_.wait(lock);
-      continue;
-    }
-    if (const Deadline next = due_.begin()->first; Clock::now() < next) {
-      changed_.wait_until(lock, next);
-      continue;
-    }
+void SegmentReaper::ReapDue() {
+  const MutexLock lock(mutex_);
+  while (!stopping_ && NextDue() <= Clock::now()) {
     Ended ended = std::move(due_.extract(due_.begin()).mapped());
-    lock.unlock();
     const Clock::duration age = Clock::now() - ended.since;
-    ended.segment->End();
-    // Another owner is a lease call that is still exporting it.
-    if (ended.segment.use_count() == 1 && !ended.segment->InUse()) {
-      ended.segment.reset();
-      freed_(ended.id);
-    } else if (age > kLingersAfter) {
-      lingering_(ended.id);
+    {
+      const MutexUnlock unlock(mutex_);
+      ended.segment->End();
+      // Another owner is a call that is still exporting it.
+      if (ended.segment.use_count() == 1 && !ended.segment->InUse()) ended.segment.reset();
+      if (!ended.segment || age > kLingersAfter) outcome_(ended.id, !ended.segment);
     }
-    lock.lock();
-    if (ended.segment) {
-      const auto pause = std::clamp(age / kAgePart, kShortestPause, kLongestPause);
-      due_.emplace(Clock::now() + pause, std::move(ended));
-    }
+    if (!ended.segment) continue;
+    const auto pause = std::clamp(age / kAgePart, kShortestPause, kLongestPause);
+    due_.emplace(Clock::now() + pause, std::move(ended));
   }
 }
 

@@ -2,27 +2,31 @@
 // once no process maps them, since until then their memory is not free.
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 
-#include "common/clock.h"
 #include "daemon/banks/bank.h"
+#include "daemon/call/monitor.h"
 #include "daemon/ledger/ledger.h"
 
 namespace mtier::daemon {
 
-/// Thread-safe. The callbacks run on its thread, with none of its locks held.
-class Reaper {
+/// Thread-safe.
+class SegmentReaper {
  public:
-  /// `lingering` is called for a segment that stays in use, such as by a dead client's child.
-  Reaper(std::function<void(SegmentId)> lingering, std::function<void(SegmentId)> freed);
-  ~Reaper();
+  /// Called, with none of this object's locks held, for a segment that has been freed, or that
+  /// stays in use, such as by a dead client's child.
+  using Outcome = std::function<void(SegmentId, bool freed)>;
 
+  explicit SegmentReaper(Outcome outcome) : outcome_(std::move(outcome)) {}
+  ~SegmentReaper();
+
+  /// Starts the thread that calls ReapDue.
+  void Start();
   void Add(SegmentId id, std::shared_ptr<Segment> segment);
+  void ReapDue() EXCLUDES(mutex_);
 
  private:
   struct Ended {
@@ -31,14 +35,14 @@ class Reaper {
     Deadline since;
   };
 
-  void Run();
+  Deadline NextDue() const REQUIRES(mutex_) {
+    return due_.empty() ? Deadline::max() : due_.begin()->first;
+  }
 
-  std::function<void(SegmentId)> lingering_;
-  std::function<void(SegmentId)> freed_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::multimap<Deadline, Ended> due_;
-  bool stopping_ = false;
+  const Outcome outcome_;
+  Monitor mutex_;
+  std::multimap<Deadline, Ended> due_ GUARDED_BY(mutex_);
+  bool stopping_ GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

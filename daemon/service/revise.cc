@@ -4,9 +4,6 @@
 
 #include "common/failure.h"
 #include "common/text.h"
-#include "daemon/banks/dpu/dpu_bank.h"
-#include "daemon/banks/gpu/offline_bank.h"
-#include "daemon/banks/open.h"
 
 namespace mtier::daemon {
 namespace {
@@ -59,26 +56,15 @@ void RequireSameListeners(const Config& before, const Config& after) {
   RequireSame("metrics", before.metrics, after.metrics);
 }
 
-// Banks with one address and one token share their dealings with the agent.
-void RequireSameToken(const Bank& open, const Bank& trial, const BankConfig& wanted) {
-  const auto* dpu = dynamic_cast<const DpuBank*>(&open);
-  if (dpu == nullptr || &dpu->link() == &dynamic_cast<const DpuBank&>(trial).link()) return;
-  wanted.settings.Get("token_file", "").Reject(fmt::format("the token in it {}", kNeedsRestart));
-}
-
-bool IsOfflineGpu(const Catalog::Slot& slot) {
-  return dynamic_cast<const OfflineGpuBank*>(slot.bank.get()) != nullptr;
-}
-
 // The number of the open bank that `wanted` is, if it is one.
-std::optional<BankId> Match(const Catalog::Revision& now, const BankConfig& wanted) {
+std::optional<BankId> Match(const Catalog& now, const BankConfig& wanted) {
   std::optional<BankId> match;
   for (BankId id = 0; id < now.slots.size(); ++id) {
     const BankConfig& open = now.config.banks[id];
     if (open.role == BankRole::kAbsent) continue;
     if (Lower(open.name) == Lower(wanted.name)) {
       // Its device or handle may be what keeps it offline.
-      const bool unopened = IsOfflineGpu(now.slots[id]) && wanted.kind == BankKind::kGpu;
+      const bool unopened = now.slots[id].is_offline_gpu() && wanted.kind == BankKind::kGpu;
       const std::optional<Setting> change = unopened ? std::nullopt : FixedChange(open, wanted);
       if (change && !now.slots[id].retired) change->Reject(kNeedsRestart);
       if (!change) match = id;
@@ -94,12 +80,13 @@ std::optional<BankId> Match(const Catalog::Revision& now, const BankConfig& want
 
 }  // namespace
 
-Catalog::Revision Revise(const Catalog::Revision& now, const Config& config) {
+Catalog Revise(const Catalog& now, const Config& config) {
   RequireSameListeners(now.config, config);
-  Catalog::Revision next = now;
+  Catalog next = now;
   next.config.admin_group = config.admin_group;
   for (BankId id = 0; id < next.slots.size(); ++id) {
-    next.slots[id] = {.bank = now.slots[id].bank, .retired = true};
+    next.slots[id].capacity = 0;
+    next.slots[id].retired = true;
     next.config.banks[id].overflow.reset();
   }
 
@@ -108,17 +95,21 @@ Catalog::Revision Revise(const Catalog::Revision& now, const Config& config) {
     const BankId id = numbers.emplace_back(Match(now, wanted).value_or(next.slots.size()));
     const bool is_new = id == next.slots.size();
     // Of a bank that is open already, this one only checks the settings.
-    std::shared_ptr<Bank> opened =
-        OpenBank(wanted, is_new ? config.retry_gpus : IsOfflineGpu(next.slots[id]));
+    const Catalog::Slot opened =
+        Catalog::Slot::Open(wanted, is_new ? config.retry_gpus : next.slots[id].is_offline_gpu());
     if (is_new) {
-      next.slots.push_back({opened});
+      next.slots.push_back(opened);
       next.config.banks.push_back(wanted);
     }
-    RequireSameToken(*next.slots[id].bank, *opened, wanted);
-    next.slots[id] = {next.slots[id].bank, opened->facts().capacity};
+    if (opened.bank->facts().agent != next.bank(id).facts().agent) {
+      wanted.settings.Get("token_file", "")
+          .Reject(fmt::format("the token in it {}", kNeedsRestart));
+    }
+    next.slots[id].capacity = opened.capacity;
+    next.slots[id].retired = false;
     // Clients know a bank by the name that it had, letter case included.
     next.config.banks[id].name = std::exchange(next.config.banks[id], wanted).name;
-    Catalog::LimitsAt(next, id, next.slots[id].capacity);
+    next.LimitsAt(id, opened.capacity);  // throws for a quota that is too small
   }
   for (const BankId id : numbers) {
     std::optional<uint32_t>& overflow = next.config.banks[id].overflow;

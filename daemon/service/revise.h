@@ -1,4 +1,4 @@
-// From the banks in use and a new configuration to the catalog's next revision.
+// From the banks in use and a new configuration to the next catalog.
 #pragma once
 
 #include "daemon/service/catalog.h"
@@ -7,6 +7,6 @@ namespace mtier::daemon {
 
 /// Banks are matched by name. New ones are opened, and not started. Throws Failure, with the file
 /// and line, for what is wrong or needs a restart.
-Catalog::Revision Revise(const Catalog::Revision& now, const Config& config);
+Catalog Revise(const Catalog& now, const Config& config);
 
 }  // namespace mtier::daemon

@@ -49,9 +49,33 @@ Fd OpenProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, p
 
 }  // namespace
 
-SideServer::SideServer(EventLoop& loop, Router& router, std::string boot_id, bool temporary)
+class SideServer::Socket final : public ClientChannel {
+ public:
+  explicit Socket(Fd connected) : fd(std::move(connected)) {}
+
+  bool SendNotice(const v1::Notice& notice) override {
+    v1::DaemonPacket packet;
+    *packet.mutable_notice() = notice;
+    const int error = SendPacket(fd.get(), packet.SerializeAsString());
+    // A closed socket is a client about to be removed, and its leases are worth waiting for.
+    return error == 0 || error == EPIPE || error == ECONNRESET;
+  }
+
+  void SendDescriptor(LeaseId lease, Fd descriptor) override {
+    v1::DaemonPacket packet;
+    packet.mutable_lease_descriptor()->set_lease_id(lease);
+    if (const int error = SendPacket(fd.get(), packet.SerializeAsString(), descriptor.get())) {
+      Fail(Code::kUnavailable, "cannot send the descriptor ({}). Keep reading the side socket",
+           ErrnoText(error));
+    }
+  }
+
+  const Fd fd;
+};
+
+SideServer::SideServer(EventLoop& loop, Service& service, std::string boot_id, bool temporary)
     : loop_(loop),
-      router_(router),
+      service_(service),
       boot_id_(std::move(boot_id)),
       temporary_(temporary),
       unmapped_uid_(Unmapped("uid")),
@@ -92,13 +116,13 @@ void SideServer::Adopt(Fd socket) {
 
   const auto peer = peers_.emplace(peers_.end());
   try {
-    peer->socket = std::make_shared<const Fd>(std::move(socket));
-    std::vector<uint32_t> groups = SupplementaryGroups(*peer->socket);
+    peer->socket = std::make_shared<Socket>(std::move(socket));
+    std::vector<uint32_t> groups = SupplementaryGroups(peer->socket->fd);
     groups.push_back(caller.gid);
     std::erase(groups, unmapped_gid_);
     peer->identity = {.pid = static_cast<uint32_t>(caller.pid),
                       .credentials = {caller.uid, std::move(groups)}};
-    peer->socket_watch = loop_.OnReadable(peer->socket->get(), [this, peer] { Read(peer); });
+    peer->socket_watch = loop_.OnReadable(peer->socket->fd.get(), [this, peer] { Read(peer); });
     // A child may inherit the socket and keep it open. Where there is no pidfd, the socket must do.
     peer->process = OpenProcess(caller.pid);
     if (!peer->process && errno == ESRCH) return Drop(peer);
@@ -112,15 +136,15 @@ void SideServer::Adopt(Fd socket) {
 }
 
 void SideServer::HangUp() const {
-  for (const Peer& peer : peers_) shutdown(peer.socket->get(), SHUT_RDWR);
+  for (const Peer& peer : peers_) shutdown(peer.socket->fd.get(), SHUT_RDWR);
 }
 
 void SideServer::Read(PeerRef peer) {
-  const Packet received = ReceivePacket(peer->socket->get(), false);
+  const Packet received = ReceivePacket(peer->socket->fd.get(), false);
   if (received.state == Packet::State::kNone) return;
   // An empty or oversized packet reads as a closed socket too.
   const bool unreadable = received.state == Packet::State::kClosed;
-  if (unreadable && AwaitFd(peer->socket->get(), POLLRDHUP, Clock::now())) return Drop(peer);
+  if (unreadable && AwaitFd(peer->socket->fd.get(), POLLRDHUP, Clock::now())) return Drop(peer);
   try {
     v1::ClientPacket packet;
     if (unreadable) {
@@ -132,14 +156,14 @@ void SideServer::Read(PeerRef peer) {
            "the packet is not a ClientPacket. Build it from mtier/v1/side.proto");
     }
     if (peer->client) {
-      if (packet.has_report()) router_.broker().Report(*peer->client, packet.report());
+      if (packet.has_report()) service_.Report(*peer->client, packet.report());
     } else if (packet.has_hello()) {
       Admit(*peer, packet.hello());
     } else {
       Fail(Code::kInvalidArgument, "the first packet has no hello. Send one first");
     }
   } catch (const Failure& failure) {
-    Refuse(*peer->socket, failure);
+    Refuse(peer->socket->fd, failure);
     // A bad packet is no reason to end leases that hold someone's only copy.
     if (!peer->client) Drop(peer);
   }
@@ -155,7 +179,7 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
   peer.identity.job = ValidUtf8(Prefix(hello.job(), kMaxJobBytes));
   peer.identity.command = ValidUtf8(Prefix(hello.command(), kMaxCommandBytes));
   peer.identity.observer = hello.observer();
-  const Broker::Admission admission = router_.broker().Connect(peer.identity, peer.socket);
+  const Service::Admission admission = service_.Connect(peer.identity, peer.socket);
   peer.client = admission.client;
   spdlog::debug("{} has connected, as uid {}", Label(peer.identity), peer.identity.credentials.uid);
 
@@ -167,11 +191,11 @@ void SideServer::Admit(Peer& peer, const v1::Hello& hello) {
   welcome.set_boot_id(boot_id_);
   for (const char* name : {"leases", "shares", "admin", "restart", "versions"})
     welcome.add_capabilities(name);
-  SendPacket(peer.socket->get(), packet.SerializeAsString());
+  SendPacket(peer.socket->fd.get(), packet.SerializeAsString());
 }
 
 void SideServer::Drop(PeerRef peer) {
-  if (peer->client) router_.Disconnect(*peer->client);
+  if (peer->client) service_.Disconnect(*peer->client);
   peers_.erase(peer);
 }
 

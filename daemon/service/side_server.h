@@ -10,7 +10,7 @@
 #include "common/failure.h"
 #include "common/fd.h"
 #include "daemon/loop/event_loop.h"
-#include "daemon/service/router.h"
+#include "daemon/service/service.h"
 
 namespace mtier::daemon {
 
@@ -18,7 +18,7 @@ namespace mtier::daemon {
 /// what it has at an agent must too.
 class SideServer {
  public:
-  SideServer(EventLoop& loop, Router& router, std::string boot_id, bool temporary);
+  SideServer(EventLoop& loop, Service& service, std::string boot_id, bool temporary);
 
   /// What this machine makes it do without, and why.
   static std::vector<std::string> Fallbacks();
@@ -29,8 +29,10 @@ class SideServer {
   void HangUp() const;
 
  private:
+  class Socket;
+
   struct Peer {
-    std::shared_ptr<const Fd> socket;
+    std::shared_ptr<Socket> socket;
     Fd process;
     Identity identity;
     std::optional<ClientId> client;  // from its Hello on
@@ -44,7 +46,7 @@ class SideServer {
   void Drop(PeerRef peer);
 
   EventLoop& loop_;
-  Router& router_;
+  Service& service_;
   std::string boot_id_;
   bool temporary_;
   std::optional<uint32_t> unmapped_uid_;

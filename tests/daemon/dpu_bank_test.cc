@@ -1,5 +1,3 @@
-#include "daemon/banks/dpu/dpu_bank.h"
-
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -8,6 +6,7 @@
 #include <sstream>
 
 #include "common/wire/greeting.h"
+#include "daemon/banks/dpu/agent_client.h"
 #include "tests/common/support.h"
 #include "tests/daemon/bank_contract.h"
 
@@ -30,7 +29,7 @@ class Agent {
   Agent(const Agent&) = delete;
   Agent& operator=(const Agent&) = delete;
   ~Agent() {
-    link_.reset();
+    client_.reset();
     supervisor_.Reset();
     waitpid(pid_, nullptr, 0);
   }
@@ -43,12 +42,13 @@ class Agent {
   // than it has mapped for its holders.
   uint64_t Leased() const {
     const Deadline give_up = Clock::now() + kPatience;
-    const Contact contact = link_->watch().AwaitContact().value();
-    link_->Flush(give_up);
+    const AgentEndpoint endpoint = client_->watch().Endpoint(give_up).value();
+    client_->AwaitReleases(give_up);
     v1::AgentRequest request;
     request.mutable_find_bank();
     while (true) {
-      const uint64_t bytes = link_->Call(contact, request, {}).find_bank().banks(0).leased_bytes();
+      const uint64_t bytes =
+          client_->Call({}, endpoint, request).find_bank().banks(0).leased_bytes();
       if (bytes == Mapped() || Clock::now() > give_up) return bytes;
       std::this_thread::yield();
     }
@@ -67,8 +67,8 @@ class Agent {
     address_ =
         fmt::format("127.0.0.1:{}", std::stoi(log.str().substr(log.str().find(':', at) + 1)));
     // The banks under test share it, so what one leaves to be released still is.
-    link_ = AgentPeer::To(wire::HostPort::Parse(address_, 0), {kToken});
-    link_->Start();
+    client_ = AgentClient::To(wire::HostPort::Parse(address_, 0), {kToken});
+    client_->Start();
   }
 
   void Spawn() {
@@ -115,7 +115,7 @@ class Agent {
   pid_t pid_ = -1;
   Fd supervisor_;
   std::string address_;
-  std::shared_ptr<AgentPeer> link_;
+  std::shared_ptr<AgentClient> client_;
 };
 
 // With nothing but the ticket.

@@ -148,13 +148,12 @@ class History {
     if (action < 3) {
       shares_.Claim({.key = key,
                      .manifest = std::make_shared<std::string>(Below(9), 'm'),
-                     .transient = Below(2) == 0},
-                    true);
+                     .transient = Below(2) == 0});
       if (Below(4) == 0) Kill(client);  // while its segment is being sealed
       const std::optional<SegmentId> leased = ledger_.Find(client, lease);
       // Its first attempt could not be stored.
       if (leased && Below(4) == 0) ledger_.Unshare(ledger_.Share(client, lease), client, lease);
-      leased ? Note(shares_.Commit(key, ledger_.Share(client, lease), client, lease))
+      leased ? Note(shares_.Commit(key, ledger_.Share(client, lease), client))
              : shares_.Abandon(key);
       if (leased) {
         ASSERT_EQ(shares_.Find(key), leased);

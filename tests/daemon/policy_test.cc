@@ -1,6 +1,6 @@
 #include "daemon/ledger/shares.h"
 #include "daemon/policy/access.h"
-#include "daemon/policy/allowance.h"
+#include "daemon/policy/message_budget.h"
 #include "daemon/policy/refusal.h"
 #include "tests/common/support.h"
 
@@ -8,10 +8,9 @@ namespace mtier::daemon {
 namespace {
 
 TEST(Access, AdministratorsAndMembersOfAnAllowedGroupMayUseABank) {
-  const Access access(
-      LoadConfig(
-          {.config = "/dev/null", .admin_group = "9", .banks = {"allow_groups=5:6, 7,kind=host"}}),
-      100);
+  const Config config = LoadConfig(
+      {.config = "/dev/null", .admin_group = "9", .banks = {"allow_groups=5:6, 7,kind=host"}});
+  const Access access(config, 100);
   for (const Credentials& who : {Credentials{0}, Credentials{100}, Credentials{1, {2, 9}}}) {
     EXPECT_TRUE(access.Administers(who) && access.Admits(who, 0));
   }
@@ -34,17 +33,17 @@ TEST(Refusal, SuggestsOnlyAResizeThatCanBePastedAndWouldWork) {
   EXPECT_TRUE(text("ram", 2 * kGiB, 16 * kGiB).ends_with("or set overflow on the bank"));
 }
 
-TEST(Allowance, OneClientCannotTakeItAllAndSmallMessagesNeverWait) {
-  Allowance allowance(3 * kMiB, 2 * kMiB);
+TEST(MessageBudget, OneClientCannotTakeItAllAndSmallMessagesNeverWait) {
+  MessageBudget budget(3 * kMiB, 2 * kMiB);
   const auto take = [&](ClientId client, uint64_t bytes) {
-    return std::make_unique<Allowance::Portion>(allowance, client, bytes, Clock::now(),
-                                                [] { return false; });
+    return std::make_unique<MessageBudget::Reservation>(budget, CallContext{{.id = client}}, bytes,
+                                                        Clock::now());
   };
   auto first = take(1, 2 * kMiB);
   EXPECT_TRUE(test::Fails([&] { take(1, kMiB); }, Code::kUnavailable, {"busy with 2.0 MiB"}));
   const auto second = take(2, kMiB);
   EXPECT_TRUE(test::Fails([&] { take(3, kMiB); }, Code::kUnavailable, {"busy with 3.0 MiB"}));
-  EXPECT_NO_THROW(take(1, Allowance::kSmallBytes));
+  EXPECT_NO_THROW(take(1, MessageBudget::kSmallBytes));
   first.reset();
   EXPECT_NO_THROW(take(3, 2 * kMiB));
 }
@@ -74,9 +73,9 @@ TEST(Shares, AtTheirLimitsOnlyAnUnreadVersionCanBeReplaced) {
   Shares shares(ledger, {.versions = 2, .manifest_bytes = 10});
   const auto publish = [&](const std::string& name, size_t bytes) {
     const ShareKey key{0, name};
-    shares.Claim({key, std::make_shared<std::string>(bytes, 'm')}, true);
+    shares.Claim({key, std::make_shared<std::string>(bytes, 'm')});
     ledger.Lease({1, 0}, 1, 0, 1);
-    return shares.Commit(key, ledger.Share(1, 1), 1, 1).size();
+    return shares.Commit(key, ledger.Share(1, 1), 1).size();
   };
   EXPECT_EQ(publish("a", 8), 0);
   EXPECT_TRUE(test::Fails([&] { publish("b", 3); }, Code::kOutOfMemory, {"3 B", "10 B", "8 B"}));

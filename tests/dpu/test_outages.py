@@ -198,7 +198,7 @@ def test_an_agent_that_takes_no_more_connections_is_passed_over(agent, start_dae
 
 @pytest.mark.parametrize(("version", "older"), [(1, "agent"), (7, "node")])
 def test_an_agent_of_another_version_is_named(agent, relay, start_daemon, connect, version, older):
-    challenge = speaker.frame("Challenge", protocol_version=version, nonce=bytes(32))
+    challenge = speaker.frame("Challenge", protocol_version=version)
     relay.tamper = lambda data, to_agent: b"" if to_agent else challenge
     client = connect(start_daemon(agent.bank_spec(address=relay.address)))
     with refused(Code.UNAVAILABLE, f"protocol version {version}", "node speaks version 2"):

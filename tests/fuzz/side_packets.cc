@@ -1,4 +1,4 @@
-// A client's packets, each after a byte with its length, to the real side server and broker.
+// A client's packets, each after a byte with its length, to the real side server and service.
 #include <sys/socket.h>
 
 #include <array>
@@ -12,12 +12,10 @@ namespace mtier::fuzz {
 void Parse(std::string_view input) {
   static const daemon::Config kConfig =
       daemon::LoadConfig({.config = "/dev/null", .banks = {"kind=host,size=4MiB,reserve=0"}});
-  static daemon::Catalog catalog(kConfig, {});
   static daemon::DescriptorStore store(false);
-  static daemon::Broker broker(catalog, store);
-  static daemon::Router router(catalog, broker);
+  static daemon::Service service(daemon::Catalog::Open(kConfig), store);
   daemon::EventLoop loop;
-  daemon::SideServer server(loop, router, "boot", true);
+  daemon::SideServer server(loop, service, "boot", true);
 
   std::array<int, 2> ends{};
   Require(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data()) == 0, "socketpair");
@@ -38,7 +36,7 @@ void Parse(std::string_view input) {
     Require(v1::DaemonPacket().ParseFromString(packet.bytes), "an answer can be read");
   });
   loop.Run();
-  Require(broker.ClientCount() == 0, "a client that hangs up is gone");
+  Require(service.admin.CountClients() == 0, "a client that hangs up is gone");
 }
 
 }  // namespace mtier::fuzz

@@ -127,13 +127,13 @@ uint64_t Node::Publish(ClientId client, LeaseId lease, const std::string& name, 
   Client& own = run_->clients.at(client);
   const daemon::ShareKey key = {own.user, name};
   const uint64_t version = ++last_id_;
-  run_->shares.Claim(TermsOf(key, version, transient), true);
+  run_->shares.Claim(TermsOf(key, version, transient));
   if (world.OneIn(8)) {  // it cannot be stored at first
     run_->ledger.Unshare(run_->ledger.Share(client, lease), client, lease);
     run_->shares.Abandon(key);
-    run_->shares.Claim(TermsOf(key, version, transient), true);
+    run_->shares.Claim(TermsOf(key, version, transient));
   }
-  Note(run_->shares.Commit(key, run_->ledger.Share(client, lease), client, lease));
+  Note(run_->shares.Commit(key, run_->ledger.Share(client, lease), client));
   Unname(key);
   Holding holding = own.holdings.extract(lease).mapped();
   holding.version = version;

@@ -87,7 +87,12 @@ fs::path Directory::NearestExisting() const {
   return nearest;
 }
 
+void Directory::RemoveIfCreated() const {
+  if (created_ && locked_) rmdir(path_.c_str());
+}
+
 void Directory::Open() {
+  created_ = NearestExisting() != path_;
   Create();
   directory_.Reset(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!directory_) FailErrno(errno, "open " + Quote(path()));

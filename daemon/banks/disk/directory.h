@@ -41,6 +41,8 @@ class Directory {
 
   /// Makes the directory if need be. Unless the role is temporary, it must also get the lock.
   void Open();
+  /// Removes the directory if Open made it, and it is still empty.
+  void RemoveIfCreated() const;
   /// Waits briefly for the lock, and then removes what a crash left. False if another has it.
   bool Lock();
   bool locked() const { return locked_; }
@@ -88,6 +90,7 @@ class Directory {
   BankRole role_;
   std::filesystem::path path_;
   Fd directory_;
+  bool created_ = false;
   std::atomic<bool> locked_ = false;
   Mutex locking_;
   /// What other daemons had stored when this one got the lock, if that was after it started.

@@ -55,6 +55,8 @@ class DiskBank final : public Bank {
     }
   }
 
+  void UndoStart() noexcept override { directory_.RemoveIfCreated(); }
+
   std::vector<StoredShare> Recover() override {
     std::vector<StoredShare> found;
     if (!directory_.locked() && !LockIfNeeded()) return found;
@@ -76,7 +78,7 @@ class DiskBank final : public Bank {
 
   std::string WhySharesAreHidden() const override { return why_hidden_; }
 
-  std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
+  std::unique_ptr<Segment> Create(uint64_t size, const SegmentRequest&) override {
     // An allocation that fails fills the file system first, to the harm of all who write there.
     const Directory::Space space = directory_.space();
     if (size > Room(space)) {

@@ -17,10 +17,10 @@ AgentConnection::AgentConnection(const wire::Address& address)
 }
 
 void AgentConnection::Open(const wire::Security& security) {
-  wire::Connect(socket(), address_, kAgentPatience);
+  wire::Connect(socket(), address_, kAgentTimeout);
   v1::AgentHello hello;
   hello.set_role(v1::ROLE_DAEMON);
-  wire::Greeted greeted = wire::Greet({socket(), kAgentPatience}, security, std::move(hello));
+  wire::Greeted greeted = wire::Greet({socket(), kAgentTimeout}, security, std::move(hello));
   welcome_ = std::move(greeted.welcome);
   wire_ = std::move(greeted.wire);
   welcome_.set_grace_ms(std::min(welcome_.grace_ms(), kMaxGraceMs));

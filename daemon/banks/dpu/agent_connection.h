@@ -11,7 +11,7 @@ namespace mtier::daemon {
 
 /// How long an agent may be silent where it has nothing slow to do. It is then offline, which
 /// costs its holders nothing, so this need not follow its grace period.
-inline constexpr wire::Timeout kAgentPatience{2000};
+inline constexpr wire::Timeout kAgentTimeout{2000};
 
 /// One connection to an agent, as a node's daemon. One thread uses it at a time, and any may Break
 /// it. It is of no more use once a call has thrown. It ends with a reset, which withdraws a request

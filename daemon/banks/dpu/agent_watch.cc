@@ -18,8 +18,9 @@ using namespace std::chrono_literals;
 // From the start of one dial to the start of the next.
 constexpr Clock::duration kShortestPause = 50ms;
 constexpr Clock::duration kLongestPause = 1s;
-// A visit that takes this long to fail has met silence, rather than a refusal.
+// A poll that takes this long to fail has met silence, rather than a refusal.
 constexpr auto kSilence = 1s;
+constexpr auto kPollWait = kAgentTimeout + 500ms;
 // One damaged frame, or a connection gone stale, does not make an agent offline.
 constexpr int kTriesWhileOnline = 4;
 constexpr size_t kMaxAddresses = 8;
@@ -44,122 +45,122 @@ std::string Subject(const wire::HostPort& where, const std::string& remote_bank)
 AgentWatch::AgentWatch(wire::HostPort where, wire::Security security)
     : where_(std::move(where)), security_(std::move(security)), wake_(NewEventFd()) {}
 
-void AgentWatch::Follow(const std::string& remote_bank) {
-  const std::lock_guard lock(mutex_);
-  followed_.try_emplace(remote_bank);
+AgentWatch::Subscription AgentWatch::Follow(const std::string& remote_bank) {
+  const MutexLock lock(mutex_);
+  std::shared_ptr<Followed> followed = followed_[remote_bank].lock();
+  if (!followed) followed_[remote_bank] = followed = std::make_shared<Followed>();
+  return followed;
 }
 
-Sighting AgentWatch::Look(const std::string& remote_bank) const {
-  const std::lock_guard lock(mutex_);
-  const Followed& followed = followed_.at(remote_bank);
-  Sighting sighting = followed.sighting;
-  const std::chrono::milliseconds grace(sighting.welcome.grace_ms());
-  sighting.within_grace =
-      sighting.ready() || (followed.lost_at && Clock::now() < *followed.lost_at + grace);
-  return sighting;
+RemoteBankStatus AgentWatch::Status(const std::string& remote_bank) const {
+  const MutexLock lock(mutex_);
+  const auto entry = followed_.find(remote_bank);
+  const Subscription followed = entry == followed_.end() ? nullptr : entry->second.lock();
+  if (!followed) return {};
+  RemoteBankStatus status = followed->status;
+  const std::chrono::milliseconds grace(status.welcome.grace_ms());
+  status.within_grace =
+      status.ready() || (followed->lost_at && Clock::now() < *followed->lost_at + grace);
+  return status;
 }
 
-std::optional<Contact> AgentWatch::contact() const {
-  const std::lock_guard lock(mutex_);
-  return contact_;
-}
-
-std::optional<Contact> AgentWatch::AwaitContact() const {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return contact_ || !running_; });
-  return running_ ? contact_ : std::nullopt;
+std::optional<AgentEndpoint> AgentWatch::Endpoint(Deadline deadline) const {
+  const MutexLock lock(mutex_);
+  mutex_.Await(deadline, [&]() REQUIRES(mutex_) { return endpoint_ || !running_; });
+  return running_ ? endpoint_ : std::nullopt;
 }
 
 void AgentWatch::Start() {
-  const std::lock_guard lock(mutex_);
-  if (!std::exchange(running_, true)) thread_ = StartThread("agent-watch", [this] { Run(); });
+  const MutexLock lock(mutex_);
+  if (!running_) thread_ = StartThread("agent-watch", [this] { Run(); });
+  running_ = true;
 }
 
 void AgentWatch::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!std::exchange(running_, false)) return;
     if (connection_) connection_->Break();
+    mutex_.Notify();
   }
   eventfd_write(wake_.get(), 1);
-  changed_.notify_all();
   thread_.join();
 }
 
-uint64_t AgentWatch::Prompt() {
-  const std::lock_guard lock(mutex_);
+void AgentWatch::RequestPoll() {
+  const MutexLock lock(mutex_);
   eventfd_write(wake_.get(), 1);
-  return ++prompted_;
+  ++polls_requested_;
 }
 
-void AgentWatch::Await(uint64_t visit, Deadline deadline) const {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline, [&] { return visited_ >= visit || silent_ || !running_; });
+void AgentWatch::AwaitPoll(Deadline began) const {
+  const MutexLock lock(mutex_);
+  const uint64_t requested = polls_requested_;
+  mutex_.Await(began + kPollWait,
+               [&]() REQUIRES(mutex_) { return polls_done_ >= requested || silent_ || !running_; });
 }
 
-void AgentWatch::AwaitSound(Deadline deadline) const {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline, [&] { return !silent_ || !running_; });
+void AgentWatch::AwaitEndOfSilence(Deadline deadline) const {
+  const MutexLock lock(mutex_);
+  mutex_.Await(deadline, [&]() REQUIRES(mutex_) { return !silent_ || !running_; });
 }
 
 void AgentWatch::Run() {
   Clock::duration pause = kShortestPause;
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (running_) {
-    eventfd_t prompts = 0;
-    eventfd_read(wake_.get(), &prompts);
-    const uint64_t visit = prompted_;
-    lock.unlock();
+    eventfd_t requests = 0;
+    eventfd_read(wake_.get(), &requests);
+    const uint64_t requested = polls_requested_;
+    std::erase_if(followed_, [](const auto& entry) { return entry.second.expired(); });
+    Replies replies;
+    for (const auto& [name, followed] : followed_) replies[name];
 
     const Deadline began = Clock::now();
-    Survey survey;
     std::optional<Failure> problem;
     try {
-      survey = Visit(connection_ != nullptr);
+      const MutexUnlock unlock(mutex_);
+      Poll(replies);
     } catch (const Failure& failure) {
       problem = failure;
-      SetConnection(nullptr);
+      connection_.reset();
     }
-
-    lock.lock();
     if (!running_) return;
-    contact_.reset();
-    if (!problem) contact_ = {connection_->address(), connection_->welcome()};
-    std::vector<std::optional<News>> news;
-    for (const auto& [name, reply] : survey) news.push_back(Record(name, reply));
-    if (problem) {
-      for (const auto& [name, followed] : followed_) news.push_back(RecordProblem(name, *problem));
+
+    endpoint_.reset();
+    if (!problem) endpoint_ = {connection_->address(), connection_->welcome()};
+    std::map<std::string, std::string> news;  // for each bank, why it is offline, or ""
+    for (const auto& [name, reply] : replies) {
+      const std::shared_ptr<Followed> followed = followed_.at(name).lock();
+      if (followed && Record(*followed, reply, problem)) news[name] = followed->status.problem;
     }
     silent_ = problem && Clock::now() - began >= kSilence;
-    visited_ = visit;
-    changed_.notify_all();
-    lock.unlock();
+    polls_done_ = requested;
+    mutex_.Notify();
 
-    for (const std::optional<News>& item : news) {
-      if (item) spdlog::log(item->good ? spdlog::level::info : spdlog::level::warn, item->text);
+    const MutexUnlock unlock(mutex_);
+    for (const auto& [name, why] : news) {
+      if (why.empty()) spdlog::info("{} is ready", Subject(where_, name));
+      if (!why.empty()) spdlog::warn("{} is offline: {}", Subject(where_, name), why);
     }
-    Sleep(problem ? std::optional(began + pause) : std::nullopt);
+    std::array<pollfd, 2> events = {
+        {{wake_.get(), POLLIN, 0}, {connection_ ? connection_->socket() : -1, POLLIN, 0}}};
+    poll(events.data(), events.size(), problem ? MillisecondsUntil(began + pause) : -1);
     pause = problem ? std::min(2 * pause, kLongestPause) : kShortestPause;
-    lock.lock();
   }
 }
 
-AgentWatch::Survey AgentWatch::Visit(bool was_online) {
-  Survey survey;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [name, followed] : followed_) survey[name];
-  }
-  for (int tries = was_online ? kTriesWhileOnline : 1;; --tries) {
+void AgentWatch::Poll(Replies& replies) {
+  for (int tries = connection_ ? kTriesWhileOnline : 1;; --tries) {
     const Deadline began = Clock::now();
     try {
       if (!connection_) Dial();
-      for (auto& [name, reply] : survey) {
+      for (auto& [name, reply] : replies) {
         v1::AgentRequest request;
         request.mutable_find_bank()->set_bank(name);
         reply = connection_->Exchange(request);
       }
-      return survey;
+      return;
     } catch (const wire::Broken&) {
       if (tries == 1 || Clock::now() - began >= kSilence) throw;
       SetConnection(nullptr);
@@ -192,9 +193,9 @@ std::vector<wire::Address> AgentWatch::Resolve() {
     StartThread("agent-lookup", [task] { (*task)(); }).detach();
     lookup_ = task->get_future();
   }
-  const Deadline give_up = Clock::now() + kAgentPatience;
+  const Deadline give_up = Clock::now() + kAgentTimeout;
   while (lookup_.wait_for(kWaitSlice) != std::future_status::ready) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!running_ || Clock::now() >= give_up) {
       throw wire::Broken(fmt::format("cannot look up {}: no answer yet", Quote(where_.host)));
     }
@@ -203,46 +204,31 @@ std::vector<wire::Address> AgentWatch::Resolve() {
 }
 
 void AgentWatch::SetConnection(std::unique_ptr<AgentConnection> connection) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (connection && !running_) throw wire::Broken("mtierd is stopping");
   connection_ = std::move(connection);
 }
 
-void AgentWatch::Sleep(std::optional<Deadline> until) const {
-  std::array<pollfd, 2> events = {
-      {{wake_.get(), POLLIN, 0}, {connection_ ? connection_->socket() : -1, POLLIN, 0}}};
-  poll(events.data(), events.size(), until ? MillisecondsUntil(*until) : -1);
-}
-
-std::optional<AgentWatch::News> AgentWatch::Record(const std::string& remote_bank,
-                                                   const v1::AgentReply& reply) {
-  if (reply.has_refusal()) {
-    return RecordProblem(
-        remote_bank, {CodeFromWire(reply.refusal().code()), Printable(reply.refusal().message())});
-  }
+bool AgentWatch::Record(Followed& followed, const v1::AgentReply& reply,
+                        std::optional<Failure> problem) {
   const auto& banks = reply.find_bank().banks();
-  if (banks.empty() || !IsServed(banks[0])) {
-    return RecordProblem(remote_bank, {Code::kUnsupported,
-                                       "an agent serves only its host and disk banks. Set "
-                                       "remote_bank to one of those"});
+  if (!problem && reply.has_refusal()) {
+    problem.emplace(CodeFromWire(reply.refusal().code()), Printable(reply.refusal().message()));
+  } else if (!problem && (banks.empty() || !IsServed(banks[0]))) {
+    problem.emplace(
+        Code::kUnsupported,
+        "an agent serves only its host and disk banks. Set remote_bank to one of those");
   }
-  Followed& followed = followed_.at(remote_bank);
-  const bool news = !followed.sighting.ready() ||
-                    followed.sighting.welcome.boot_id() != contact_->welcome.boot_id();
-  followed = {{*contact_, ""}};
-  std::ranges::copy_if(banks, std::back_inserter(followed.sighting.chain), IsServed);
-  if (!news) return std::nullopt;
-  return News{true, Subject(where_, remote_bank) + " is ready"};
-}
-
-std::optional<AgentWatch::News> AgentWatch::RecordProblem(const std::string& remote_bank,
-                                                          const Failure& problem) {
-  Followed& followed = followed_.at(remote_bank);
-  if (followed.sighting.ready()) followed.lost_at = Clock::now();
-  followed.sighting.problem = problem.what();
-  if (std::exchange(followed.logged, problem.code()) == problem.code()) return std::nullopt;
-  return News{false,
-              fmt::format("{} is offline: {}", Subject(where_, remote_bank), problem.what())};
+  RemoteBankStatus& status = followed.status;
+  if (problem) {
+    if (status.ready()) followed.lost_at = Clock::now();
+    status.problem = problem->what();
+    return std::exchange(followed.logged, problem->code()) != problem->code();
+  }
+  const bool is_news = !status.ready() || status.welcome.boot_id() != endpoint_->welcome.boot_id();
+  followed = {{*endpoint_, ""}};
+  std::ranges::copy_if(banks, std::back_inserter(status.chain), IsServed);
+  return is_news;
 }
 
 }  // namespace mtier::daemon

@@ -2,9 +2,12 @@
 
 #include "common/checksums.h"
 #include "common/protocol.h"
+#include "common/random.h"
 #include "common/sizes.h"
 #include "common/text.h"
 #include "common/wire/ucx.h"
+#include "daemon/banks/dpu/agent_client.h"
+#include "daemon/banks/remote_shares.h"
 #include "daemon/config/token.h"
 
 namespace mtier::daemon {
@@ -15,16 +18,11 @@ constexpr std::chrono::milliseconds kReturnWait{250};
 // For the space that has just been released, before more is asked for.
 constexpr std::chrono::seconds kFlushWait{1};
 
-wire::HostPort ReadAddress(const Setting& address) {
-  if (address.Text().empty()) {
-    address.Reject(fmt::format("is missing. Give the agent's, such as dpu0:{}", kAgentPort));
-  }
-  wire::HostPort where;
-  try {
-    where = wire::HostPort::Parse(address.Text(), kAgentPort);
-  } catch (const Failure& failure) {
-    address.Reject(failure.what());
-  }
+wire::HostPort ReadAddress(const Table& settings) {
+  const Setting address =
+      settings.Require("address", fmt::format("Give the agent's, such as dpu0:{}", kAgentPort));
+  wire::HostPort where =
+      address.Parse([](auto& text) { return wire::HostPort::Parse(text, kAgentPort); });
   if (where.port == 0) address.Reject("the port is 0. Give the one that the agent listens on");
   return where;
 }
@@ -55,7 +53,7 @@ v1::Transport ReadTransport(const Table& settings) {
 
 bool IsPercentage(const Setting& size) { return size.Text().ends_with('%'); }
 
-uint64_t Sum(const Sighting& seen, uint64_t (v1::Bank::*figure)() const) {
+uint64_t Sum(const RemoteBankStatus& seen, uint64_t (v1::Bank::*figure)() const) {
   uint64_t sum = 0;
   for (const v1::Bank& bank : seen.chain) {
     sum = std::min(sum + std::min((bank.*figure)(), kMaxBytes), kMaxBytes);
@@ -63,173 +61,372 @@ uint64_t Sum(const Sighting& seen, uint64_t (v1::Bank::*figure)() const) {
   return RoundDown(sum, kPageBytes);
 }
 
-}  // namespace
-
-DpuBank::DpuBank(const Table& settings)
-    : facts_{.kind = v1::BANK_KIND_DPU,
-             .most_capacity = kMaxBytes,
-             .granularity = kPageBytes,
-             .handle_types = {v1::HANDLE_TYPE_TICKET},
-             .addressable = false},
-      size_(settings.Get("size", "100%")),
-      remote_bank_(ReadRemoteBank(settings.Get("remote_bank", ""))),
-      transport_(ReadTransport(settings)) {
-  const wire::HostPort where = ReadAddress(settings.Get("address", ""));
-  const uint64_t capacity = ReadCapacity(size_, kPageBytes, kMaxBytes, "that any bank may have");
-  if (!IsPercentage(size_)) fixed_capacity_ = facts_.capacity = capacity;
-  link_ = AgentPeer::To(where, {ReadToken(settings.Get("token_file", "")), ReadEncrypt(settings)});
-  link_->watch().Follow(remote_bank_);
+// Where the agent's bank `id` comes in what a dpu bank reaches.
+std::optional<size_t> OverflowSteps(const RemoteBankStatus& seen, uint32_t id) {
+  const auto found = std::ranges::find(seen.chain, id, &v1::Bank::id);
+  if (found == seen.chain.end()) return std::nullopt;
+  return found - seen.chain.begin();
 }
 
-// The broker takes these two steps itself, so as to pass on its caller's wait and a larger wish.
-std::unique_ptr<Segment> DpuBank::Create(uint64_t size, const Lessee& lessee) {
-  const Wait wait;
-  Reach(wait);
-  return Lease(size, 0, lessee, wait);
+void DropUserFromName(v1::Share& share) {
+  share.set_name(share.name().substr(share.name().rfind('/') + 1));
 }
 
-uint64_t DpuBank::Measure(const Setting& size) const {
-  const uint64_t far_capacity = extent().far_capacity;
-  if (far_capacity > 0) {
-    return ReadCapacity(size, kPageBytes, far_capacity, "that the agent has for it");
+// The way to the bank that `remote_bank` names, and to those that it overflows to.
+struct RemoteBank {
+  RemoteBankStatus Status() const { return agent->watch().Status(name); }
+
+  Offline WhyOffline(const RemoteBankStatus& seen) const {
+    return {seen.within_grace ? Code::kNotYet : Code::kUnavailable,
+            fmt::format("agent {}: {}", agent->address(), seen.problem)};
   }
-  if (IsPercentage(size)) {
-    size.Reject("the agent has not been reached, so its size is not known. Give one such as 8GiB");
+
+  RemoteBankStatus RequireReady() const {
+    RemoteBankStatus seen = Status();
+    if (!seen.ready()) throw WhyOffline(seen);
+    return seen;
   }
-  return ReadCapacity(size, kPageBytes, kMaxBytes, "that any bank may have");
-}
 
-void DpuBank::Reconfigure(const Table& settings, uint64_t capacity) {
-  const std::lock_guard lock(mutex_);
-  size_ = settings.Get("size", "100%");
-  fixed_capacity_ = capacity;
-}
-
-DpuBank::Extent DpuBank::ExtentOf(const Sighting& seen) const {
-  Extent extent{.far_capacity = Sum(seen, &v1::Bank::capacity_bytes),
-                .capacity = fixed_capacity_,
-                .shared = Sum(seen, &v1::Bank::shared_bytes)};
-  if (extent.far_capacity == 0) return extent;
-  if (extent.capacity == 0) {
-    const std::lock_guard lock(mutex_);
-    extent.capacity = RoundDown(size_.Size(extent.far_capacity), kPageBytes);
+  // Throws Offline, or Failure with what the agent refused.
+  v1::AgentReply Call(const CallContext& call, const RemoteBankStatus& seen,
+                      const v1::AgentRequest& request) const {
+    try {
+      return agent->Call(call, seen, request);
+    } catch (const wire::Broken& broken) {
+      const bool restarted = RequireReady().welcome.boot_id() != seen.welcome.boot_id();
+      throw Offline(restarted ? Code::kNotYet : Code::kUnavailable,
+                    fmt::format("agent {}: {}", agent->address(), broken.what()));
+    } catch (const Failure& failure) {
+      Fail(failure.code(), "at agent {}, {}", agent->address(), failure.what());
+    }
   }
-  extent.capacity = std::min(extent.capacity, extent.far_capacity);
-  return extent;
-}
 
-void DpuBank::Describe(v1::Bank& bank) const {
-  const Sighting seen = Look();
-  const Extent extent = ExtentOf(seen);
-  bank.set_capacity_bytes(extent.capacity);
-  bank.set_shared_bytes(extent.shared);
-  bank.set_leased_bytes(bank.leased_bytes() + extent.shared);
-  bank.set_peak_bytes(std::max(bank.peak_bytes(), bank.leased_bytes()));
-  bank.set_available_bytes(0);
-  if (!seen.ready()) {
-    bank.set_state("offline");
-    bank.set_detail(WhyOffline(seen).what());
-    return;
+  std::string name;
+  std::shared_ptr<AgentClient> agent;
+};
+
+// A client's lease, or its hold on a share, at an agent. It exists from before the agent is asked,
+// so that whatever comes of the asking is released with it. Destroying it never waits.
+class RemoteSegment final : public RemoteShareSegment {
+ public:
+  // `ticket` lacks the holder, the lease and its size.
+  RemoteSegment(const RemoteBank& bank, const RemoteBankStatus& seen, const Identity& client,
+                v1::Ticket ticket)
+      : bank_(bank),
+        boot_id_(seen.welcome.boot_id()),
+        holder_(bank.agent->HolderOf(client)),
+        ticket_(std::move(ticket)) {
+    ticket_.set_holder_id(holder_.id());
+    ticket_.set_holder_key(bank.agent->KeyOf(holder_));
+    ticket_.set_lease_id(RandomId());
   }
-  std::string detail =
-      fmt::format("agent {}, bank {}", link_->address(), Quote(seen.chain[0].name()));
-  for (size_t i = 1; i < seen.chain.size(); ++i) detail += " then " + Quote(seen.chain[i].name());
-  if (const std::string mismatch = Mismatch(seen); !mismatch.empty()) {
-    bank.set_detail(fmt::format("{}, unusable: {}", detail, mismatch));
-    return;
-  }
-  const bool ucx = TransportTo(seen) == v1::TRANSPORT_UCX;
-  bank.set_detail(fmt::format("{}, {} over {}", detail,
-                              link_->encrypts() ? "encrypted" : "in clear", ucx ? "UCX" : "TCP"));
-  if (transport_ == v1::TRANSPORT_UNSPECIFIED && !ucx) {
-    bank.add_fallbacks("TCP rather than UCX: " + WhyNotUcx(seen));
-  }
-  bank.set_available_bytes(
-      std::min(extent.capacity - std::min(extent.capacity, bank.leased_bytes()),
-               Sum(seen, &v1::Bank::available_bytes)));
-}
+  ~RemoteSegment() override { BeginRelease(); }
 
-Sighting DpuBank::Reach(const Wait& wait) const {
-  link_->watch().AwaitSound(std::min(wait.deadline, Clock::now() + kReturnWait));
-  link_->Refresh(wait.deadline);
-  Sighting seen = Look();
-  RequireReady(seen);
-  return seen;
-}
-
-Offline DpuBank::WhyOffline(const Sighting& seen) const {
-  return {seen.within_grace ? Code::kNotYet : Code::kUnavailable,
-          fmt::format("agent {}: {}", link_->address(), seen.problem)};
-}
-
-std::string DpuBank::Mismatch(const Sighting& seen) const {
-  if (transport_ != v1::TRANSPORT_UCX || seen.welcome.has_ucx()) return "";
-  return "its transport is ucx, and its agent has no UCX plug-in (install that, or use tcp)";
-}
-
-std::string DpuBank::WhyNotUcx(const Sighting& seen) const {
-  if (!wire::HasRdma()) return "this machine has no RDMA device";
-  if (!wire::HasUcx()) return "the UCX plug-in is not installed";
-  if (!seen.welcome.has_ucx()) return "the agent has no UCX plug-in";
-  if (!seen.welcome.has_rdma()) return "the agent's machine has no RDMA device";
-  return link_->encrypts() ? "UCX cannot encrypt, so it needs encrypt = false at both ends" : "";
-}
-
-v1::Transport DpuBank::TransportTo(const Sighting& seen) const {
-  if (transport_ != v1::TRANSPORT_UNSPECIFIED) return transport_;
-  return WhyNotUcx(seen).empty() ? v1::TRANSPORT_UCX : v1::TRANSPORT_TCP;
-}
-
-v1::AgentReply DpuBank::Call(const Sighting& seen, const v1::AgentRequest& request,
-                             const Wait& wait) const {
-  try {
-    return link_->Call(seen, request, wait);
-  } catch (const wire::Broken& broken) {
-    const Sighting now = Look();
-    RequireReady(now);
-    const bool restarted = now.welcome.boot_id() != seen.welcome.boot_id();
-    throw Offline(restarted ? Code::kNotYet : Code::kUnavailable,
-                  fmt::format("agent {}: {}", link_->address(), broken.what()));
-  } catch (const Failure& failure) {
-    Fail(failure.code(), "at agent {}, {}", link_->address(), failure.what());
-  }
-}
-
-std::unique_ptr<FarSegment> DpuBank::NewSegment(const Sighting& seen, const Lessee& lessee) const {
-  v1::Ticket terms;
-  terms.set_address(seen.address.Text());
-  terms.set_transport(TransportTo(seen));
-  terms.set_may_fall_back(transport_ == v1::TRANSPORT_UNSPECIFIED &&
-                          terms.transport() == v1::TRANSPORT_UCX);
-  terms.set_in_clear(!link_->encrypts());
-  terms.set_grace_ms(seen.welcome.grace_ms());
-  return std::make_unique<FarSegment>(*link_, seen.welcome.boot_id(), lessee, std::move(terms));
-}
-
-std::unique_ptr<FarSegment> DpuBank::Lease(uint64_t least, uint64_t preferred, const Lessee& lessee,
-                                           const Wait& wait) const {
-  link_->Flush(std::min(wait.deadline, Clock::now() + kFlushWait));
-  const Sighting seen = Look();
-  RequireReady(seen);
-  std::unique_ptr<FarSegment> segment = NewSegment(seen, lessee);
-  v1::AgentRequest request = segment->NewRequest();
-  v1::LeaseRequest& lease = *request.mutable_lease();
-  lease.set_lease_id(segment->id());
-  lease.set_bank_id(seen.chain[0].id());
-  lease.set_least_bytes(least);
-  lease.set_preferred_bytes(preferred);
-  try {
-    segment->Granted(Call(seen, request, wait).lease().size_bytes(), least);
-  } catch (const Failure& failure) {
-    if (failure.code() == Code::kOutOfMemory) segment->Disown();
-    // An agent that is stopping, or at its limit of connections, is passed over like an absent one.
-    if (failure.code() == Code::kUnavailable && !wait.cancelled()) {
+  // The agent chooses the size, as for a LeaseRequest.
+  void Lease(const CallContext& call, const RemoteBankStatus& seen, uint64_t least,
+             uint64_t preferred) {
+    v1::AgentRequest request = NewRequest();
+    v1::LeaseRequest& lease = *request.mutable_lease();
+    lease.set_lease_id(ticket_.lease_id());
+    lease.set_bank_id(seen.chain[0].id());
+    lease.set_least_bytes(least);
+    lease.set_preferred_bytes(preferred);
+    try {
+      SetSize(bank_.Call(call, seen, request).lease().size_bytes(), least);
+    } catch (const Failure& failure) {
+      if (failure.code() == Code::kOutOfMemory) owned_ = false;
+      // An agent that is stopping, or at its limit of connections, is passed over as if absent.
+      if (failure.code() != Code::kUnavailable || call.cancelled()) throw;
       throw Offline(failure.code(), failure.what());
     }
-    throw;
   }
-  return segment;
-}
+
+  v1::Share PublishAtAgent(const CallContext& call, const v1::PublishRequest& asked) override {
+    const RemoteBankStatus seen = bank_.RequireReady();
+    if (seen.welcome.boot_id() != boot_id_) {
+      Fail(Code::kDataLoss,
+           "cannot publish {}: agent {} has restarted, and what was written there is lost. Write "
+           "it again",
+           Quote(asked.name()), bank_.agent->address());
+    }
+    v1::AgentRequest request = NewRequest();
+    *request.mutable_publish() = asked;
+    request.mutable_publish()->set_lease_id(ticket_.lease_id());
+    v1::Share share = bank_.Call(call, seen, request).publish().share();
+    owned_ = false;
+    return share;
+  }
+
+  v1::AttachResponse Attach(const CallContext& call, const ShareKey& key,
+                            const std::string& name) override {
+    const RemoteBankStatus seen = bank_.RequireReady();
+    if (seen.welcome.boot_id() != boot_id_) {
+      Fail(size_ > 0 ? Code::kDataLoss : Code::kNotYet,
+           "agent {} has restarted, and has no hold on {}. Attach it anew", bank_.agent->address(),
+           Quote(name));
+    }
+    v1::AgentRequest request = NewRequest();
+    request.mutable_attach()->set_lease_id(ticket_.lease_id());
+    request.mutable_attach()->set_name(fmt::format("{}/{}", key.user, key.name));
+    v1::AttachResponse response = std::move(*bank_.Call(call, seen, request).mutable_attach());
+    SetSize(response.segment().size_bytes(), 1);
+    if (!OverflowSteps(seen, response.share().bank_id())) {
+      Fail(Code::kNotYet, "share {} has just moved to another bank. Try again", Quote(name));
+    }
+    DropUserFromName(*response.mutable_share());
+    return response;
+  }
+
+  Handle Export(v1::HandleType) const override {
+    v1::Ticket ticket = ticket_;
+    ticket.set_size_bytes(size_);
+    return {.bytes = ticket.SerializeAsString()};
+  }
+  std::optional<uint64_t> granted_bytes() const override { return size_; }
+  bool InUse() const override { return false; }
+  void BeginRelease() override {
+    if (!owned_.exchange(false)) return;
+    bank_.agent->releases().Release(holder_, ticket_.lease_id(), size_ == 0);
+  }
+
+ private:
+  v1::AgentRequest NewRequest() const {
+    v1::AgentRequest request;
+    *request.mutable_holder() = holder_;
+    return request;
+  }
+
+  void SetSize(uint64_t size, uint64_t least) {
+    if (size < least || size > kMaxBytes || size % kPageBytes != 0) {
+      Fail(Code::kInternal,
+           "agent {} gave {} bytes where whole pages of at least {} were due. Install matching "
+           "versions of mtierd",
+           bank_.agent->address(), size, least);
+    }
+    size_ = size;
+  }
+
+  const RemoteBank& bank_;
+  const std::string boot_id_;  // the agent's; the segment does not outlive its restart
+  const v1::Holder holder_;
+  v1::Ticket ticket_;
+  std::atomic<uint64_t> size_ = 0;  // until it is granted
+  // False once it is released, or the agent has refused it or made a share of it.
+  std::atomic<bool> owned_ = true;
+};
+
+class DpuBank final : public Bank, RemoteShareStore {
+ public:
+  explicit DpuBank(const Table& settings)
+      : remote_{ReadRemoteBank(settings.Get("remote_bank", ""))},
+        transport_(ReadTransport(settings)),
+        size_(settings.Get("size", "100%")) {
+    const wire::HostPort where = ReadAddress(settings);
+    const uint64_t capacity = ReadCapacity(size_, kPageBytes, kMaxBytes, "that any bank may have");
+    if (!IsPercentage(size_)) fixed_capacity_ = facts_.capacity = capacity;
+    remote_.agent =
+        AgentClient::To(where, {ReadToken(settings.Get("token_file", "")), ReadEncrypt(settings)});
+    facts_.agent = remote_.agent.get();
+  }
+
+  const BankFacts& facts() const override { return facts_; }
+  bool ReachableFrom(const std::string&) const override { return true; }
+  const RemoteShareStore* remote_shares() const override { return this; }
+
+  // Does not wait for the agent.
+  void Start() override {
+    subscription_ = agent().watch().Follow(remote_.name);
+    agent().Start();
+  }
+  void Stop() override { agent().Stop(); }
+  void BeginRefresh() const override { agent().watch().RequestPoll(); }
+  void AwaitRefresh(Deadline began) const override { agent().watch().AwaitPoll(began); }
+  void ForgetClient(ClientId client) override { agent().ForgetClient(client); }
+
+  std::string CheckReady(const CallContext& call) const override {
+    agent().watch().AwaitEndOfSilence(Clock::now() + kReturnWait);
+    agent().Refresh(call);
+    return WhyUnusable(remote_.RequireReady());
+  }
+
+  std::unique_ptr<Segment> Create(uint64_t size, const SegmentRequest& request) override {
+    agent().AwaitReleases(Clock::now() + kFlushWait);
+    if (!remote_.Status().ready()) agent().Refresh(request.call);
+    const RemoteBankStatus seen = remote_.RequireReady();
+    const uint64_t least = request.least.value_or(size);
+    auto segment = NewSegment(seen, request.call.client);
+    segment->Lease(request.call, seen, least, size > RoundUp(least, kPageBytes) ? size : 0);
+    return segment;
+  }
+
+  uint64_t Measure(const Setting& size) const override {
+    if (const uint64_t most = UsageOf(remote_.Status()).most_capacity; most > 0) {
+      return ReadCapacity(size, kPageBytes, most, "that the agent has for it");
+    }
+    if (IsPercentage(size)) {
+      size.Reject(
+          "the agent has not been reached, so its size is not known. Give one such as 8GiB");
+    }
+    return ReadCapacity(size, kPageBytes, kMaxBytes, "that any bank may have");
+  }
+
+  void Resize(uint64_t capacity) override {
+    const MutexLock lock(mutex_);
+    fixed_capacity_ = capacity;
+  }
+
+  void Reconfigure(const Table& settings, uint64_t capacity) override {
+    const MutexLock lock(mutex_);
+    size_ = settings.Get("size", "100%");
+    fixed_capacity_ = capacity;
+  }
+
+  std::optional<RemoteUsage> remote_usage() const override { return UsageOf(remote_.Status()); }
+
+  // As last seen: it does not wait for the agent.
+  void Describe(v1::Bank& bank) const override {
+    const RemoteBankStatus seen = remote_.Status();
+    const RemoteUsage usage = UsageOf(seen);
+    bank.set_capacity_bytes(usage.capacity);
+    bank.set_shared_bytes(usage.shared);
+    bank.set_leased_bytes(bank.leased_bytes() + usage.shared);
+    bank.set_peak_bytes(std::max(bank.peak_bytes(), bank.leased_bytes()));
+    bank.set_available_bytes(0);
+    if (!seen.ready()) {
+      bank.set_state("offline");
+      bank.set_detail(remote_.WhyOffline(seen).what());
+      return;
+    }
+    std::string detail =
+        fmt::format("agent {}, bank {}", agent().address(), Quote(seen.chain[0].name()));
+    for (size_t i = 1; i < seen.chain.size(); ++i) detail += " then " + Quote(seen.chain[i].name());
+    if (const std::string why = WhyUnusable(seen); !why.empty()) {
+      bank.set_detail(fmt::format("{}, unusable: {}", detail, why));
+      return;
+    }
+    const bool ucx = TransportTo(seen) == v1::TRANSPORT_UCX;
+    bank.set_detail(fmt::format("{}, {} over {}", detail,
+                                agent().encrypts() ? "encrypted" : "in clear",
+                                ucx ? "UCX" : "TCP"));
+    if (transport_ == v1::TRANSPORT_UNSPECIFIED && !ucx) {
+      bank.add_fallbacks("TCP rather than UCX: " + WhyNotUcx(seen));
+    }
+    bank.set_available_bytes(
+        std::min(usage.capacity - std::min(usage.capacity, bank.leased_bytes()),
+                 Sum(seen, &v1::Bank::available_bytes)));
+  }
+
+  std::string agent_id() const override { return remote_.Status().welcome.boot_id(); }
+
+  std::vector<FoundShare> List(const CallContext& call, UserId user,
+                               const std::string* name) const override {
+    const RemoteBankStatus seen = remote_.RequireReady();
+    v1::AgentRequest request;
+    request.mutable_holder()->set_uid(user);
+    v1::ListSharesRequest& asked = *request.mutable_list_shares();
+    if (name != nullptr) asked.set_name(*name);
+    v1::ListSharesResponse listed;
+    try {
+      listed = std::move(*remote_.Call(call, seen, request).mutable_list_shares());
+    } catch (const Offline&) {
+      throw;
+    } catch (const Failure& failure) {
+      // An agent that is stopping, or too busy, must not stand in the way of other banks' shares.
+      if (failure.code() != Code::kUnavailable || call.cancelled()) throw;
+      throw Offline(Code::kNotYet, failure.what());
+    }
+    std::vector<FoundShare> found;
+    for (const bool damaged : {false, true}) {
+      for (v1::Share& share : damaged ? *listed.mutable_damaged() : *listed.mutable_shares()) {
+        const std::optional<size_t> steps = OverflowSteps(seen, share.bank_id());
+        if (!steps) continue;
+        DropUserFromName(share);
+        found.push_back({.share = std::move(share),
+                         .damaged = damaged,
+                         .agent_id = seen.welcome.boot_id(),
+                         .overflow_steps = *steps,
+                         .unusable = !WhyUnusable(seen).empty()});
+      }
+    }
+    return found;
+  }
+
+  std::unique_ptr<RemoteShareSegment> NewHold(const Identity& client) const override {
+    return NewSegment(remote_.Status(), client);
+  }
+
+  void Unpublish(const CallContext& call, const ShareKey& key) const override {
+    v1::AgentRequest request;
+    request.mutable_holder()->set_uid(key.user);
+    request.mutable_unpublish()->set_name(key.name);
+    try {
+      remote_.Call(call, remote_.RequireReady(), request);
+    } catch (const Failure& failure) {
+      // It was there a moment ago, so this is a request sent twice, or a race with the same end.
+      if (failure.code() != Code::kNotFound) throw;
+    }
+  }
+
+ private:
+  AgentClient& agent() const { return *remote_.agent; }
+
+  RemoteUsage UsageOf(const RemoteBankStatus& seen) const {
+    const uint64_t most = Sum(seen, &v1::Bank::capacity_bytes);
+    const MutexLock lock(mutex_);
+    uint64_t capacity = fixed_capacity_;
+    if (most > 0) {
+      capacity = std::min(most, capacity > 0 ? capacity : RoundDown(size_.Size(most), kPageBytes));
+    }
+    return {capacity, Sum(seen, &v1::Bank::shared_bytes), most};
+  }
+
+  // Why the agent, which is ready, can serve no client of this bank; or "".
+  std::string WhyUnusable(const RemoteBankStatus& seen) const {
+    if (transport_ != v1::TRANSPORT_UCX || seen.welcome.has_ucx()) return "";
+    return "its transport is ucx, and its agent has no UCX plug-in (install that, or use tcp)";
+  }
+
+  // Why auto means TCP, or "".
+  std::string WhyNotUcx(const RemoteBankStatus& seen) const {
+    if (!wire::HasRdma()) return "this machine has no RDMA device";
+    if (!wire::HasUcx()) return "the UCX plug-in is not installed";
+    if (!seen.welcome.has_ucx()) return "the agent has no UCX plug-in";
+    if (!seen.welcome.has_rdma()) return "the agent's machine has no RDMA device";
+    return agent().encrypts() ? "UCX cannot encrypt, so it needs encrypt = false at both ends" : "";
+  }
+
+  v1::Transport TransportTo(const RemoteBankStatus& seen) const {
+    if (transport_ != v1::TRANSPORT_UNSPECIFIED) return transport_;
+    return WhyNotUcx(seen).empty() ? v1::TRANSPORT_UCX : v1::TRANSPORT_TCP;
+  }
+
+  std::unique_ptr<RemoteSegment> NewSegment(const RemoteBankStatus& seen,
+                                            const Identity& client) const {
+    v1::Ticket ticket;
+    ticket.set_address(seen.address.Text());
+    ticket.set_transport(TransportTo(seen));
+    ticket.set_may_fall_back(transport_ == v1::TRANSPORT_UNSPECIFIED &&
+                             ticket.transport() == v1::TRANSPORT_UCX);
+    ticket.set_in_clear(!agent().encrypts());
+    ticket.set_grace_ms(seen.welcome.grace_ms());
+    return std::make_unique<RemoteSegment>(remote_, seen, client, std::move(ticket));
+  }
+
+  // Its capacity is 0 where the size is a part of the agent's.
+  BankFacts facts_{.kind = v1::BANK_KIND_DPU,
+                   .most_capacity = kMaxBytes,
+                   .granularity = kPageBytes,
+                   .handle_types = {v1::HANDLE_TYPE_TICKET},
+                   .addressable = false};
+  RemoteBank remote_;
+  AgentWatch::Subscription subscription_;
+  const v1::Transport transport_;  // unspecified for auto
+  mutable Mutex mutex_;
+  Setting size_ GUARDED_BY(mutex_);
+  uint64_t fixed_capacity_ GUARDED_BY(mutex_) = 0;  // 0 while the size is a part of the agent's
+};
+
+}  // namespace
 
 std::unique_ptr<Bank> OpenDpuBank(const Table& settings) {
   return std::make_unique<DpuBank>(settings);

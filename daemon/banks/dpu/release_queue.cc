@@ -23,28 +23,23 @@ void ReleaseQueue::Add(const v1::Holder& holder, uint64_t lease, bool in_doubt) 
 }
 
 void ReleaseQueue::Release(const v1::Holder& holder, uint64_t lease, bool in_doubt) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Add(holder, lease, in_doubt);
-  changed_.notify_all();
+  mutex_.Notify();
 }
 
 void ReleaseQueue::Farewell(const v1::Holder& holder) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (Owed* owed = Entry(holder)) owed->farewell = true;
-  changed_.notify_all();
+  mutex_.Notify();
 }
 
 std::optional<v1::AgentRequest> ReleaseQueue::Next() {
-  std::unique_lock lock(mutex_);
-  while (!closed_ && owed_.empty()) {
-    if (repeats_.empty()) {
-      changed_.wait(lock);
-    } else if (const Deadline due = repeats_.begin()->first; Clock::now() < due) {
-      changed_.wait_until(lock, due);
-    } else {
-      const auto repeat = repeats_.extract(repeats_.begin());
-      Add(repeat.mapped().first, repeat.mapped().second, false);
-    }
+  const MutexLock lock(mutex_);
+  const auto has_work = [&]() REQUIRES(mutex_) { return closed_ || !owed_.empty(); };
+  while (!mutex_.Await(repeats_.empty() ? Deadline::max() : repeats_.begin()->first, has_work)) {
+    const auto repeat = repeats_.extract(repeats_.begin());
+    Add(repeat.mapped().first, repeat.mapped().second, false);
   }
   if (closed_) return std::nullopt;
   const Owed& owed = owed_.begin()->second;
@@ -62,7 +57,7 @@ std::optional<v1::AgentRequest> ReleaseQueue::Next() {
 }
 
 void ReleaseQueue::Done(const v1::AgentRequest& request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Owed& owed = owed_.at(request.holder().id());
   if (request.has_farewell()) owed.farewell = false;
   for (const uint64_t lease : request.release().lease_ids()) {
@@ -73,23 +68,23 @@ void ReleaseQueue::Done(const v1::AgentRequest& request) {
     }
   }
   if (!owed.farewell && owed.leases.empty()) owed_.erase(request.holder().id());
-  changed_.notify_all();
+  mutex_.Notify();
 }
 
 void ReleaseQueue::AwaitEmpty(Deadline deadline) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline, [this] { return owed_.empty() || closed_; });
+  const MutexLock lock(mutex_);
+  mutex_.Await(deadline, [&]() REQUIRES(mutex_) { return owed_.empty() || closed_; });
 }
 
 void ReleaseQueue::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
-  changed_.notify_all();
+  mutex_.Notify();
 }
 
 bool ReleaseQueue::AwaitClose(Deadline deadline) {
-  std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, deadline, [this] { return closed_; });
+  const MutexLock lock(mutex_);
+  return mutex_.Await(deadline, [&]() REQUIRES(mutex_) { return closed_; });
 }
 
 }  // namespace mtier::daemon

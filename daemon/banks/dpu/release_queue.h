@@ -2,13 +2,11 @@
 // live client also releases for itself, and a dead one's leases end with the grace period.
 #pragma once
 
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 
-#include "common/clock.h"
+#include "daemon/call/monitor.h"
 #include "mtier/v1/agent.pb.h"
 
 namespace mtier::daemon {
@@ -39,15 +37,14 @@ class ReleaseQueue {
   };
 
   /// Null if the queue is full.
-  Owed* Entry(const v1::Holder& holder);
-  void Add(const v1::Holder& holder, uint64_t lease, bool in_doubt);
+  Owed* Entry(const v1::Holder& holder) REQUIRES(mutex_);
+  void Add(const v1::Holder& holder, uint64_t lease, bool in_doubt) REQUIRES(mutex_);
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool closed_ = false;
-  std::map<std::string, Owed> owed_;  // by holder id
-  size_t leases_ = 0;                 // in all of those
-  std::multimap<Deadline, std::pair<v1::Holder, uint64_t>> repeats_;
+  Monitor mutex_;
+  bool closed_ GUARDED_BY(mutex_) = false;
+  std::map<std::string, Owed> owed_ GUARDED_BY(mutex_);  // by holder id
+  size_t leases_ GUARDED_BY(mutex_) = 0;                 // in all of those
+  std::multimap<Deadline, std::pair<v1::Holder, uint64_t>> repeats_ GUARDED_BY(mutex_);
 };
 
 }  // namespace mtier::daemon

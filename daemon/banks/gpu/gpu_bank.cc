@@ -99,7 +99,7 @@ class GpuBank final : public Bank {
     return reachable != 0;
   }
 
-  std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
+  std::unique_ptr<Segment> Create(uint64_t size, const SegmentRequest&) override {
     // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): it does not follow exceptions
     const Deadline give_up = ended_at_.load() + kDriverLag;
     while (true) {

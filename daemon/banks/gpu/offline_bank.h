@@ -20,7 +20,10 @@ class OfflineGpuBank final : public Bank {
   const BankFacts& facts() const override { return facts_; }
   void Start() override {}
   bool ReachableFrom(const std::string&) const override { return true; }
-  std::unique_ptr<Segment> Create(uint64_t, const Lessee&) override { Refuse(); }
+  std::unique_ptr<Segment> Create(uint64_t, const SegmentRequest&) override { Refuse(); }
+  std::string CheckReady(const CallContext&) const override {
+    throw Offline(Code::kUnavailable, reason());
+  }
   uint64_t Measure(const Setting&) const override { Refuse(); }
   void Uncount(uint64_t size) override {
     if (Bank* opened = opened_) opened->Uncount(size);

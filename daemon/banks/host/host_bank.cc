@@ -89,7 +89,7 @@ class HostBank final : public Bank {
   void Start() override { reserve_.Start(); }
   bool ReachableFrom(const std::string&) const override { return true; }
 
-  std::unique_ptr<Segment> Create(uint64_t size, const Lessee&) override {
+  std::unique_ptr<Segment> Create(uint64_t size, const SegmentRequest&) override {
     try {
       return std::make_unique<HostSegment>(Allocate(size), reserve_);
     } catch (const Failure& failure) {

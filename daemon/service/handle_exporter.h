@@ -1,23 +1,27 @@
-// Getting a segment's handle to a client, for a lease or for a hold on a share. All of it may be
-// slow, and needs no lock.
+// Gets a segment's handle to a client, for a lease or for a hold on a share. All of it may be slow,
+// and needs no lock.
 #pragma once
 
 #include <string>
 
-#include "common/fd.h"
-#include "daemon/banks/bank.h"
-#include "daemon/ledger/ledger.h"
 #include "daemon/service/catalog.h"
+#include "daemon/service/client_channel.h"
 #include "mtier/v1/service.pb.h"
 
 namespace mtier::daemon {
 
-/// The fields that a LeaseRequest and an AttachRequest have in common. The request outlives it.
-class Delivery {
+/// A segment, and where it counts.
+struct BankSegment {
+  BankId bank = 0;
+  uint64_t size = 0;
+  std::shared_ptr<Segment> segment;
+};
+
+class HandleExporter {
  public:
-  /// Throws Failure if a field is wrong.
+  /// For a LeaseRequest or an AttachRequest, which outlives it. Throws Failure if a field is wrong.
   template <typename Request>
-  explicit Delivery(const Request& request)
+  explicit HandleExporter(const Request& request)
       : lease_(request.lease_id()),
         gpu_uuid_(request.gpu_uuid()),
         accepted_(request.accepted_handles()) {
@@ -28,8 +32,8 @@ class Delivery {
   std::string Mismatch(const Bank& bank) const;
 
   /// Sends the descriptor, if the handle is one, and returns the rest.
-  v1::LeaseResponse Send(const Catalog& catalog, const Ledger::Entry& entry, const Segment& segment,
-                         const Fd& socket) const;
+  v1::LeaseResponse Export(const Catalog& catalog, const BankSegment& held,
+                           ClientChannel& channel) const;
 
  private:
   void Validate() const;
