@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mtier
 from bench.measure import MIB, Effort, Result, duration, gpu_seconds, until
-from mtier import _transfer
+from mtier._library import native
 
 _BLOCKS = 8
 # The helpers learn from the first, and the banks are leased and pinned in the first two.
@@ -70,7 +70,7 @@ def _in_use(figure: str = "current") -> int:
 
 def _idle() -> int:
     torch.cuda.synchronize()
-    until(lambda: not _transfer._keeper._transfers, "transfers to let go of their tensors")
+    until(lambda: not native.transfers_under_way(), "transfers to let go of their tensors")
     gc.collect()
     torch.cuda.empty_cache()
     return _in_use()

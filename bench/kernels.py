@@ -18,7 +18,6 @@ import torch
 
 import mtier
 from bench.measure import GIB, Effort, Result, Timings, alternate, size_text
-from mtier import _kernel_abi
 from mtier.cuda import kernels
 
 _EXAMPLES = Path(__file__).resolve().parent.parent / "examples" / "kernels"
@@ -109,12 +108,10 @@ def copies(bank: str, effort: Effort) -> Iterator[Result]:
     torch.ops.mtier.memcpy(target, source)
     if not torch.equal(target, source):
         raise AssertionError("memcpy changed the bytes")
-    wrong = kernels.Options(flags=_kernel_abi.WRONG_SIDE)
+    wrong = kernels.Options(wrong_side=True)
     ways: dict[str, Callable[[], object]] = {
         "own side": lambda: torch.ops.mtier.memcpy(target, source),
-        "wrong side": lambda: kernels.launch(
-            _kernel_abi.COPY_KERNEL, [target], [source], None, wrong
-        ),
+        "wrong side": lambda: kernels.launch(kernels.COPY_KERNEL, [target], [source], None, wrong),
         "cudaMemcpyAsync": lambda: target.copy_(source),
     }
     contenders = {name: functools.partial(_many, copy) for name, copy in ways.items()}

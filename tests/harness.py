@@ -1,5 +1,6 @@
 """What the Python tests share: where the build is, real daemons, and bounded waits."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -34,6 +35,13 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
     return result
+
+
+def thread_names():
+    """Of this process's threads, Python's or not."""
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has just ended
+            yield path.read_text().strip()
 
 
 def pairs(first, second, third):

@@ -17,7 +17,7 @@ import torch
 
 from mtier import _dynamo, _graphs, _torch
 from mtier._aliases import is_strided, memory_of
-from mtier._block import Block
+from mtier._library import native
 from mtier.errors import MTierInvalidArgumentError
 
 _OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
@@ -31,7 +31,7 @@ class _AttachedShare(NamedTuple):
 
 
 # These are not `weakref`'s dictionaries, whose callbacks are Python and can swallow a Ctrl-C.
-_shares: dict[weakref.ref[Block], _AttachedShare] = {}
+_shares: dict[weakref.ref[native.Block], _AttachedShare] = {}
 #: By storage and then by id, the tensors that must get one copy together.
 _views: dict[int, dict[int, weakref.ref[torch.Tensor]]] = {}
 
@@ -154,10 +154,9 @@ def guard(view: Any) -> Any:
     return view
 
 
-def add_share(block: Block, views: Iterable[torch.Tensor]) -> None:
+def add_share(block: native.Block, views: Iterable[torch.Tensor]) -> None:
     """`block` is a share in a gpu bank, which has just been attached."""
-    info = block.describe()
-    addresses = range(info.address, info.address + info.bytes)
+    addresses = range(block.address, block.address + block.size)
     _shares[weakref.ref(block, _shares.pop)] = _AttachedShare(addresses, time.monotonic())
     for memory in [memory for memory, tensors in _views.items() if not tensors]:
         del _views[memory]

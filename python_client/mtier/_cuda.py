@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from mtier import _abi, _torch
+from mtier import _torch
+from mtier._library import HOST, native
 from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
 
 Stream = torch.cuda.Stream
@@ -20,9 +21,8 @@ DeviceRef = torch.device | str | int
 CPU = torch.device("cpu")
 
 
-def in_use() -> bool:
-    """Whether this process may have work on a stream."""
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+#: Whether this process may have work on a stream.
+in_use: Callable[[], bool] = torch.cuda.is_initialized
 
 
 def usable() -> bool:
@@ -81,7 +81,11 @@ def names(given: DeviceRef, device: torch.device) -> bool:
 
 
 def ordinal(device: torch.device) -> int:
-    return _abi.HOST if device.type == "cpu" else device.index
+    return HOST if device.type == "cpu" else device.index
+
+
+def device_at(number: int) -> torch.device:
+    return CPU if number == HOST else torch.device("cuda", number)
 
 
 def checked_stream(stream: object) -> Stream:
@@ -109,32 +113,25 @@ def frees_in_stream_order(tensor: torch.Tensor) -> bool:
     return resizable() and torch.cuda.get_allocator_backend() == "native"
 
 
-def stream_for(tensor_device: torch.device, stream: Stream | None) -> Stream:
-    """The stream that work on a GPU's tensor follows."""
-    if stream is None:
-        return torch.cuda.current_stream(tensor_device)
-    if stream.device != tensor_device:
+def _check_device(stream: Stream, device: torch.device) -> None:
+    if stream.device != device:
         raise MTierInvalidArgumentError(
-            f"the stream is on {stream.device} and the tensor on {tensor_device}. "
+            f"the stream is on {stream.device} and the tensor on {device}. "
             "Give a stream of the tensor's GPU"
         )
-    return stream
+
+
+def raw_stream(device: torch.device, stream: Stream | None = None) -> native.Stream:
+    """The stream that work on a GPU's tensor follows, as the native module takes it."""
+    index = device.index
+    if stream is None:
+        return _torch.current_raw_stream(index), index
+    _check_device(stream, device)
+    return stream.cuda_stream, index
 
 
 def current_stream_of(device: torch.device) -> Stream | None:
     return None if device.type == "cpu" else torch.cuda.current_stream(device)
-
-
-def current_streams(devices: Iterable[torch.device]) -> list[Stream]:
-    """Of these GPUs and of the likeliest; none if CUDA is not in use."""
-    if not in_use():
-        return []
-    return [torch.cuda.current_stream(device) for device in (likeliest_gpu(), *devices)]
-
-
-def pack(streams: Iterable[Stream]) -> bytes:
-    """As an array of mtier_stream, without repeats."""
-    return b"".join({_abi.STREAM.pack(s.cuda_stream, s.device.index): None for s in streams})
 
 
 def working_on(
@@ -143,7 +140,8 @@ def working_on(
     """Within this, PyTorch's work on `device` follows what a transfer would."""
     if stream is None or device.type == "cpu":
         return contextlib.nullcontext()
-    return torch.cuda.stream(stream_for(device, stream))
+    _check_device(stream, device)
+    return torch.cuda.stream(stream)
 
 
 def empty(
@@ -154,11 +152,12 @@ def empty(
     stream: Stream | None,
 ) -> torch.Tensor:
     """Memory that a transfer which follows `stream` may write, for use on the current stream."""
+    if stream is None or device.type == "cpu":
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     # The allocator hands out memory that earlier kernels on the same stream may still be using.
     with working_on(device, stream):
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    if stream is not None and device.type != "cpu":
-        tensor.record_stream(torch.cuda.current_stream(device))
+    tensor.record_stream(torch.cuda.current_stream(device))
     return tensor
 
 
@@ -166,24 +165,3 @@ def empty(
 def side_stream(device: torch.device) -> Stream:
     """For kernels that finish a prefetch, so that the caller's stream need not wait for it."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-class _DeviceBytes:
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.owner = owner
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }
-
-
-def view_bytes(address: int, size: int, device: torch.device, owner: object) -> torch.Tensor:
-    """GPU memory as a uint8 tensor that keeps `owner` alive."""
-    tensor = torch.as_tensor(_DeviceBytes(address, size, owner), device=device)
-    if tensor.data_ptr() != address:
-        raise MTierUnsupportedError(
-            f"PyTorch cannot view this bank from {device} without a copy. Use prefetch"
-        )
-    return tensor

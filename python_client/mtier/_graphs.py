@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.cuda import CUDAGraph
 
-from mtier import _abi, _cuda, _torch
+from mtier import _cuda, _torch
+from mtier._library import native
 from mtier.errors import MTierError, MTierInvalidArgumentError
 
 _capturing: set[int] = set()
@@ -50,7 +51,7 @@ def _note(graph: CUDAGraph, *, begins: bool) -> None:
     if begins != (id(graph) in _capturing):
         _capturing.symmetric_difference_update([id(graph)])
         with contextlib.suppress(MTierError):  # without libmtier, nothing can spoil a capture
-            _abi.library().mtier_note_capture(begins)
+            native.note_capture(begins)
 
 
 def _is_for_inductor() -> bool:

@@ -27,8 +27,12 @@ class User(Protocol):
     def is_over(self) -> bool: ...
 
 
-#: With the storage of each.
-_users: weakref.WeakKeyDictionary[User, int | None] = weakref.WeakKeyDictionary()
+class _Use(weakref.ref[User]):
+    storage: int | None
+
+
+# Not a WeakKeyDictionary, which runs Python code when a key goes, and so would swallow Ctrl-C.
+_uses: set[_Use] = set()
 
 
 def storage_id(value: Any) -> int | None:
@@ -43,23 +47,20 @@ def storage_id(value: Any) -> int | None:
 
 def add(user: User, tensor: torch.Tensor) -> None:
     _wrap_pytorch()
-    _users[user] = storage_id(tensor)
+    use = _Use(user, _uses.discard)
+    use.storage = storage_id(tensor)
+    _uses.add(use)
 
 
 def remove(user: User) -> None:
-    _users.pop(user, None)
-
-
-def _each() -> Iterator[User]:
-    """Other threads may add and remove meanwhile."""
-    return filter(None, (reference() for reference in _users.keyrefs()))
+    _uses.discard(_Use(user))
 
 
 def _let_go(values: Iterable[object], *, freeing: bool = False) -> None:
-    if _users:
+    if _uses:
         storages = set(map(storage_id, values)) - {None}
-        for user in _each():
-            if _users.get(user) in storages:
+        for use in _uses.copy():  # other threads may add and remove meanwhile
+            if use.storage in storages and (user := use()) is not None:
                 user.let_go(freeing=freeing)
 
 
@@ -78,8 +79,9 @@ def _noting_ends(synchronize: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(synchronize)
     def wrapped(*args: Any) -> None:
         synchronize(*args)
-        for user in _each():
-            user.is_over()
+        for use in _uses.copy():
+            if (user := use()) is not None:
+                user.is_over()
 
     return wrapped
 
@@ -116,4 +118,4 @@ def _wrap_pytorch() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-os.register_at_fork(after_in_child=_users.clear)
+os.register_at_fork(after_in_child=_uses.clear)

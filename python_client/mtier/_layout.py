@@ -6,14 +6,13 @@ Strides are in elements.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from mtier import _abi, _cuda, _torch
+from mtier import _cuda, _torch
 from mtier.errors import MTierInvalidArgumentError
 
 Strides = tuple[int, ...]
@@ -22,15 +21,6 @@ PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter}
 
 _MAX_RUNS = 1 << 24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# By size. None of these is quantized, or can have the conjugate bit.
-SIMPLE_DTYPES = {
-    dtype: torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
-    for dtype in (
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    )
-}
-_NOT_SIMPLE = (0, 0)
 
 
 class Place(NamedTuple):
@@ -42,29 +32,6 @@ class Place(NamedTuple):
 
     def view(self, dense: torch.Tensor) -> torch.Tensor:
         return dense.as_strided(self.shape, self.strides, dense.storage_offset() + self.first)
-
-
-def simple_bytes(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address and size of an ordinary contiguous CPU tensor that no GPU can be using.
-
-    This is the quick test that small tensors pass, and asks PyTorch as little as it can. Whatever
-    fails it gets a size of 0, and goes through `plain`.
-    """
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
-        return _NOT_SIMPLE
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:  # it is sparse, or wrapped
-        return _NOT_SIMPLE
-    itemsize = SIMPLE_DTYPES.get(tensor.dtype, 0)
-    if (
-        address == tensor.storage_offset() * itemsize
-        or not tensor.is_contiguous()
-        or tensor.is_neg()
-        or (torch.cuda.is_initialized() and tensor.is_pinned())  # type: ignore[no-untyped-call]
-    ):
-        return _NOT_SIMPLE
-    return address, tensor.numel() * itemsize
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -131,7 +98,10 @@ def writable(value: object, name: str) -> torch.Tensor:
 
 @functools.cache
 def item_size(dtype: torch.dtype) -> int:
-    return torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
+    """0 for a quantized type."""
+    return (
+        0 if is_quantized(dtype) else torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
+    )
 
 
 def is_quantized(dtype: torch.dtype) -> bool:
@@ -180,7 +150,7 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
     integer = _INTEGERS.get(source.element_size())
     lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
     # The target may have been made in inference mode, and this may run outside it.
-    with torch.inference_mode():
+    with _torch.inference_mode(True):
         if lazy and target.dtype is not source.dtype:
             # Between float32 and float16 on a CPU, copy_ loses the negative bit.
             target.copy_(source.resolve_neg().to(target.dtype))
@@ -195,12 +165,11 @@ def extent(shape: Sequence[int], strides: Strides) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
 
 
-def spans(block: int, offset: int, strides: Strides, tensor: torch.Tensor) -> bytes:
-    """The mtier_spans between elements of a block and a dense tensor in the same order."""
-    shape, count, itemsize = tensor.shape, tensor.numel(), tensor.element_size()
-    pointer = tensor.data_ptr()
+def runs(shape: torch.Size, strides: Strides, width: int) -> tuple[int, list[tuple[int, int]]]:
+    """How many elements lie side by side, and the counts and byte strides by which that repeats."""
+    count = shape.numel()
     if count == extent(shape, strides):
-        return _abi.SPAN.pack(block, offset, pointer, count * itemsize)
+        return count, []
     outer = [d for d in _dimension_order(strides) if shape[d] > 1]
     run = 1
     while strides[outer[-1]] == run:
@@ -210,16 +179,4 @@ def spans(block: int, offset: int, strides: Strides, tensor: torch.Tensor) -> by
             f"this part lies in {count // run} pieces, and the limit is {_MAX_RUNS}. "
             "Offload a contiguous tensor, or move the whole"
         )
-
-    def steps(number: int, size: int) -> torch.Tensor:
-        return torch.arange(number, device=_cuda.CPU) * size
-
-    starts = steps(1, 0) + offset
-    for dimension in outer:
-        starts = (
-            starts[:, None] + steps(shape[dimension], strides[dimension] * itemsize)
-        ).flatten()
-    ids = torch.full_like(starts, ctypes.c_int64(block).value)
-    pointers = steps(len(starts), run * itemsize) + pointer
-    table = torch.stack([ids, starts, pointers, torch.full_like(starts, run * itemsize)], dim=1)
-    return ctypes.string_at(table.data_ptr(), len(starts) * _abi.SPAN.size)
+    return run, [(shape[dimension], strides[dimension] * width) for dimension in outer]

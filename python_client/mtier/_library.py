@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import sys
@@ -59,6 +61,18 @@ def _load() -> types.ModuleType:
         raise MTierNotInitializedError(f"cannot load libmtier: {error}. {remedy}") from None
 
 
+@functools.cache
+def load_nvrtc() -> None:
+    """The library takes one that is loaded, and not every PyTorch loads its own at the start."""
+    package, major = Path(torch.__file__).parent, (torch.version.cuda or "").partition(".")[0]
+    patterns = (f"lib/libnvrtc*.so.{major}*", f"../nvidia/*/lib/libnvrtc.so.{major}*")
+    for path in (path for pattern in patterns if major for path in sorted(package.glob(pattern))):
+        if "builtins" not in path.name:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(path))
+                return
+
+
 def _first_use(name: str) -> object:
     if name.startswith("_"):  # Python's own tools look for these
         raise AttributeError(name)
@@ -76,4 +90,4 @@ else:
     native = types.ModuleType("mtier._native")
     native.__getattr__ = _first_use
 
-__all__ = ["ADDRESSABLE", "FOR_SHARE", "HOST", "MAX_BYTES", "library_path", "native"]
+__all__ = ["ADDRESSABLE", "FOR_SHARE", "HOST", "MAX_BYTES", "library_path", "load_nvrtc", "native"]

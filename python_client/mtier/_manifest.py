@@ -1,21 +1,23 @@
-"""Where each tensor of a share lies, to and from libmtier's records."""
+"""Where each tensor of a share lies, to and from the native module's records."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-from ctypes import POINTER, c_uint64
+import math
 from typing import NamedTuple
 
 import torch
 
-from mtier import _abi, _layout
+from mtier import _layout
+from mtier._library import native
 from mtier._tree import Tree
 from mtier.errors import MTierUnsupportedError
 
-ALIGNMENT = 256
 #: The metadata that holds each field of a `Tree`.
-_TREE_KEYS = b"mtier.tree", b"mtier.kinds"
+_TREE_KEYS = "mtier.tree", "mtier.kinds"
+
+#: Elements that lie together: the offset of the first, their count, and their dtype.
+Run = tuple[int, int, torch.dtype]
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,11 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     strides: _layout.Strides
     dtype: torch.dtype
+
+    @property
+    def run(self) -> Run:
+        """Tensors with equal runs, such as a matrix and its transpose, have one storage."""
+        return self.offset, math.prod(self.shape), self.dtype
 
 
 class Manifest(NamedTuple):
@@ -42,7 +49,7 @@ def _identity(tensor: torch.Tensor, strides: _layout.Strides) -> object:
 def lay_out(
     tensors: dict[str, torch.Tensor], alignment: int
 ) -> tuple[dict[str, Entry], list[str], int]:
-    """An entry for each, the names of those to copy, and the bytes needed."""
+    """An entry for each tensor, the names of the tensors to copy, and the bytes needed."""
     entries: dict[str, Entry] = {}
     offsets: dict[object, int] = {}
     distinct: list[str] = []
@@ -59,63 +66,34 @@ def lay_out(
     return entries, distinct, size
 
 
-def to_record(manifest: Manifest) -> _abi.Manifest:
-    """An mtier_manifest, which keeps alive all that it points to."""
-    tensors = [
-        ctypes.pointer(
-            _abi.Tensor(
-                ctypes.sizeof(_abi.Tensor),
-                len(shape),
-                name.encode(),
-                str(dtype).removeprefix("torch.").encode(),
-                (c_uint64 * len(shape))(*shape),
-                (c_uint64 * len(shape))(*strides),
-                offset,
-                _layout.item_size(dtype),
-            )
-        )
-        for name, (offset, shape, strides, dtype) in manifest.entries.items()
-    ]
-    record = _abi.Manifest(ctypes.sizeof(_abi.Manifest), len(tensors))
-    record.tensors = (POINTER(_abi.Tensor) * len(tensors))(*tensors)
-    pairs = [(key, text.encode()) for key, text in zip(_TREE_KEYS, manifest.tree) if text]
+def to_record(manifest: Manifest) -> tuple[list[native.TensorIn], list[tuple[bytes, bytes]]]:
+    tensors = []
+    for name, (offset, shape, strides, dtype) in manifest.entries.items():
+        dtype_name, size = str(dtype).removeprefix("torch.").encode(), _layout.item_size(dtype)
+        tensors.append((name.encode(), dtype_name, size, list(shape), offset, list(strides)))
+    pairs = [(key.encode(), text.encode()) for key, text in zip(_TREE_KEYS, manifest.tree) if text]
     # Hugging Face's loaders refuse a pulled file that has other metadata and not this.
-    pairs += [(b"format", b"pt")] if pairs else []
-    buffers = [tuple(map(ctypes.create_string_buffer, pair)) for pair in pairs]
-    items = [_abi.Metadata(key, len(key) - 1, value, len(value) - 1) for key, value in buffers]
-    record.metadata, record.metadata_count = (_abi.Metadata * len(items))(*items), len(items)
-    return record
+    return tensors, pairs and [*pairs, (b"format", b"pt")]
 
 
 @functools.lru_cache
-def _dtype(name: bytes, item_bytes: int) -> torch.dtype:
-    text = name.decode()
-    dtype = vars(torch).get(text)
+def _dtype(name: str, item_bytes: int) -> torch.dtype:
+    dtype = vars(torch).get(name)
     if (
         not isinstance(dtype, torch.dtype)
         or _layout.is_quantized(dtype)
         or _layout.item_size(dtype) != item_bytes
     ):
         raise MTierUnsupportedError(
-            f"the share holds the dtype {text!r:.80} of {item_bytes} bytes, which PyTorch "
+            f"the share holds the dtype {name!r:.80} of {item_bytes} bytes, which PyTorch "
             f"{torch.__version__} cannot view. Upgrade PyTorch"
         )
     return dtype
 
 
-def from_record(record: _abi.Manifest) -> Manifest:
-    entries = {}
-    pointers = record.tensors
-    for index in range(record.tensor_count):
-        tensor = pointers[index][0]
-        rank = tensor.rank
-        entries[tensor.name.decode()] = Entry(
-            tensor.offset,
-            tuple(tensor.shape[:rank]),
-            tuple(tensor.strides[:rank]),
-            _dtype(tensor.dtype, tensor.item_bytes),
-        )
-    items = {item.key[: item.key_length]: item for item in record.metadata[: record.metadata_count]}
-    found = map(items.get, _TREE_KEYS)
-    texts = (item and item.value[: item.value_length].decode() for item in found)
-    return Manifest(entries, Tree(*texts))
+def from_record(tensors: list[native.TensorOut], metadata: list[tuple[str, str]]) -> Manifest:
+    entries = {
+        name: Entry(offset, tuple(shape), tuple(strides), _dtype(dtype, item_bytes))
+        for name, dtype, item_bytes, shape, offset, strides in tensors
+    }
+    return Manifest(entries, Tree(*map(dict(metadata).get, _TREE_KEYS)))

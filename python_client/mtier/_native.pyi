@@ -11,6 +11,9 @@ import torch
 
 #: A cudaStream_t, and its GPU.
 Stream: TypeAlias = tuple[int, int]
+#: A block, an offset in it, an address and a length. Then counts and strides in the block, the
+#: outermost first, by which that run repeats.
+Span: TypeAlias = tuple[Block, int, int, int, list[tuple[int, int]]]
 
 def use_gpus(
     count: int, has_context: Callable[[int], bool], current_stream: Callable[[int], int], /
@@ -32,7 +35,6 @@ class Client:
     holds_shares: bool
     #: The last such client that `mtier.connect` replaced, which this keeps alive.
     earlier: Client | None
-    handle: int
 
     def allocate(self, bank: bytes | None, size: int, device: int, flags: int, /) -> Block: ...
     def free_unviewed(self) -> None:
@@ -58,6 +60,8 @@ class Block:
     device: int
     #: Whether the program has its address, so that kernels may use it.
     viewed: bool
+    #: The latest transfer that went on after its call.
+    last: Transfer | None
     #: That of the latest write of all of it, if that went on after its call.
     source: Any
     #: See `_autograd`. None unless it holds a computed tensor.
@@ -74,3 +78,102 @@ class Block:
 
     def free(self) -> None:
         """Now, whoever still refers to it. A second call does nothing."""
+
+def start(
+    copies: list[Any],
+    writes: bool,
+    blocking: bool,
+    device: int,
+    streams: list[Stream],
+    cast: tuple[int, int],
+    /,
+) -> Transfer | None:
+    """Starts each `Copy`'s span, and holds its tensors' memory. None if they are already done."""
+
+def fence(client: Client, streams: list[Stream], held: object, /) -> Transfer:
+    """A transfer of nothing, which ends with the work now on `streams`."""
+
+def fence_device(stream: Stream, /) -> Transfer:
+    """The same, for every stream of that one's GPU."""
+
+def note_capture(begins: bool, /) -> None: ...
+def transfers_under_way() -> int: ...
+def call_on_main_thread(function: Callable[[], object], /) -> None:
+    """Between two of its instructions, like a signal handler, unless many calls are due."""
+
+@final
+class Transfer:
+    """It lets go of what it holds once it has ended, whether or not anyone waits."""
+
+    def settle(self, deadline: float, /) -> bool:
+        """Waits until then, by `time.monotonic`. Whether it has ended, well or badly."""
+
+    def ended(self) -> bool: ...
+    def succeeded(self) -> bool: ...
+    def wait(self) -> None:
+        """With no limit. Raises if it has failed."""
+
+    def then(self, callback: Callable[[bool], object], /) -> None:
+        """Whoever sees it end tells `callback` whether it succeeded, at least once."""
+
+    def hold(self, value: object, /) -> None: ...
+    def let_go(self) -> None:
+        """Of what it holds, at once."""
+
+    def stream(self) -> Stream | None:
+        """The one that carries it out, unless the host does."""
+
+    def precede(self, stream: Stream, /) -> None: ...
+
+# banks.cc. Each record has the fields of its public class, in order.
+
+def list_banks(client: Client, /) -> list[tuple[Any, ...]]: ...
+def describe_bank(client: Client, bank: bytes | None, /) -> tuple[Any, ...]: ...
+def usage(client: Client, bank: bytes | None, /) -> tuple[int, ...]: ...
+def reserve(client: Client, size: int, bank: bytes | None, device: int, /) -> None: ...
+def trim(client: Client, bank: bytes | None, /) -> None: ...
+def reset_peak(client: Client, bank: bytes | None, /) -> None: ...
+def set_limit(client: Client, which: int, size: int, bank: bytes | None, /) -> int: ...
+def get_allocator(client: Client, bank: bytes | None, is_sole: bool, /) -> tuple[int, int, int]: ...
+def keep_forever(value: object, /) -> None: ...
+def parse_size(text: bytes, /) -> int: ...
+def describe_device(device: int, /) -> tuple[str, str, int, int]: ...
+def physical_memory() -> int: ...
+
+# shares.cc. A tensor is its name, dtype, item size, shape, offset and strides.
+
+TensorIn: TypeAlias = tuple[bytes, bytes, int, list[int], int, list[int]]
+TensorOut: TypeAlias = tuple[str, str, int, list[int], int, list[int]]
+
+def list_shares(client: Client, /) -> list[tuple[Any, ...]]: ...
+def has_share(client: Client, name: bytes, /) -> bool: ...
+def find_share_bank(client: Client, name: bytes, /) -> int | None: ...
+def publish(
+    block: Block,
+    name: bytes,
+    tensors: list[TensorIn],
+    metadata: list[tuple[bytes, bytes]],
+    replace: bool,
+    public: bool,
+    keep: bool,
+    /,
+) -> int: ...
+def attach(
+    client: Client, name: bytes, device: int, wait_ms: int, newer_than: int, /
+) -> tuple[Block, list[TensorOut], list[tuple[str, str]]]: ...
+def unpublish(client: Client, name: bytes, /) -> None: ...
+
+# kernels.cc. Call `load_kernels` before the others.
+
+def load_kernels(path: bytes, /) -> None: ...
+def create_kernel(source: bytes, architecture: int, /) -> int: ...
+def launch_kernel(
+    kernel: int,
+    stream: Stream,
+    operands: list[tuple[int, int, int, int]],
+    output_count: int,
+    sideband: int,
+    sideband_bytes: int,
+    *options: int,
+) -> None: ...
+def describe_sides(device: int, /) -> tuple[list[int], int, str | None]: ...

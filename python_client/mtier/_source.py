@@ -6,13 +6,18 @@ leaves NumPy, DLPack and CUDA graphs with freed memory. So its version counter i
 
 from __future__ import annotations
 
+import collections
+import math
 import threading
 
 import torch
 
-from mtier import _cuda, _in_use, _layout, _main_thread, _torch, _transfer
-from mtier._transfer import Transfer
+from mtier import _cuda, _in_use, _layout, _torch
+from mtier._library import native
 from mtier.errors import MTierDataLossError
+
+#: The main thread's sources whose writes another thread has seen end.
+_ended: collections.deque[Source] = collections.deque()
 
 
 def can_watch(given: object, tensor: torch.Tensor) -> bool:
@@ -26,7 +31,7 @@ def can_watch(given: object, tensor: torch.Tensor) -> bool:
 
 def _version_counter(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with the same one, and none of the memory."""
-    with torch.inference_mode(False):
+    with _torch.inference_mode(False):
         hollow = tensor.detach()
         nothing = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         setattr(hollow, _torch.LOCAL_SHARD if _layout.is_distributed(tensor) else "data", nothing)
@@ -40,7 +45,7 @@ def copy_now(target: torch.Tensor, source: torch.Tensor) -> None:
         for tensor in (target, source):
             if tensor.is_cuda or (_cuda.in_use() and tensor.is_pinned()):
                 device = tensor.device if tensor.is_cuda else _cuda.likeliest_gpu()
-                _transfer.fence_device(torch.cuda.current_stream(device)).wait()
+                native.fence_device(_cuda.raw_stream(device)).wait()
 
     await_gpus()
     _layout.copy(target, source)
@@ -50,25 +55,21 @@ def copy_now(target: torch.Tensor, source: torch.Tensor) -> None:
 class Source:
     """It is watched until the write has ended, and kept until the write has succeeded."""
 
-    __slots__ = (
-        "__weakref__",
-        "_changed",
-        "_kept",
-        "_rescued",
-        "_storage",
-        "_thread",
-        "_versions",
-        "transfer",
-    )
-
-    transfer: Transfer
-
-    def __init__(self, tensor: torch.Tensor, given: torch.Tensor | None, *, fallible: bool) -> None:
+    def __init__(
+        self,
+        transfer: native.Transfer,
+        tensor: torch.Tensor,
+        given: torch.Tensor | None,
+        fallible: bool,
+        left_to_allocator: bool,
+    ) -> None:
         """`given` is what the program passed for `tensor`, or None if that is a temporary."""
-        self._kept = tensor if fallible else None
+        self.transfer = transfer
+        self._left_to_allocator = left_to_allocator
+        self._kept = tensor.detach() if fallible else None
         self._rescued = self._changed = False
         self._storage = _in_use.storage_id(given)
-        self._thread = threading.current_thread()
+        self._thread = threading.get_ident()
         self._versions: list[tuple[torch.Tensor, int]] = []
         if given is not None:
             # A write to a DTensor does not count in its shard, nor the other way round.
@@ -82,10 +83,11 @@ class Source:
         if self.may_fail():
             return
         # An operation is counted only once it is done, so another thread may miss one under way.
-        if not self._versions or self._thread is threading.current_thread():
+        if not self._versions or self._thread == threading.get_ident():
             self._stop_watching()
-        elif self._thread is threading.main_thread():
-            _main_thread.call_soon(self._stop_watching)
+        elif self._thread == threading.main_thread().ident:
+            _ended.append(self)
+            native.call_on_main_thread(_stop_watching_ended)
 
     def _stop_watching(self) -> None:
         changed = any(_torch.version(counter) != version for counter, version in self._versions)
@@ -116,8 +118,8 @@ class Source:
         return self.is_over() and not (self._changed or self.may_fail())
 
     def let_go(self, *, freeing: bool) -> None:
-        if not (freeing and self.transfer.is_left_to_allocator()):
-            self.transfer.settle()
+        if not (freeing and self._left_to_allocator):
+            self.transfer.settle(math.inf)
         if (kept := self._kept) is not None and not self._rescued:
             own = torch.empty_strided(kept.shape, kept.stride(), dtype=kept.dtype, device=_cuda.CPU)
             copy_now(own, kept)
@@ -134,3 +136,9 @@ class Source:
                 "offload a clone"
             )
         return self._kept
+
+
+def _stop_watching_ended() -> None:
+    """Takes all that are due, since Python keeps only a few calls for the main thread."""
+    while _ended:
+        _ended.popleft()._stop_watching()

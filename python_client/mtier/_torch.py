@@ -10,7 +10,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
 from typing import Any
@@ -78,8 +78,8 @@ def revive(tensor: Any) -> None:
     tensor._fix_weakref()
 
 
-def _writer_of_versions() -> Callable[[tuple[Tensor, ...]], object]:
-    def with_an_empty_write(tensors: tuple[Tensor, ...]) -> None:
+def _writer_of_versions() -> Callable[[Sequence[Tensor]], object]:
+    def with_an_empty_write(tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if not tensor.is_inference():
                 tensor.detach().as_strided((0,), (1,)).zero_()
@@ -91,7 +91,7 @@ def _writer_of_versions() -> Callable[[tuple[Tensor, ...]], object]:
     return torch._C._increment_version
 
 
-#: Tells autograd that the tensors in a tuple have been written.
+#: Tells autograd that these tensors have been written.
 mark_written = _writer_of_versions()
 
 
@@ -122,6 +122,8 @@ no_dispatch: Context = _C._DisableTorchDispatch
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 #: A Ctrl-C within the Python of `torch.inference_mode` can leave the dispatcher's state wrong.
 inference_mode: Context = _C._InferenceMode
+if not hasattr(inference_mode, "__enter__"):  # PyTorch 2.0
+    inference_mode = torch.inference_mode
 #: Restores the caller's autocast, which is off within `__torch_dispatch__`.
 callers_dispatch_state: Context = _find("_RestorePythonTLSSnapshot")
 in_dispatch_mode: Callable[[], bool] = getattr(_python_dispatch, "is_in_torch_dispatch_mode", bool)

@@ -1,38 +1,38 @@
-"""Transfers under way, and the tensors that must live until they end.
+"""The one path of every copy: into batches, to the native module, and on to a `Pending`.
 
-libmtier knows only addresses. If a tensor were freed under a copy, PyTorch would hand its memory to
-the next one, so each transfer holds its tensors, and a thread lets go of them when it has ended.
-Or it leaves them to PyTorch's allocator, which can wait for them when it runs out of memory.
+A batch is the copies of a call that one transfer can carry. libmtier does a small batch of host
+memory in the call. There is then no transfer, and nothing to hold, to watch or to wait for.
 """
 
 from __future__ import annotations
 
-import atexit
-import collections
 import contextlib
-import ctypes
+import functools
 import math
 import numbers
 import os
-import threading
 import time
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_int64, c_size_t, c_void_p
 
 import torch
 
-from mtier import _abi, _cuda, _dtypes, _kernel_abi
-from mtier._client import Client
-from mtier.errors import MTierInvalidArgumentError
+from mtier import _cuda, _in_use, _layout, _source, _torch
+from mtier._copy import Copy
+from mtier._cuda import in_use
+from mtier._library import HOST, load_nvrtc, native
+from mtier._pending import DONE, Pending, convert_on_gpu
+from mtier._source import Source
+from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
 
-# A wait returns to Python this often, for Ctrl-C.
-_SLICE = 0.1
+# A source of up to so many bytes is quicker to copy than to watch.
+_SMALL_BYTES = 16 << 10
+# Of the temporaries that stand for larger sources. A write that would pass it blocks instead.
+_MOST_COPIED_BYTES = 1 << 30
 # In seconds; a longer time-out may not fit a float.
 _LONGEST = 1e18
-# The keeper polls, since a wait would spin on the driver's lock beside the training thread.
-_POLL = 0.002
-# It looks at the oldest transfers, and this seldom at those behind one that is held up.
-_POLLS_BETWEEN_SWEEPS = 25
+
+#: The bytes of those temporaries, for each transfer under way.
+_copied_bytes: dict[native.Transfer, int] = {}
+os.register_at_fork(after_in_child=_copied_bytes.clear)
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -44,212 +44,208 @@ def deadline_after(timeout: float | None) -> float:
     return time.monotonic() + float(min(timeout, _LONGEST))
 
 
-class Transfer:
-    __slots__ = ("copied_bytes", "handle", "lib", "on_host", "spare", "tensors", "watchers")
-
-    def __init__(self, lib: ctypes.CDLL, device: int, tensors: object) -> None:
-        self.lib = lib
-        #: Whether the host carries it out, so that no stream can wait for it.
-        self.on_host = device == _abi.HOST
-        self.tensors = tensors
-        self.spare: object = None
-        #: Each is told whether it succeeded, at least once, by whoever sees it end.
-        self.watchers: Sequence[Callable[[bool], None]] = ()
-        #: Of the temporaries that keep its sources' values.
-        self.copied_bytes = 0
-        self.handle = c_void_p()
-
-    def __del__(self, leak: Callable[[object], object] = _abi.LEAK) -> None:
-        if not getattr(self, "handle", None):  # an interrupt may have cut __init__ short
-            return
-        # The keeper lets go early only at exit, or never had it if the start was interrupted.
-        if self.tensors:
-            leak(self.tensors)
-        self.lib.mtier_transfer_release(self.handle)
-
-    def _status(self, seconds: float) -> int:
-        status: int = self.lib.mtier_transfer_wait(self.handle, c_int64(int(seconds * 1e6)))
-        if status != _abi.TIMEOUT:
-            self.note_end(succeeded=not status)
-        return status
-
-    def note_end(self, *, succeeded: bool) -> None:
-        for watcher in self.watchers:
-            watcher(succeeded)
-        self.tensors, self.watchers = None, ()
-        if succeeded:
-            self.spare = None
-
-    def keep_unless_it_succeeds(self, spare: object) -> None:
-        """For the source of a write, which may be the only copy."""
-        self.spare = spare
-        if self.tensors is None:  # nobody else will look again
-            self._status(0)
-
-    def stream(self) -> _cuda.Stream | None:
-        """The one that carries it out, unless the host does."""
-        packed = ctypes.create_string_buffer(_abi.STREAM.size)
-        _abi.check(self.lib.mtier_transfer_stream(self.handle, packed))
-        handle, device = _abi.STREAM.unpack(packed.raw)
-        return None if device == _abi.HOST else _cuda.stream_at(handle, device)
-
-    def leave_to_allocator(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Stops holding anything, if PyTorch can free all of `tensors` in stream order."""
-        if self.on_host or not all(map(_cuda.frees_in_stream_order, tensors)):
-            return
-        if self.tensors is not None and (stream := self.stream()) is not None:
-            for tensor in tensors:
-                tensor.record_stream(stream)
-            self.tensors, self.spare = (), None
-
-    def is_left_to_allocator(self) -> bool:
-        return self.tensors == ()
-
-    def is_held(self) -> bool:
-        """Whether it is under way, and there is something to do once it has ended."""
-        return bool(self.tensors or self.watchers) and not self.ended()
-
-    def ended(self) -> bool:
-        """Whether it is over, well or badly."""
-        return self.tensors is None or self._status(0) != _abi.TIMEOUT
-
-    def succeeded(self) -> bool:
-        return self._status(0) == 0
-
-    def settle(self, deadline: float = math.inf) -> int:
-        """Its status, or TIMEOUT if it is still under way at `deadline`, by `time.monotonic`."""
-        while True:
-            left = max(deadline - time.monotonic(), 0)
-            status = self._status(min(left, _SLICE))
-            if status != _abi.TIMEOUT or left <= _SLICE:
-                return status
-
-    def wait(self, deadline: float = math.inf) -> bool:
-        """False if it is still under way at `deadline`. Raises if it failed."""
-        status = self.settle(deadline)
-        if status != _abi.TIMEOUT:
-            _abi.check(status)
-        return status != _abi.TIMEOUT
-
-    def precede(self, stream: _cuda.Stream) -> None:
-        _abi.check(self.lib.mtier_transfer_precede(self.handle, _cuda.pack([stream])))
+def _streams(batch: list[Copy], stream: _cuda.Stream | None) -> list[native.Stream]:
+    """What these copies follow."""
+    if batch[0].ordinal != HOST:
+        return [_cuda.raw_stream(batch[0].device, stream)]
+    if stream is not None:
+        return [_cuda.raw_stream(stream.device, stream)]
+    if in_use():
+        for copy in batch:
+            # A GPU can reach host memory only if it is pinned, and a block only through a view.
+            if copy.block.viewed or copy.tensor.is_pinned():
+                return native.current_streams()
+    return []
 
 
-def start(
-    client: Client,
-    function: str,
-    spans: bytes,
-    *,
-    device: int,
-    streams: Sequence[_cuda.Stream],
-    tensors: object,
-    inline: bool,
-    cast: _dtypes.Cast = _dtypes.NO_CAST,
-    watchers: Sequence[Callable[[bool], None]] = (),
-) -> Transfer:
-    """Starts mtier_write or mtier_read."""
-    after = _cuda.pack(streams)
-    options = _abi.TRANSFER_OPTIONS.pack(
-        _abi.TRANSFER_OPTIONS.size,
-        _abi.INLINE if inline else 0,
-        ctypes.cast(after, c_void_p).value if after else 0,  # type: ignore[arg-type]
-        len(after) // _abi.STREAM.size,
-        device,
-        *cast,
-    )
-    if cast[0] and device != _abi.HOST:
-        _kernel_abi.load_pytorchs_nvrtc()
-    transfer = Transfer(client.lib, device, tensors)
-    transfer.watchers = watchers
-    count = c_size_t(len(spans) // _abi.SPAN.size)
-    call = getattr(client.lib, function)
-    _abi.check(call(client.handle, spans, count, options, byref(transfer.handle)))
-    if transfer.handle:
-        _keeper.add(transfer)
-    else:  # it is already done
-        transfer.note_end(succeeded=True)
-    return transfer
+def _start(
+    batch: list[Copy], writes: bool, blocking: bool, stream: _cuda.Stream | None
+) -> native.Transfer | None:
+    first = batch[0]
+    if first.ordinal != HOST:
+        if first.cast[0]:
+            load_nvrtc()
+        if any(copy.block.mapped for copy in batch) or not any(c.size for c in batch):
+            # libmtier would wait for these itself, but out of reach of Ctrl-C.
+            for last in {copy.block.last for copy in batch}:
+                if last is not None and last.stream() is None:
+                    last.settle(math.inf)
+    return native.start(batch, writes, blocking, first.ordinal, _streams(batch, stream), first.cast)
 
 
-def fence(client: Client, streams: Sequence[_cuda.Stream], tensors: object) -> Transfer:
-    """A transfer of nothing, which ends with the work now on `streams`."""
-    device = streams[0].device.index
-    return start(
-        client, "mtier_read", b"", device=device, streams=streams, tensors=tensors, inline=False
-    )
+def write(
+    copies: list[Copy], non_blocking: bool, stream: _cuda.Stream | None, hold: bool = False
+) -> None:
+    """With `hold`, the caller keeps its tensors unchanged until they are stored."""
+    batches: dict[tuple[bool, int, object, object], list[Copy]] = {}
+    copied = 0
+    for copy in copies:
+        blocking = not non_blocking
+        if copy.span is None:
+            _write_from_temporary(copy, stream)
+        elif non_blocking and not hold:
+            blocking = not _protect(copy, stream, copied)
+            copied += copy.copied_bytes
+        key = blocking, copy.ordinal, copy.cast, copy.block.client
+        batches.setdefault(key, []).append(copy)
+    awaited = []
+    for (blocking, _, _, _), batch in batches.items():
+        if (transfer := _start(batch, True, blocking, stream)) is None:
+            continue
+        if blocking:
+            awaited.append(transfer)
+            continue
+        for copy in batch:
+            copy.pending = Pending(reads=False)
+            copy.pending.follow(transfer)
+        if not hold:
+            _watch(transfer, batch, stream)
+    for transfer in awaited:
+        transfer.wait()
 
 
-def fence_device(stream: _cuda.Stream) -> Transfer:
-    """A transfer of nothing, which ends with the work now on every stream of that one's GPU."""
-    transfer = Transfer(_abi.library(), stream.device.index, ())
-    _abi.check(transfer.lib.mtier_fence_device(_cuda.pack([stream]), byref(transfer.handle)))
-    return transfer
+def _protect(copy: Copy, stream: _cuda.Stream | None, copied: int) -> bool:
+    """Sees that a non-blocking write stores the values at the call. False if it must block.
+
+    The call has already made temporaries of `copied` bytes.
+    """
+    streams, last = _streams([copy], stream), copy.block.last
+    # With no wait, and ahead of the program's next write.
+    copies_at_once = not streams or (copy.ordinal != HOST and streams == _streams([copy], None))
+    is_small = copy.size <= _SMALL_BYTES and copies_at_once
+    # A part's source is not watched: a change to it would make the whole block unreadable.
+    if not (is_small or copy.stored._is_part) and _source.can_watch(copy.given, copy.tensor):
+        copy.is_watched = True
+        return True
+    if not streams and copy.block.mapped and (last is None or last.ended()):
+        return False  # the block is as quick to fill as a temporary
+    if is_small or copied + copy.size + sum(_copied_bytes.values()) <= _MOST_COPIED_BYTES:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            _write_from_temporary(copy, stream)
+            copy.copied_bytes = 0 if is_small else copy.size
+            return True
+    return False
 
 
-class _Keeper:
-    def __init__(self) -> None:
-        self._transfers: collections.deque[Transfer] = collections.deque()
-        self._added = threading.Event()
-        self._stopping = False
-        self._starting = threading.Lock()
-        self._thread: threading.Thread | None = None
+def _write_from_temporary(copy: Copy, stream: _cuda.Stream | None) -> None:
+    on_host = copy.ordinal == HOST
+    if on_host and (streams := _streams([copy], stream)):  # which may still be writing the tensor
+        native.fence(copy.block.client, streams, None).wait()
+    with _cuda.working_on(copy.device, stream):
+        strides, dtype = copy.stored.stride(), copy.temporary_dtype()
+        temporary = torch.empty_strided(copy.shape, strides, dtype=dtype, device=copy.device)
+        _layout.copy(temporary, copy.tensor.detach())
+    copy.use(temporary)
+    if on_host:
+        copy.tensor = temporary
 
-    def add(self, transfer: Transfer) -> None:
-        self._transfers.append(transfer)
-        if not self._added.is_set():
-            self._added.set()
-        if self._thread is None:
-            self._start()
 
-    def copied_bytes(self) -> int:
-        return sum(each.copied_bytes for each in self._transfers.copy() if each.tensors is not None)
+def _watch(transfer: native.Transfer, batch: list[Copy], stream: _cuda.Stream | None) -> None:
+    """Gives each write its `Source`."""
+    if size := sum([copy.copied_bytes for copy in batch]):
+        _copied_bytes[transfer] = size
+        transfer.then(functools.partial(_copied_bytes.pop, transfer))
+    fallible = not all(copy.block.mapped for copy in batch)
+    left_to_allocator = _leave_to_allocator(transfer, batch)
+    for copy in batch:
+        given = copy.given if copy.is_watched else None
+        source = Source(transfer, copy.used, given, fallible, left_to_allocator)
+        copy.pending.source = source
+        # On a stream that was named, even a temporary may not have been filled yet.
+        if given is not None or stream is not None:
+            _in_use.add(source, copy.tensor)
+        transfer.then(source.note_end)
 
-    def _start(self) -> None:
-        # Without a thread, tensors are let go when their transfers are waited for.
-        with self._starting, contextlib.suppress(RuntimeError):
-            if self._thread is None and not self._stopping:
-                thread = threading.Thread(target=self._run, name="mtier-keeper", daemon=True)
-                thread.start()
-                self._thread = thread
 
-    def stop(self) -> None:
-        """A thread that frees a tensor while the interpreter exits would abort the process."""
-        self._stopping = True
-        self._added.set()
-        if self._thread is not None:
-            self._thread.join()
+def _leave_to_allocator(transfer: native.Transfer, batch: list[Copy]) -> bool:
+    """PyTorch can wait for a tensor that it frees in stream order, when it runs out of memory."""
+    carrier = transfer.stream()
+    tensors = {tensor for copy in batch for tensor in (copy.tensor, copy.used)}
+    if carrier is None or not all(map(_cuda.frees_in_stream_order, tensors)):
+        return False
+    for tensor in tensors:
+        tensor.record_stream(_cuda.stream_at(*carrier))
+    transfer.let_go()
+    return True
 
-    def _run(self) -> None:
-        transfers = self._transfers
-        polls = 0
-        while not self._stopping:
-            if not transfers:
-                self._added.wait()
-                self._added.clear()
+
+def read(copies: list[Copy], non_blocking: bool, stream: _cuda.Stream | None) -> None:
+    batches: dict[object, list[Copy]] = {}
+    written = []
+    for copy in copies:
+        written.append(copy.tensor)
+        # A write that may fail, which must not fail the other reads of the call.
+        after = None
+        if (source := copy.block.source) is not None and not source.is_stored():
+            if not _follow_source(copy, source, non_blocking):
                 continue
-            time.sleep(_POLL)
-            while transfers and not transfers[0].is_held():
-                transfers.popleft()
-            polls += 1
-            # A long sweep is made seldom, so that it takes a fixed share of the time.
-            if polls >= max(_POLLS_BETWEEN_SWEEPS, len(transfers) // 10):
-                polls = 0
-                for transfer in transfers.copy():
-                    transfer.is_held()
+            after = source.transfer if source.may_fail() else None
+        if copy.span is None:
+            _read_into_temporary(copy, stream)
+        batches.setdefault((after, copy.ordinal, copy.cast, copy.block.client), []).append(copy)
+    _torch.mark_written(written)
+    awaited = []
+    for batch in batches.values():
+        try:
+            transfer = _start(batch, False, not non_blocking, stream)
+        except MTierDataLossError:
+            # The write that they follow may have failed just now.
+            if not all(copy.pending.fill_from_source() for copy in batch):
+                raise
+            continue
+        if transfer is not None:
+            _follow_reads(transfer, batch, non_blocking)
+            awaited.append(transfer)
+    if not non_blocking:
+        for transfer in awaited:
+            transfer.wait()
+        for copy in copies:
+            if copy.pending is not DONE:
+                copy.pending.wait()
 
 
-_keeper = _Keeper()
+def _follow_source(copy: Copy, source: Source, non_blocking: bool) -> bool:
+    """For a block whose write is not known to have succeeded. False if that leaves no read."""
+    fill = functools.partial(
+        _fill, copy.tensor.detach(), copy.stored._place(), copy.stored._stored_dtype
+    )
+    if non_blocking and not source.is_over():
+        copy.pending = Pending(reads=True)
+        copy.pending.source, copy.pending.fill = source, fill
+        source.allow_read_into(copy.tensor)
+    elif (values := source.finish()) is not None:
+        fill(values)
+        return False
+    return True
 
 
-def copied_bytes() -> int:
-    """Of all the transfers under way."""
-    return _keeper.copied_bytes()
+def _fill(target: torch.Tensor, place: _layout.Place, stored: object, values: torch.Tensor) -> None:
+    """Does a read from the values that its block should have had."""
+    part = place.view(values)
+    _source.copy_now(target, part.to(stored) if isinstance(stored, torch.dtype) else part)
 
 
-def _after_fork() -> None:
-    global _keeper
-    _keeper = _Keeper()
+def _read_into_temporary(copy: Copy, stream: _cuda.Stream | None) -> None:
+    strides, dtype = copy.stored.stride(), copy.temporary_dtype()
+    copy.use(_cuda.empty(copy.shape, strides, dtype, copy.device, stream))
+    if copy.pending is DONE:
+        copy.pending = Pending(reads=True)
+    copy.pending.converts = True
+    copy.pending.conversion = copy.block.client, (copy.tensor.detach(), copy.used)
 
 
-os.register_at_fork(after_in_child=_after_fork)
-atexit.register(lambda: _keeper.stop())  # noqa: PLW0108
+def _follow_reads(transfer: native.Transfer, batch: list[Copy], non_blocking: bool) -> None:
+    converting = []
+    for copy in batch:
+        if non_blocking and copy.pending is DONE:
+            copy.pending = Pending(reads=True)
+        if copy.pending is not DONE:
+            copy.pending.follow(transfer)
+        if copy.pending.conversion is not None:
+            converting.append((copy.pending, copy.pending.conversion[1]))
+    if converting and transfer.stream() is not None:  # so a stream can follow it, with no wait here
+        device = batch[0].device
+        transfer.precede(_cuda.raw_stream(device, _cuda.side_stream(device)))
+        done = convert_on_gpu(batch[0].block.client, [conversion for _, conversion in converting])
+        for pending, _ in converting:
+            pending.transfer, pending.conversion = done, None

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-from ctypes import byref, c_uint64
 from typing import Any
 
-from mtier import _abi, _client, _cuda
-from mtier._block import allocate_options
+from mtier import _client, _cuda
 from mtier._client import BankRef as BankRef  # noqa: PLC0414 (for annotations)
+from mtier._library import native
 from mtier.errors import MTierInvalidArgumentError
 
 
@@ -38,42 +36,37 @@ class BankInfo:
     fallbacks: tuple[str, ...]
 
 
-def _read_bank(record: _abi.BankInfo) -> BankInfo:
-    return BankInfo(
-        id=record.id,
-        name=record.name.decode(errors="replace"),
-        kind=record.kind.decode(errors="replace"),
-        state=record.state.decode(errors="replace"),
-        capacity_bytes=record.capacity_bytes,
-        leased_bytes=record.leased_bytes,
-        available_bytes=record.available_bytes,
-        peak_bytes=record.peak_bytes,
-        reserve_bytes=record.reserve_bytes,
-        written_bytes=record.written_bytes,
-        read_bytes=record.read_bytes,
-        overflow=None if record.overflow_bank_id < 0 else record.overflow_bank_id,
-        detail=record.detail.decode(errors="replace"),
-        fallbacks=tuple(
-            record.fallbacks[i].decode(errors="replace") for i in range(record.fallback_count)
-        ),
-    )
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """All of this process's figures, taken at one moment."""
+
+    active_memory: int = 0
+    peak_memory: int = 0
+    cache_memory: int = 0
+    #: Of the segments that hold the active bytes, and of the cache.
+    leased_memory: int = 0
+    #: Of the segments that are page-locked for a GPU.
+    wired_memory: int = 0
+    memory_limit: int = 0
+    cache_limit: int = 0
+    wired_limit: int = 0
+    #: The leases taken so far.
+    system_allocations: int = 0
 
 
-def _visit_banks(function: str, *arguments: Any) -> list[BankInfo]:
-    found: list[BankInfo] = []
-    visit = _abi.BankVisitor(lambda record, _: found.append(_read_bank(record.contents)))
-    _client.current().call(function, *arguments, visit, None)
-    return found
+def _bank(fields: tuple[Any, ...]) -> BankInfo:
+    return BankInfo(*fields[:-1], tuple(fields[-1]))  # type: ignore[call-arg]
 
 
 def banks() -> list[BankInfo]:
     """Every bank of the daemon, by number."""
-    return _visit_banks("mtier_list_banks")
+    return list(map(_bank, native.list_banks(_client.current())))
 
 
 def describe_bank(bank_id: BankRef = None) -> BankInfo:
     """The bank that `offload` would try first."""
-    return _visit_banks("mtier_describe_bank", _client.bank_text(bank_id))[0]
+    bank = _client.bank_text(bank_id)
+    return _bank(native.describe_bank(_client.current(), bank))
 
 
 def mbank_count() -> int:
@@ -84,26 +77,20 @@ def mbank_count() -> int:
 def is_available() -> bool:
     """Whether libmtier loads and a daemon answers. Never raises."""
     try:
-        return _client.current().find_daemon() is not None
+        return _client.find_daemon(_client.current()) is not None
     except Exception:
         return False
 
 
-def usage(bank_id: BankRef = None) -> _abi.Usage:
-    """What this process holds in a bank, or with None in all."""
-    figures = _abi.Usage(ctypes.sizeof(_abi.Usage))
+def usage(bank_id: BankRef = None) -> Stats:
+    """What this process holds in a bank, or with None in all. It raises if there is no daemon."""
     bank = _client.bank_text(bank_id)
-    client = _client.current()
-    if bank is None:  # which needs no daemon, and so no other thread
-        _abi.check(client.lib.mtier_get_usage(client.handle, None, byref(figures)))
-    else:
-        client.call("mtier_get_usage", bank, byref(figures))
-    return figures
+    return Stats(*native.usage(_client.current(), bank))
 
 
 def memory_allocated(bank_id: BankRef = None) -> int:
     """The bytes of this process's live remote tensors in a bank, or with None in all."""
-    return int(usage(bank_id).active_bytes)
+    return usage(bank_id).active_memory
 
 
 def memory_available(bank_id: BankRef = None) -> int:
@@ -113,8 +100,8 @@ def memory_available(bank_id: BankRef = None) -> int:
     """
     chosen = banks() if bank_id is None else [describe_bank(bank_id)]
     own = usage(bank_id)
-    free = sum(bank.available_bytes for bank in chosen) + own.leased_bytes - own.active_bytes
-    return min(int(free), sum(bank.capacity_bytes for bank in chosen))
+    free = sum(bank.available_bytes for bank in chosen) + own.leased_memory - own.active_memory
+    return min(free, sum(bank.capacity_bytes for bank in chosen))
 
 
 def parse_size(size: int | str) -> int:
@@ -122,10 +109,7 @@ def parse_size(size: int | str) -> int:
     given = size if isinstance(size, str) else _client.whole_number(size)
     if given is None:
         raise MTierInvalidArgumentError(f'{size!r:.80} is not a size. Give bytes, or "512MiB"')
-    text = _abi.text(str(given), "a size")
-    parsed = c_uint64()
-    _abi.check(_abi.library().mtier_parse_size(text, byref(parsed)))
-    return parsed.value
+    return native.parse_size(_client.text(str(given), "a size"))
 
 
 def reserve(
@@ -137,6 +121,5 @@ def reserve(
     all of the cache, it goes back if it is empty when another process runs short.
     """
     where = _cuda.device_in_use() if device is None else _cuda.resolve(device)
-    options = allocate_options(_cuda.ordinal(where))
-    size = c_uint64(parse_size(nbytes))
-    _client.current().call("mtier_reserve", _client.bank_text(bank_id), size, options)
+    size, bank = parse_size(nbytes), _client.bank_text(bank_id)
+    native.reserve(_client.current(), size, bank, _cuda.ordinal(where))

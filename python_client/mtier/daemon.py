@@ -13,7 +13,8 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from mtier import _abi, _client
+from mtier import _client
+from mtier._library import library_path
 from mtier.errors import (
     MTierInvalidArgumentError,
     MTierNotInitializedError,
@@ -39,7 +40,7 @@ class LocalDaemon:
 
 
 def _program() -> str:
-    library = Path(_abi.library_path())
+    library = Path(library_path())
     beside = [library.parent.parent / "bin"] if library.parent != Path() else []
     for directory in [*beside, Path(sys.prefix, "bin")]:
         if found := shutil.which("mtierd", path=str(directory)):

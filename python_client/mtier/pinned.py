@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import bisect
-import collections
 import contextlib
-import ctypes
+import dataclasses
 import os
 import threading
 import weakref
@@ -13,14 +12,14 @@ from typing import Any, Protocol
 
 import torch
 
-from mtier import _abi, _client, _cuda, _torch, bank_info
-from mtier._block import Block
+from mtier import _client, _cuda, _torch, _views, bank_info
 from mtier._client import BankRef
+from mtier._library import ADDRESSABLE, HOST
 from mtier.errors import MTierError, MTierInvalidArgumentError, MTierOutOfMemoryError
 
 _LEAST_CAPACITY = 1024
 
-#: A ctypes array over a block, which it keeps alive. Its length is the capacity.
+#: An array over a block, which it keeps alive. Its length is the capacity.
 _Buffer = Any
 
 
@@ -30,6 +29,19 @@ class Event(Protocol):
     def query(self) -> bool: ...
 
     def synchronize(self) -> object: ...
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Loan:
+    """One use of a buffer, from `acquire` until the buffer is free again."""
+
+    buffer: _Buffer
+    #: Each loan has its own, so a stale tensor cannot release the next borrower's.
+    storage: torch.UntypedStorage
+    #: The event that was given to `release`, until it is known to be done.
+    event: Event | None = None
+    #: If so, the buffer is never lent again: the child would see what the next borrower writes.
+    lent_at_fork: bool = False
 
 
 def _positive(value: Any, name: str) -> int:
@@ -58,23 +70,18 @@ class PinnedMemoryPool:
         self._max_host_bytes = _size(max_host_bytes, "max_host_bytes")
         self._align_limit = _size(align_limit, "align_limit")
         self._bank = _client.bank_text(bank_id)
-        # By storage. Each loan has its own, so a stale tensor cannot release the next borrower's.
-        self._lent: dict[int, tuple[_Buffer, torch.UntypedStorage]] = {}
-        #: The addresses of the blocks that were lent at a fork, and so are never lent again.
-        self._inherited: set[int] = set()
+        self._lent: dict[int, _Loan] = {}  # by storage
         self._start_afresh()
-        _pools.add(self)
+        _pools.add(weakref.ref(self, _pools.discard))
 
     def _start_afresh(self) -> None:
         """Also in a forked child, where the locks may be held and the events cannot be used."""
-        self._total = sum(len(buffer) for buffer, _ in self._lent.values())
-        self._free: dict[int, list[_Buffer]] = {}
-        self._capacities: list[int] = []  # the keys of that, in order
-        self._pending: list[tuple[_Buffer, Event]] = []
-        # Releases wait here and take no lock, since a finalizer may make one inside `acquire`.
-        self._released: collections.deque[tuple[_Buffer, Event | None]] = collections.deque()
+        self._total = sum(len(loan.buffer) for loan in self._lent.values())
+        self._free: list[_Buffer] = []  # smallest first
+        # `release` appends here without the lock, since a finalizer may call it inside `acquire`.
+        self._pending: list[_Loan] = []
         self._lock = threading.Lock()
-        # Held while waiting or allocating, when the other is not, so that other loans go on.
+        # Only its holder waits, allocates or raises the total. Loans of free buffers go on.
         self._growing = threading.Lock()
 
     @property
@@ -108,16 +115,21 @@ class PinnedMemoryPool:
             MTierOutOfMemoryError: The blocks that are lent leave no room, or the bank has none.
         """
         size = _positive(size, "size")
-        with self._lock:
-            self._collect()
-            self._scan()
-            buffer = self._take_free(size)
-        if buffer is None:
-            with self._growing:
-                buffer = self._find(size)
+        self._poll_events()
+        if (buffer := self._take_free(size)) is None:
+            rounded = max(_LEAST_CAPACITY, 1 << (size - 1).bit_length())
+            capacity = size if size > self._align_limit else min(rounded, self._align_limit)
+            try:
+                with self._growing:
+                    buffer = self._wait_or_grow(size, capacity)
+            except MTierOutOfMemoryError as error:
+                raise MTierOutOfMemoryError(
+                    f"the pinned pool has no room: requested {size} bytes, aligned {capacity}, "
+                    f"pooled {self._total}, maximum {self._max_host_bytes}. {error}"
+                ) from None
         tensor = torch.frombuffer(buffer, dtype=torch.uint8, count=size)
         storage = tensor.untyped_storage()
-        self._lent[_torch.storage_key(storage)] = buffer, storage
+        self._lent[_torch.storage_key(storage)] = _Loan(buffer, storage)
         return tensor
 
     def release(self, tensor: torch.Tensor, event: Event | None = None) -> None:
@@ -137,171 +149,127 @@ class PinnedMemoryPool:
                 "this tensor is not from this pool, or has been released already. Release each "
                 "acquired tensor, or a view of it, once"
             )
-        self._released.append((loan[0], event))
+        loan.event = event
+        self._pending.append(loan)
 
-    # These need the lock.
+    def _poll_events(self) -> None:
+        done: dict[int, bool] = {}
+        for loan in self._pending.copy():
+            if (event := loan.event) is not None:
+                if id(event) not in done:
+                    done[id(event)] = event.query()
+                if done[id(event)]:
+                    loan.event = None
 
-    def _collect(self) -> None:
-        while self._released:
-            buffer, event = self._released.popleft()
-            if event is None:
-                self._add_free(buffer)
-            else:
-                self._pending.append((buffer, event))
-
-    def _add_free(self, buffer: _Buffer) -> None:
-        if (address := ctypes.addressof(buffer)) in self._inherited:
-            self._inherited.remove(address)
-            self._total -= len(buffer)
-            return
-        if len(buffer) not in self._free:
-            bisect.insort(self._capacities, len(buffer))
-        self._free.setdefault(len(buffer), []).append(buffer)
+    def _wait_for(self, event: Event | None) -> None:
+        # It may be recorded again meanwhile, so the wait says nothing of later releases.
+        covered = [loan for loan in self._pending.copy() if loan.event is event]
+        if event is not None:
+            event.synchronize()
+        for loan in covered:
+            loan.event = None
 
     def _take_free(self, size: int) -> _Buffer | None:
-        at = bisect.bisect_left(self._capacities, size)
-        if at == len(self._capacities):
-            return None
-        buffers = self._free[self._capacities[at]]
-        if len(buffers) == 1:
-            del self._free[self._capacities.pop(at)]
-        return buffers.pop()
+        with self._lock:
+            for loan in self._pending.copy():
+                if loan.event is None:
+                    self._pending.remove(loan)
+                    if loan.lent_at_fork:
+                        self._total -= len(loan.buffer)
+                    else:
+                        bisect.insort(self._free, loan.buffer, key=len)
+            at = bisect.bisect_left(self._free, size, key=len)
+            return self._free.pop(at) if at < len(self._free) else None
 
-    def _scan(self) -> None:
-        """Frees the pending blocks whose events are done."""
-        if not self._pending:
-            return
-        done: dict[int, bool] = {}
-        for _, event in self._pending:
-            if id(event) not in done:
-                done[id(event)] = event.query()
-        self._settle([entry for entry in self._pending if done[id(entry[1])]])
-
-    def _settle(self, finished: list[tuple[_Buffer, Event]]) -> None:
-        """Frees those of these that are still pending."""
-        ids = set(map(id, finished))
-        before, self._pending = self._pending, [e for e in self._pending if id(e) not in ids]
-        for entry in before:
-            if id(entry) in ids:
-                self._add_free(entry[0])
-
-    # The rest run while growing, so nothing else raises the total.
-
-    def _find(self, size: int) -> _Buffer:
-        rounded = max(_LEAST_CAPACITY, 1 << (size - 1).bit_length())
-        capacity = size if size > self._align_limit else min(rounded, self._align_limit)
+    def _wait_or_grow(self, size: int, capacity: int) -> _Buffer:
         refusal = None
-        while True:
-            with self._lock:
-                self._collect()
-                if (buffer := self._take_free(size)) is not None:
-                    return buffer
-                fitting = [(len(own), event) for own, event in self._pending if len(own) >= size]
-                awaited = min(fitting, key=lambda entry: entry[0])[1] if fitting else None
+        while (buffer := self._take_free(size)) is None:
             excess = self._total + capacity - self._max_host_bytes
             if excess <= 0 and refusal is None:
                 try:
                     return self._allocate(capacity)
                 except MTierOutOfMemoryError as error:
                     refusal = str(error)
-            if awaited is None:
-                # If it was the bank that refused, every idle block may be in the way.
-                needed = excess if refusal is None else self._idle_bytes()
-                if not 0 < needed <= self._idle_bytes():
-                    raise self._out_of_memory(size, capacity, refusal)
-                if (buffer := self._replace_idle(needed, size, capacity)) is not None:
-                    return buffer
-                with self._lock:
-                    awaited = self._pending[0][1] if self._pending else None
-            if awaited is not None:
-                self._wait_for(awaited)
+            with self._lock:
+                pending = [(len(loan.buffer), loan.event) for loan in self._pending]
+                idle = sum(map(len, self._free)) + sum(own for own, _ in pending)
+            # If it was the bank that refused, every idle buffer may be in the way.
+            needed = excess if refusal is None else idle
+            if fitting := [each for each in pending if each[0] >= size]:
+                self._wait_for(min(fitting, key=lambda each: each[0])[1])
+            elif not 0 < needed <= idle:
+                raise MTierOutOfMemoryError(refusal or "Release tensors, or raise max_host_bytes")
+            elif dropped := self._drop_free(needed):
+                return self._allocate_or_restore(capacity, dropped)
+            elif pending:
+                self._wait_for(pending[0][1])
+        return buffer
 
-    def _wait_for(self, event: Event) -> None:
-        # It may be recorded again meanwhile, so the wait says nothing of later releases.
+    def _drop_free(self, needed: int) -> list[tuple[int, weakref.ref[_Buffer]]]:
+        """Drops that many bytes of the largest free buffers, or none if too few are free."""
+        dropped = []
         with self._lock:
-            covered = [entry for entry in self._pending if entry[1] is event]
-        event.synchronize()
-        with self._lock:
-            self._settle(covered)
+            is_enough = needed <= sum(map(len, self._free))
+            while is_enough and needed > 0:
+                capacity = len(self._free[-1])
+                dropped.append((capacity, weakref.ref(self._free.pop())))
+                needed -= capacity
+                self._total -= capacity
+        return dropped
 
-    def _idle_bytes(self) -> int:
-        with self._lock:
-            free = sum(capacity * len(buffers) for capacity, buffers in self._free.items())
-            return free + sum(len(buffer) for buffer, _ in self._pending)
-
-    def _replace_idle(self, needed: int, size: int, capacity: int) -> _Buffer | None:
-        """Drops that many bytes of free blocks for a new one. None if too few are free yet."""
-        dropped: list[tuple[int, weakref.ref[_Buffer]]] = []
-        with self._lock:
-            if sum(own * len(buffers) for own, buffers in self._free.items()) < needed:
-                return None
-            while needed > 0:
-                buffer = self._take_free(self._capacities[-1])
-                assert buffer is not None
-                dropped.append((len(buffer), weakref.ref(buffer)))
-                needed -= len(buffer)
-                self._total -= len(buffer)
-                del buffer
+    def _allocate_or_restore(
+        self, capacity: int, dropped: list[tuple[int, weakref.ref[_Buffer]]]
+    ) -> _Buffer:
         try:
             return self._allocate(capacity)
-        except MTierOutOfMemoryError as error:
-            self._restore(dropped)
-            raise self._out_of_memory(size, capacity, str(error)) from None
-        except BaseException:
-            self._restore(dropped)
+        except MTierError:
+            # This fails only if another process has taken the room in between.
+            with contextlib.suppress(MTierError):
+                for own, reference in dropped:
+                    buffer = reference() or self._new_buffer(own)  # a released tensor may keep it
+                    with self._lock:
+                        self._total += own
+                        bisect.insort(self._free, buffer, key=len)
             raise
 
-    def _restore(self, dropped: list[tuple[int, weakref.ref[_Buffer]]]) -> None:
-        # This fails only if another process has taken the room in between.
-        with contextlib.suppress(MTierError):
-            for capacity, reference in dropped:
-                if (buffer := reference()) is None:
-                    buffer = self._allocate(capacity)
-                else:  # a released tensor still keeps it alive
-                    with self._lock:
-                        self._total += capacity
-                with self._lock:
-                    self._add_free(buffer)
-
     def _allocate(self, capacity: int) -> _Buffer:
-        device = _cuda.likeliest_gpu().index if _cuda.usable() else _abi.HOST
-        block = Block(_client.current(), self._bank, capacity, device, "yes")
-        try:
-            if block.describe().device != _abi.HOST:
-                raise MTierOutOfMemoryError(
-                    f"the room was found in bank {block.bank_id}, a gpu bank. Give the pool a host "
-                    "bank with room"
-                )
-            if device != _abi.HOST:
-                block.expose(device)  # which pins it
-            buffer = block.host_array()
-        finally:
-            del block  # or a traceback would hold its room
+        buffer = self._new_buffer(capacity)
         with self._lock:
             self._total += capacity
         return buffer
 
-    def _out_of_memory(self, size: int, capacity: int, refusal: str | None) -> MTierError:
-        return MTierOutOfMemoryError(
-            f"the pinned pool has no room: requested {size} bytes, aligned {capacity}, pooled "
-            f"{self._total}, maximum {self._max_host_bytes}. "
-            + (refusal or "Release tensors, or raise max_host_bytes")
-        )
+    def _new_buffer(self, capacity: int) -> _Buffer:
+        device = _cuda.likeliest_gpu().index if _cuda.usable() else HOST
+        block = _client.current().allocate(self._bank, capacity, device, ADDRESSABLE)
+        try:
+            if block.device != HOST:
+                raise MTierOutOfMemoryError(
+                    f"the room was found in bank {block.bank_id}, a gpu bank. Give the pool a host "
+                    "bank with room"
+                )
+            block.view(device)  # which pins it, for a GPU
+            return _views.host_array(block)
+        finally:
+            del block  # or a traceback would hold its room
 
 
-_pools: weakref.WeakSet[PinnedMemoryPool] = weakref.WeakSet()
+# This is no WeakSet, whose callback is Python and can swallow a Ctrl-C.
+_pools: set[weakref.ref[PinnedMemoryPool]] = set()
+
+
+def _live_pools() -> list[PinnedMemoryPool]:
+    return [pool for reference in _pools.copy() if (pool := reference())]
 
 
 def _before_fork() -> None:
-    """The child's tensors would show what the parent's next borrowers write."""
-    for pool in list(_pools):
-        pool._inherited.update(ctypes.addressof(loan[0]) for loan in pool._lent.copy().values())
+    for pool in _live_pools():
+        for loan in pool._lent.copy().values():
+            loan.lent_at_fork = True
 
 
-def _after_fork() -> None:
-    for pool in _pools:
-        pool._inherited.clear()
+def _in_forked_child() -> None:
+    for pool in _live_pools():
         pool._start_afresh()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, overload
 
 import torch
 
-from mtier import _abi, _autograd, _cuda, _dtypes, _in_use, _layout, _torch
-from mtier._batch import Pending, Reads, Stored, Writes
-from mtier._block import Block, Viewer
-from mtier._transfer import deadline_after
+from mtier import _autograd, _cuda, _dtypes, _in_use, _layout, _transfer
+from mtier._copy import Copy, Stored
+from mtier._library import native
+from mtier._pending import DONE, Pending
+from mtier._views import Viewer
 from mtier.errors import MTierError, MTierInvalidArgumentError, MTierTimeoutError, PartIndexError
 
 _FREED = "has been freed, and its data is gone. Offload the tensor again"
@@ -22,41 +25,21 @@ _PREFETCHING = "is being prefetched, which frees it. Call wait() for the tensor"
 _INTERRUPTED = "was freed by a prefetch that was then interrupted. Call wait() for the tensor"
 
 
-class RemoteTensor:
+class RemoteTensor(Stored):
     """A tensor in a bank, made by `offload` or `allocate`. Dropping it frees it.
 
     It is not a `torch.Tensor`, and belongs to the process that made it.
     """
 
-    # Most remote tensors never change these, and are quicker to make without setting them.
-    _offset = 0
-    _is_part = False
     _pending: tuple[Pending, ...] = ()
     #: Copies that parts have started, and that need waits of their own. All its parts share it.
     _left_by_parts: collections.deque[Pending] | None = None
     #: What `wait` returns. It is held weakly once returned, so that dropping it frees its memory.
     _result: torch.Tensor | weakref.ref[torch.Tensor] | None = None
-    #: The write of an offload with `hold`, which keeps the source unless it succeeds.
-    _holder: object = None
+    #: The source of an offload with `hold`, until its write has succeeded.
+    _held: list[torch.Tensor] | None = None
     #: Why it can no longer be used.
     _unusable: str | None = None
-
-    def __init__(
-        self,
-        block: Block,
-        shape: torch.Size,
-        strides: _layout.Strides,
-        dtype: torch.dtype,
-        stored_dtype: _dtypes.StoredDtype,
-        device: torch.device,
-    ) -> None:
-        self._block: Block | None = block
-        self._bank_id = block.bank_id
-        self._shape = shape
-        self._strides = strides
-        self._dtype = dtype
-        self._stored_dtype = stored_dtype
-        self._device = device
 
     @property
     def shape(self) -> torch.Size:
@@ -72,10 +55,6 @@ class RemoteTensor:
     def stored_dtype(self) -> _dtypes.StoredDtype:
         """The form in which the bank has it: `dtype`, unless `offload` narrowed it."""
         return self._stored_dtype
-
-    def stride(self) -> _layout.Strides:
-        """The strides of the tensor that `prefetch` makes."""
-        return _layout.dense(self._shape, self._strides)
 
     @property
     def device(self) -> torch.device:
@@ -95,8 +74,8 @@ class RemoteTensor:
     @property
     def remote_addr(self) -> int | None:
         """Its address in this process; None in a bank that has no addresses."""
-        address: int | None = self._stored().block.describe().address
-        return None if address is None else address + self._offset
+        block = self._live_block()
+        return block.address + self._offset if block.mapped else None
 
     @property
     def offset(self) -> int:
@@ -106,11 +85,8 @@ class RemoteTensor:
     @property
     def view_device(self) -> torch.device | None:
         """Where the view from `as_tensor` lies; None in a bank that has no views."""
-        block = self._stored().block
-        if not block.mapped:
-            return None
-        ordinal = block.describe().device
-        return _cuda.CPU if ordinal == _abi.HOST else torch.device("cuda", ordinal)
+        block = self._live_block()
+        return _cuda.device_at(block.device) if block.mapped else None
 
     @overload
     def prefetch(
@@ -162,141 +138,76 @@ class RemoteTensor:
             non_blocking: Return this remote tensor at once; its `wait()` returns the tensor.
             stream: Follow the work on this CUDA stream instead of the current one.
         """
-        target = dst_tensor
-        if target is None or device is not None or self._unusable:
-            target = self._target(target, device, stream)
-        if non_blocking or stream is not None or not self._read_simply(target):
-            reads = Reads(stream, blocking=not non_blocking)
-            pending = self._add_read(reads, target)
-            reads.start()
-            if non_blocking:
-                self._expect_read(pending, target, given=dst_tensor is not None, reuse=reuse)
-                return self
-        if not reuse:
-            self._consume()
-        if self._pending:
-            self._forget_failures()
+        [target] = fetch(((self, dst_tensor),), device, reuse, non_blocking, stream)
+        if non_blocking:
+            return self
+        self._note_prefetch(reuse)
         return target
 
-    def _forget_failures(self) -> None:
-        """Those that a wait has raised are past once a prefetch has succeeded."""
-        self._pending = tuple(pending for pending in self._pending if not pending.failed)
-
-    def _consume(self) -> None:
-        self._block = None
-        self._unusable = _PREFETCHED
+    def _note_prefetch(self, reuse: bool) -> None:
+        """Once a blocking one has succeeded, the failures that a wait has raised are past."""
+        if self._pending:
+            self._pending = tuple([pending for pending in self._pending if not pending.failed])
+        if not reuse:
+            self._block, self._unusable = None, _PREFETCHED
 
     def _consume_for_wait(self, target: torch.Tensor) -> None:
         """The caller will never be given `target`, which has the only copy."""
         self._block, self._unusable, self._result = None, _INTERRUPTED, target
 
-    def _target(
-        self, given: torch.Tensor | None, device: _cuda.DeviceRef | None, stream: Any
+    def _new_target(
+        self, device: _cuda.DeviceRef | None, stream: _cuda.Stream | None
     ) -> torch.Tensor:
-        if self._unusable:
-            self._refuse()
-        if given is None:
-            if stream is not None:
-                stream = _cuda.checked_stream(stream)
-            where = self._device if device is None else _cuda.resolve(device)
-            strides = _layout.dense(self._shape, self._strides)
-            return self._attached(_cuda.empty(self._shape, strides, self._dtype, where, stream))
-        if device is not None:
-            own = _layout.writable(given, "dst_tensor").device
-            if not _cuda.names(device, own):
-                raise MTierInvalidArgumentError(
-                    f"dst_tensor is on {own}, but device is {device}. Give one or the other"
-                )
-        return given
+        where = self._device if device is None else _cuda.resolve(device)
+        return self._attached(_cuda.empty(self._shape, self.stride(), self._dtype, where, stream))
 
     def _attached(self, result: torch.Tensor) -> torch.Tensor:
-        block = self._block
-        if block is None or block.history is None:
-            return result
-        return _autograd.attached(result, block.history, self._stored().place())
+        history = self._live_block().history
+        return result if history is None else _autograd.attached(result, history, self._place())
 
-    def _note_write(self, given: torch.Tensor, pending: Pending | None = None) -> None:
-        """Once a write of `given` has started; with no `pending`, once it has ended."""
-        stored = self._stored()
-        block, count = stored.block, self._shape.numel()
+    def _note_write(self, copy: Copy) -> None:
+        """Once it has started."""
+        block, given, count = copy.block, copy.given, self._shape.numel()
         if self._is_part:
-            count = block.describe().bytes // _layout.item_size(self._element_dtype())
-        elif pending is not None:
-            block.source = pending.source
+            count = block.size // _layout.item_size(self._element_dtype())
+        else:
+            block.source = copy.pending.source
         if given.requires_grad or block.history is not None:
-            block.history = _autograd.after_write(block.history, given, stored.place(), count)
-        if pending is not None:
-            self._leave_to_whole(pending)
-            self._expect(pending)
+            block.history = _autograd.after_write(block.history, given, self._place(), count)
+        self._leave_to_whole(copy.pending)
+        self._expect(copy.pending)
 
-    def _repeat_failed_write(self) -> None:
+    def _repeat_failed_write(self, block: native.Block) -> None:
         """For a use that needs the block itself to be whole. Waits for the latest whole write."""
-        block = self._stored().block
         if block.source is not None and (values := block.source.finish()) is not None:
-            writes = Writes(None, blocking=True)
-            writes.add(Stored(block, 0, values.shape, values.stride(), self._stored_dtype), values)
-            writes.start()
+            copy = Copy(values, "the tensor")
+            form = self._stored_dtype
+            copy.pair(Stored(block, copy.shape, copy.strides, copy.dtype, form, copy.device), block)
+            _transfer.write([copy], False, None)
             block.source = None
 
-    def _read_simply(self, target: torch.Tensor) -> bool:
-        """Does the whole prefetch, if it is one plain copy with nothing to wait for."""
-        block = self._block
-        if block is None or not block.mapped or not (block.last is None or block.last.ended()):
-            return False
-        if block.source is not None and not block.source.is_stored():
-            return False
-        address, size = _layout.simple_bytes(target)
-        if not (
-            size
-            and block.streams is None
-            and target.dtype is self._dtype is self._stored_dtype
-            and target.shape == self._shape
-            and target.stride() == self._strides
-        ):
-            return False
-        _torch.mark_written((target,))
-        client = block.client
-        span = _abi.SPAN.pack(block.id, self._offset, address, size)
-        if status := client.lib.mtier_read(client.handle, span, _abi.ONE, None, None):
-            _abi.fail(status)
-        return True
-
-    def _add_read(self, reads: Reads, target: torch.Tensor) -> Pending:
-        tensor = _layout.writable(target, "dst_tensor")
-        self._check_alike(tensor, "dst_tensor")
-        if _layout.overlaps_itself(tensor):
-            raise MTierInvalidArgumentError(
-                "several elements of dst_tensor share memory, as after expand(). Give a clone"
-            )
-        return reads.add(self._stored(), tensor)
-
-    def _check_alike(self, tensor: torch.Tensor, name: str) -> None:
-        if tensor.shape != self._shape or tensor.dtype is not self._dtype:
-            raise MTierInvalidArgumentError(
-                f"{name} has shape {tuple(tensor.shape)} and {tensor.dtype}. Give one like the "
-                f"remote tensor: shape {tuple(self._shape)} and {self._dtype}"
-            )
-
-    def _expect(
-        self, pending: Pending, result: torch.Tensor | None = None, *, reuse: bool = True
-    ) -> None:
+    def _expect(self, pending: Pending, result: torch.Tensor | None = None) -> None:
         """Notes a copy that `wait` is to finish."""
-        earlier = self._pending
-        # A failed write shows in each read until it is written over, so only reads are remembered.
-        kept = (p for p in earlier if p.reads and p.needs_own_wait() and not p.is_over())
+        kept = []
+        for earlier in self._pending:
+            # A failed write shows in each read until it is written over, so only reads are kept.
+            if earlier.reads and earlier.needs_own_wait() and not earlier.is_over():
+                kept.append(earlier)
         self._pending = (*kept, pending)
         if result is not None or not isinstance(self._result, torch.Tensor):
             self._result = result
+
+    def _note_read(self, copy: Copy, is_programs: bool, reuse: bool) -> None:
+        """Once a non-blocking one has started, perhaps into a tensor of the program's."""
+        pending = copy.pending
+        if is_programs and pending is not DONE:
+            self._leave_to_whole(pending)
+            _in_use.add(pending, copy.tensor)
+            if pending.transfer is not None:
+                pending.transfer.hold(pending)  # this remote tensor may go first
+        self._expect(pending, copy.given)
         if not reuse:
             self._unusable = _PREFETCHING
-
-    def _expect_read(
-        self, pending: Pending, target: torch.Tensor, *, given: bool, reuse: bool
-    ) -> None:
-        if given:
-            self._leave_to_whole(pending)
-            _in_use.add(pending, target)
-        self._expect(pending, target, reuse=reuse)
 
     def _leave_to_whole(self, pending: Pending) -> None:
         """A part may be a temporary, and the caller wait for the whole."""
@@ -315,15 +226,14 @@ class RemoteTensor:
 
         `non_blocking` and `stream` are as for `offload`.
         """
-        writes = Writes(stream, blocking=not non_blocking)
-        stored, source = self._stored(), _layout.plain(tensor, "the tensor")
-        self._check_alike(source, "the tensor")
-        if self._is_part and stored.block.source is not None and stored.block.source.may_fail():
-            self._repeat_failed_write()
-        # A part's source is not watched: a change to it would make the whole block unreadable.
-        pending = writes.add(stored, source, None if self._is_part else tensor)
-        writes.start()
-        self._note_write(tensor, pending)
+        block, copy = self._live_block(), Copy(tensor, "the tensor")
+        copy.pair(self, block)
+        if self._is_part and block.source is not None and block.source.may_fail():
+            self._repeat_failed_write(block)
+        _transfer.write(
+            [copy], non_blocking, None if stream is None else _cuda.checked_stream(stream)
+        )
+        self._note_write(copy)
         return self
 
     def wait(self, timeout: float | None = None) -> torch.Tensor | None:
@@ -334,7 +244,7 @@ class RemoteTensor:
         Raises:
             MTierTimeoutError: `timeout` seconds have passed. The copy goes on.
         """
-        if not self._finish(deadline_after(timeout)):
+        if not self._finish(_transfer.deadline_after(timeout)):
             raise MTierTimeoutError(
                 f"the copy has not ended after {timeout} s, and goes on. It follows the work on "
                 "its stream; wait for it again"
@@ -358,8 +268,9 @@ class RemoteTensor:
                 self._refuse()
             return self._finish_others(deadline)
         try:
-            if not all(pending.wait(deadline) for pending in self._pending):
-                return False
+            for pending in self._pending:
+                if not pending.wait(deadline):
+                    return False
             if not (self._is_part or self._finish_others(deadline)):
                 return False
         except MTierError:
@@ -369,14 +280,14 @@ class RemoteTensor:
             raise
         self._pending = ()
         if self._unusable is _PREFETCHING:
-            self._consume()
+            self._block, self._unusable = None, _PREFETCHED
         return True
 
     def _finish_others(self, deadline: float) -> bool:
         """The copies that other parts of the block have started."""
         block, left = self._block, self._left_by_parts
         last = None if block is None else block.last
-        if last is not None and last.settle(deadline) == _abi.TIMEOUT:
+        if last is not None and not last.settle(deadline):
             return False
         if block is not None and block.source is not None:
             block.source.is_over()  # which stops watching it
@@ -394,7 +305,7 @@ class RemoteTensor:
         The memory is used again once its copies have ended and its parts and views are gone.
         """
         if self._block is not None:
-            self._block = self._holder = None
+            self._block = self._held = None
             self._unusable = _FREED
 
     def as_tensor(self) -> torch.Tensor:
@@ -404,38 +315,33 @@ class RemoteTensor:
         keeps the memory alive. Kernels may use it on the current stream; for any other, call
         `record_stream`.
         """
-        block, offset, shape, strides, _ = self._stored()
-        dtype = self._element_dtype()
+        block, dtype = self._live_block(), self._element_dtype()
         if block.mapped:
-            self._repeat_failed_write()
-        if block.mapped and block.last is not None and block.last.settle():
-            # That may have been a read, of a batch. This fails only if the data is not whole.
-            client, nothing = block.client, _abi.SPAN.pack(block.id, 0, 0, 0)
-            _abi.check(client.lib.mtier_read(client.handle, nothing, _abi.ONE, None, None))
-        flat = Viewer(block).flat(offset, _layout.extent(shape, strides), dtype)
-        return self._attached(flat.as_strided(shape, strides))
+            self._repeat_failed_write(block)
+            if (last := block.last) is not None and last.settle(math.inf) and not last.succeeded():
+                block.check_whole()  # that may have been a read, of a batch
+        flat = Viewer(block).flat(self._offset, _layout.extent(self._shape, self._strides), dtype)
+        return self._attached(flat.as_strided(self._shape, self._strides))
 
     def record_stream(self, stream: _cuda.StreamRef) -> None:
         """Says that kernels on `stream` use a view, so that freeing it waits for them."""
         own = _cuda.checked_stream(stream)
-        block = self._stored().block
+        block = self._live_block()
         if block.mapped:  # any other has no views
-            block.note_streams().add(own)
+            block.record_stream(_cuda.raw_stream(own.device, own))
 
     def __getitem__(self, index: int | slice) -> RemoteTensor:
         """A part along the first dimension. It shares the data, and keeps it alive."""
-        block, offset, shape, strides, _ = self._stored()
-        dtype = self._element_dtype()
+        block, dtype = self._live_block(), self._element_dtype()
+        shape, strides = self._shape, self._strides
         first, rows, step = _select(index, shape)
         if rows is None:
             shape, own_strides = shape[1:], strides[1:]
         else:
             shape, own_strides = torch.Size((rows, *shape[1:])), (strides[0] * step, *strides[1:])
-        part = RemoteTensor(block, shape, own_strides, self._dtype, dtype, self._device)
-        part._is_part = True
+        offset = 0 if 0 in shape else self._offset + first * strides[0] * _layout.item_size(dtype)
+        part = RemoteTensor(block, shape, own_strides, self._dtype, dtype, self._device, offset)
         part._left_by_parts = vars(self).setdefault("_left_by_parts", collections.deque())
-        if 0 not in shape:
-            part._offset = offset + first * strides[0] * _layout.item_size(dtype)
         return part
 
     def __len__(self) -> int:
@@ -461,11 +367,11 @@ class RemoteTensor:
             f"device='{self._device}', bank_id={self.bank_id}, size={self.size}{state})"
         )
 
-    def _stored(self) -> Stored:
+    def _live_block(self) -> native.Block:
         block = self._block
         if block is None or self._unusable:
             self._refuse()
-        return Stored(block, self._offset, self._shape, self._strides, self._stored_dtype)
+        return block
 
     def _element_dtype(self) -> torch.dtype:
         if not isinstance(self._stored_dtype, torch.dtype):
@@ -477,6 +383,39 @@ class RemoteTensor:
 
     def _refuse(self) -> NoReturn:
         raise MTierInvalidArgumentError(f"this remote tensor {self._unusable}")
+
+
+def fetch(
+    requests: Sequence[tuple[RemoteTensor, torch.Tensor | None]],
+    device: _cuda.DeviceRef | None,
+    reuse: bool,
+    non_blocking: bool,
+    stream: _cuda.StreamRef | None,
+) -> list[torch.Tensor]:
+    """Reads each into its destination, or into a new tensor. Returns those, and frees nothing."""
+    own_stream = None if stream is None else _cuda.checked_stream(stream)
+    copies, targets = [], []
+    for remote, given in requests:
+        if (block := remote._block) is None or remote._unusable:
+            remote._refuse()
+        target = remote._new_target(device, own_stream) if given is None else given
+        copy = Copy(target, "dst_tensor")
+        if device is not None and given is not None and not _cuda.names(device, copy.device):
+            raise MTierInvalidArgumentError(
+                f"dst_tensor is on {copy.device}, but device is {device}. Give one or the other"
+            )
+        copy.pair(remote, block)
+        if not copy.is_dense and _layout.overlaps_itself(copy.tensor):
+            raise MTierInvalidArgumentError(
+                "several elements of dst_tensor share memory, as after expand(). Give a clone"
+            )
+        copies.append(copy)
+        targets.append(target)
+    _transfer.read(copies, non_blocking, own_stream)
+    if non_blocking:
+        for (remote, given), copy in zip(requests, copies):
+            remote._note_read(copy, given is not None, reuse)
+    return targets
 
 
 def _drop_finished(pendings: collections.deque[Pending] | None) -> None:

@@ -7,30 +7,18 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable
-from ctypes import POINTER, byref, c_int32, c_uint64
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
-from mtier import (
-    _abi,
-    _aliases,
-    _client,
-    _copy_on_write,
-    _cuda,
-    _layout,
-    _lazy,
-    _manifest,
-    _tree,
-    _write_hooks,
-)
+from mtier import _aliases, _client, _copy_on_write, _cuda, _lazy, _manifest, _tree, _write_hooks
 from mtier._assign import ModelLoader
-from mtier._batch import Reads, Stored, Writes
-from mtier._block import ShareBlock, Viewer
-from mtier._client import BankRef, Client
-from mtier._manifest import Entry, Manifest
+from mtier._client import BankRef
+from mtier._library import FOR_SHARE, HOST, native
+from mtier._manifest import Entry, Manifest, Run
 from mtier._transfer import deadline_after
+from mtier._views import Viewer
 from mtier.bank_info import describe_bank
 from mtier.errors import (
     MTierAlreadyExistsError,
@@ -39,13 +27,17 @@ from mtier.errors import (
     MTierTimeoutError,
 )
 from mtier.remote import RemoteTensor
+from mtier.tensors import copy_many, prefetch_many
 
 T = TypeVar("T")
 
 # After Ctrl-C, a wait for a publisher goes on in the background for at most this long.
 _WAIT_SLICE = 1.0
-# Of publishing, where each is cut short by a restart of the daemon.
+# How often to try publishing, if restarts of the daemon keep cutting it short.
 _MOST_TRIES = 16
+_ALIGNMENT = 256
+# In a disk or dpu bank each tensor starts on a page, so that damage is to one tensor alone.
+_PAGE_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,66 +61,36 @@ class ShareInfo:
 def _name(name: object) -> bytes:
     if not isinstance(name, str):
         raise MTierInvalidArgumentError(f"a share's name is text, not a {type(name).__name__}")
-    return _abi.text(name, "a share's name")
-
-
-def _list(client: Client, name: bytes | None) -> list[ShareInfo]:
-    found: list[ShareInfo] = []
-
-    def visit(pointer: Any, _: object) -> None:
-        record = pointer.contents
-        found.append(
-            ShareInfo(
-                name=record.name.decode(errors="replace"),
-                bank=record.bank.decode(errors="replace"),
-                bank_id=record.bank_id,
-                size_bytes=record.size_bytes,
-                uid=record.uid,
-                readers=record.readers,
-                public=bool(record.flags & _abi.PUBLIC),
-                keep=not record.flags & _abi.TRANSIENT,
-                version=record.version,
-            )
-        )
-
-    client.call("mtier_list_shares", name, _abi.ShareVisitor(visit), None, of_bank=False)
-    return found
+    return _client.text(name, "a share's name")
 
 
 def shares() -> list[ShareInfo]:
     """This user's shares and others' public ones; for an administrator, all."""
-    return _list(_client.current(), None)
+    return [ShareInfo(*fields) for fields in native.list_shares(_client.current())]
 
 
 def unpublish(name: str) -> None:
     """Removes a share's name. Its memory is freed when its last reader has gone."""
-    _client.current().call("mtier_unpublish", _name(name), of_bank=False)
+    native.unpublish(_client.current(), _name(name))
 
 
-def _stored(block: ShareBlock, entry: Entry) -> Stored:
-    return Stored(block, entry.offset, torch.Size(entry.shape), entry.strides, entry.dtype)
+def _remote(block: native.Block, device: torch.device, entry: Entry) -> RemoteTensor:
+    offset, shape, strides, dtype = entry
+    return RemoteTensor(block, torch.Size(shape), strides, dtype, dtype, device, offset)
 
 
-def _bank_of(client: Client, name: bytes) -> BankRef:
-    """Where a share is to stay when it is replaced."""
-    found = c_int32()
-    client.call("mtier_find_share_bank", name, byref(found), of_bank=False)
-    return None if found.value < 0 else found.value
-
-
-def _find_room(
-    block: ShareBlock, tensors: dict[str, torch.Tensor], bank_id: BankRef, device: torch.device
-) -> tuple[dict[str, Entry], list[str]]:
-    """In a disk or dpu bank tensors share no page, so that damage is to one alone."""
+def _allocate(
+    client: native.Client, tensors: dict[str, torch.Tensor], bank_id: BankRef
+) -> tuple[native.Block, dict[str, Entry], list[str]]:
+    """A block for the tensors, an entry for each, and the names of those to copy."""
+    device = next((tensor.device.index for tensor in tensors.values() if not tensor.is_cpu), HOST)
     paged = describe_bank(bank_id).kind in ("disk", "dpu")
     while True:
-        entries, distinct, size = _manifest.lay_out(
-            tensors, _abi.PAGE_BYTES if paged else _manifest.ALIGNMENT
-        )
-        block.allocate(_client.bank_text(bank_id), size, _cuda.ordinal(device))
+        entries, distinct, size = _manifest.lay_out(tensors, _PAGE_BYTES if paged else _ALIGNMENT)
+        block = client.allocate(_client.bank_text(bank_id), size, device, FOR_SHARE)
         if paged or block.mapped:
-            return entries, distinct
-        # It overflowed. To name that bank would be to ask that the share be kept there.
+            return block, entries, distinct
+        # It overflowed. To name that bank instead would ask that the share be kept there.
         block.free()
         paged = True
 
@@ -161,67 +123,34 @@ def publish(
     tensors, tree = _tree.flatten(state)
     client = _client.current()
     # The daemon decides at the end. Asking now too saves copying for nothing.
-    if "/" not in name and _list(client, text) and not replace:
+    if "/" not in name and native.has_share(client, text) and not replace:
         raise MTierAlreadyExistsError(
             f"the share {name!r} exists. Pass replace=True, or choose another name"
         )
-    flags = _abi.REPLACE * bool(replace) | _abi.PUBLIC * bool(public) | _abi.TRANSIENT * (not keep)
     client.holds_shares |= not keep
-    met, tries = client.boot_id, 0
-    while True:
+
+    def attempt() -> int:
+        bank = native.find_share_bank(client, text) if replace and bank_id is None else bank_id
+        block, entries, distinct = _allocate(client, tensors, bank)
         try:
-            bank = _bank_of(client, text) if replace and bank_id is None else bank_id
-            return _write_and_name(client, text, tensors, tree, bank, flags)
+            remotes = [_remote(block, _cuda.CPU, entries[key]) for key in distinct]
+            copy_many(remotes, [tensors[key] for key in distinct])
+            record = _manifest.to_record(Manifest(entries, tree))
+            return native.publish(block, text, *record, replace, public, keep)
+        finally:
+            block.free()  # or a traceback would hold its room
+
+    boot_id = client.boot_id
+    for _ in range(_MOST_TRIES - 1):
+        try:
+            return attempt()
         except MTierServiceUnavailableError:
             # A new daemon cannot seal what the last one leased, so the tensors are copied again.
-            now, tries = client.find_daemon(), tries + 1
-            if now is None or now == met or tries == _MOST_TRIES:
+            now = _client.find_daemon(client)
+            if now is None or now == boot_id:
                 raise
-            met = now
-
-
-def _write_and_name(
-    client: Client,
-    text: bytes,
-    tensors: dict[str, torch.Tensor],
-    tree: _tree.Tree,
-    bank_id: BankRef,
-    flags: int,
-) -> int:
-    gpus = (tensor.device for tensor in tensors.values() if not tensor.is_cpu)
-    block = ShareBlock(client)
-    try:
-        entries, distinct = _find_room(block, tensors, bank_id, next(gpus, _cuda.CPU))
-        writes = Writes(None, blocking=True)
-        for key in distinct:
-            writes.add(_stored(block, entries[key]), tensors[key])
-        writes.start()
-        record = _manifest.to_record(Manifest(entries, tree))
-        version = c_uint64()
-        arguments = text, _abi.u64(block.id), byref(record), flags, byref(version)
-        client.call("mtier_publish_versioned", *arguments, of_bank=False)
-        return version.value
-    finally:
-        block.free()  # or a traceback would hold its room
-
-
-def _hold(name: bytes, device: int, wait: float, newer_than: int) -> tuple[ShareBlock, Manifest]:
-    block = ShareBlock(_client.current())
-    lib = block.client.lib
-    share = POINTER(_abi.Share)()
-    size = _abi.ATTACH_OPTIONS.size
-    options = _abi.ATTACH_OPTIONS.pack(size, 0, math.ceil(wait * 1000), device, 0, newer_than)
-
-    def call() -> Manifest:
-        _abi.check(lib.mtier_attach(block.client.handle, name, options, byref(share)))
-        try:
-            block.id = share[0].block
-            block.note_place()
-            return _manifest.from_record(share[0].manifest[0])
-        finally:
-            lib.mtier_share_release(share)
-
-    return block, _client.interruptibly(call)
+            boot_id = now
+    return attempt()
 
 
 def _version(value: object) -> int:
@@ -233,91 +162,69 @@ def _version(value: object) -> int:
     return number
 
 
-def _await(
-    name: bytes, device: int, timeout: float | None, newer_than: int = 0
-) -> tuple[ShareBlock, Manifest]:
-    if timeout is None:
-        return _hold(name, device, 0, newer_than)
-    deadline = deadline_after(timeout)
+def _hold(
+    name: bytes, device: int, timeout: float | None = None, newer_than: int = 0
+) -> tuple[native.Block, Manifest]:
+    client, deadline = _client.current(), deadline_after(timeout)
     while True:
-        left = deadline - time.monotonic()
+        left = min(max(deadline - time.monotonic(), 1e-3), _WAIT_SLICE)
+        wait_ms = 0 if timeout is None else math.ceil(left * 1000)
         try:
-            return _hold(name, device, min(max(left, 1e-3), _WAIT_SLICE), newer_than)
+            block, tensors, metadata = native.attach(client, name, device, wait_ms, newer_than)
+            return block, _manifest.from_record(tensors, metadata)
         except MTierTimeoutError:
-            if time.monotonic() >= deadline:
+            if timeout is None or time.monotonic() >= deadline:
                 raise
 
 
+def _by_name(manifest: Manifest, make: Callable[[Entry], T]) -> dict[str, T]:
+    """Equal entries get one object, unless they are empty."""
+    make_once = functools.cache(make)
+    return {name: (make if 0 in e.shape else make_once)(e) for name, e in manifest.entries.items()}
+
+
+def _read(
+    block: native.Block, runs: Iterable[Run], device: torch.device
+) -> dict[Run, torch.Tensor]:
+    """A flat copy of each run."""
+    flats = {run: _remote(block, device, Entry(run[0], (run[1],), (1,), run[2])) for run in runs}
+    return prefetch_many(flats, reuse=True)
+
+
 def _tensors(
-    entries: dict[str, Entry],
-    make_flat: Callable[[int, int, torch.dtype], T],
-    give_shape: Callable[[T, tuple[int, ...], _layout.Strides], T],
-) -> dict[str, T]:
-    """Tensors over the same bytes get one storage, and equal ones are one object."""
-    flats: dict[tuple[int, int, torch.dtype], T] = {}
-    shaped: dict[Entry, T] = {}
-    tensors = {}
-    for name, entry in entries.items():
-        offset, shape, strides, dtype = entry
-        run = offset, math.prod(shape), dtype
-        tensor = shaped.get(entry) if run[1] else None
-        if tensor is None:
-            flat = flats.get(run)
-            if flat is None:
-                flat = flats[run] = make_flat(*run)
-            tensor = shaped[entry] = give_shape(flat, shape, strides)
-        tensors[name] = tensor
-    return tensors
-
-
-def _add_read(
-    reads: Reads,
-    block: ShareBlock,
-    device: torch.device,
-    offset: int,
-    count: int,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    flat = _cuda.empty((count,), (1,), dtype, device, None)
-    reads.add(_stored(block, Entry(offset, (count,), (1,), dtype)), flat)
-    return flat
-
-
-def _copies(
-    block: ShareBlock, entries: dict[str, Entry], device: torch.device
+    block: native.Block, manifest: Manifest, device: torch.device | None
 ) -> dict[str, torch.Tensor]:
-    reads = Reads(None, blocking=True)
-    make_flat = functools.partial(_add_read, reads, block, device)
-    tensors = _tensors(entries, make_flat, torch.Tensor.as_strided)
-    reads.start()
-    return tensors
+    """Copies on `device`, or with None views."""
+    runs = dict.fromkeys(entry.run for entry in manifest.entries.values())
+    if device is None:
+        viewer = Viewer(block)
+        flats = {run: viewer.flat(*run) for run in runs}
+    else:
+        flats = _read(block, runs, device)
+    return _by_name(manifest, lambda entry: flats[entry.run].as_strided(entry.shape, entry.strides))
 
 
-def _unread(block: ShareBlock, entries: dict[str, Entry]) -> dict[str, _lazy.LazyValue]:
+def _lazy_state(block: native.Block, manifest: Manifest) -> Any:
+    """What was published, in containers that read each tensor when it is first used."""
     reader = os.getpid()
 
     # Whoever uses a tensor first must not decide for the rest that autograd cannot.
     @torch.inference_mode(False)
-    def read(offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+    def read(run: Run) -> torch.Tensor:
         if os.getpid() != reader:
             raise MTierInvalidArgumentError(
                 "this tensor of a disk or dpu share was not read before the fork. Attach the share "
                 "in the child, or with device='cpu' before forking"
             )
-        reads = Reads(None, blocking=True)
-        flat = _add_read(reads, block, _cuda.CPU, offset, count, dtype)
-        reads.start()
-        return flat
+        return _read(block, [run], _cuda.CPU)[run]
 
-    def make_flat(offset: int, count: int, dtype: torch.dtype) -> _lazy.LazyValue:
-        return _lazy.LazyValue(lambda: read(offset, count, dtype))
+    flats: dict[Run, _lazy.LazyValue] = {}
 
-    def give_shape(
-        flat: _lazy.LazyValue, shape: tuple[int, ...], strides: _layout.Strides
-    ) -> _lazy.LazyValue:
-        return _lazy.LazyValue(lambda: flat.get().as_strided(shape, strides))
+    def make(entry: Entry) -> _lazy.LazyValue:
+        flat = flats.setdefault(entry.run, _lazy.LazyValue(functools.partial(read, entry.run)))
+        return _lazy.LazyValue(lambda: flat.get().as_strided(entry.shape, entry.strides))
 
-    return _tensors(entries, make_flat, give_shape)
+    return _lazy.as_lazy_state(_tree.unflatten(_by_name(manifest, make), manifest.tree))
 
 
 def attach_remote(name: str, device: _cuda.DeviceRef | None = None) -> Any:
@@ -327,18 +234,9 @@ def attach_remote(name: str, device: _cuda.DeviceRef | None = None) -> Any:
     object. `device` is where `prefetch` puts them; by default, the CPU.
     """
     where = _cuda.CPU if device is None else _cuda.resolve(device)
-    block, manifest = _await(_name(name), _cuda.ordinal(where), None)
-    made: dict[Entry, RemoteTensor] = {}
-    for entry in manifest.entries.values():
-        offset, shape, strides, dtype = entry
-        made[entry] = remote = RemoteTensor(block, torch.Size(shape), strides, dtype, dtype, where)
-        remote._offset, remote._is_part = offset, True
-    remotes = {key: made[entry] for key, entry in manifest.entries.items()}
+    block, manifest = _hold(_name(name), _cuda.ordinal(where))
+    remotes = _by_name(manifest, functools.partial(_remote, block, where))
     return _tree.unflatten(remotes, manifest.tree)
-
-
-def _lazy_state(block: ShareBlock, manifest: Manifest) -> Any:
-    return _lazy.as_lazy_state(_tree.unflatten(_unread(block, manifest.entries), manifest.tree))
 
 
 def _assign(
@@ -346,7 +244,10 @@ def _assign(
     tensors: dict[str, torch.Tensor],
     manifest: Manifest,
 ) -> None:
-    """Leaves in `tensors` a copy of each that training the model would write under another name."""
+    """Loads the model. Where it took a tensor under one name, the other names get a copy.
+
+    Training the model would otherwise change what `attach` returns under those names.
+    """
     offered = {name: tensor.detach() for name, tensor in tensors.items()}  # an object for each name
     taken = apply(_tree.unflatten(offered, manifest.tree))
     copies: dict[torch.Tensor, torch.Tensor] = {}
@@ -395,31 +296,28 @@ def attach(
         raise MTierInvalidArgumentError(
             "copy=True writes into a model. Give into=, or for copies of the tensors, device="
         )
-    assignment = None if into is None else ModelLoader(into)
-    gpu = None if assignment is None else assignment.sole_gpu()
+    loader = None if into is None else ModelLoader(into)
+    gpu = None if loader is None else loader.sole_gpu()
     user = _cuda.ordinal(where or gpu or _cuda.device_in_use())
-    block, manifest = _await(text, user, timeout, _version(newer_than))
-    if where is None and gpu is not None and not copy and block.describe().device != gpu.index:
+    block, manifest = _hold(text, user, timeout, _version(newer_than))
+    if where is None and gpu is not None and not copy and block.device != gpu.index:
         where = gpu
-    apply = assignment and functools.partial(
-        assignment.apply, required=lambda _: strict, copy=copy, moves=device is not None
+    apply = loader and functools.partial(
+        loader.apply, required=lambda _: strict, copy=copy, moves=device is not None
     )
     if where is None and not block.mapped:
         if apply:
             apply(_lazy_state(block, manifest))
         return _lazy_state(block, manifest)
-    on_gpu = where is None and block.describe().device != _abi.HOST
+    on_gpu = where is None and block.device != HOST
     # A model's tensors must be fit for autograd.
     with torch.inference_mode(into is None and torch.is_inference_mode_enabled()):
-        if where is None:
-            tensors = _tensors(manifest.entries, Viewer(block).flat, torch.Tensor.as_strided)
-        else:
-            tensors = _copies(block, manifest.entries, where)
+        tensors = _tensors(block, manifest, where)
         if on_gpu:
             _write_hooks.install()
             _copy_on_write.add_share(block, tensors.values())
         if apply:
             _assign(apply, tensors, manifest)
-    if on_gpu and assignment is not None:
-        _write_hooks.protect(assignment.modules())
+    if on_gpu and loader is not None:
+        _write_hooks.protect(loader.modules())
     return _tree.unflatten(tensors, manifest.tree)

@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from mtier import _abi, _client, _cuda, _dtypes, _layout, _quick, _torch
-from mtier._batch import SMALL_BYTES, Reads, Writes
-from mtier._block import Addressed, Block, allocate_many, free_many
+from mtier import _client, _cuda, _dtypes, _layout, _transfer
 from mtier._client import BankRef
+from mtier._copy import Copy
 from mtier._dtypes import StoredDtype
-from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
-from mtier.remote import RemoteTensor
+from mtier._library import ADDRESSABLE, MAX_BYTES
+from mtier._pending import DONE
+from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
+from mtier.remote import RemoteTensor, fetch
 
 K = TypeVar("K")
-
-# For `map`, which then runs no Python for each tensor of a batch.
-_BLOCK, _OFFSET, _SHAPE, _STRIDES, _DTYPE, _STORED_DTYPE = map(
-    operator.attrgetter, ("_block", "_offset", "_shape", "_strides", "_dtype", "_stored_dtype")
-)
-_UNUSABLE, _PENDING, _PARTS, _CLIENT, _STREAMS = map(
-    operator.attrgetter, ("_unusable", "_pending", "_left_by_parts", "client", "streams")
-)
-_SOURCE, _GRAD_FN = map(operator.attrgetter, ("source", "grad_fn"))
 
 
 def offload(
@@ -52,111 +43,68 @@ def offload(
     Raises:
         MTierOutOfMemoryError: The bank, and each that it overflows to, is full.
     """
-    address, size = _layout.simple_bytes(tensor)
-    if not size or (non_blocking and size > SMALL_BYTES) or stream is not None or dtype is not None:
-        return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
-    client = _client.current()
-    block = Block(client, None if bank_id is None else _client.bank_text(bank_id), size, _abi.HOST)
-    if not block.mapped:  # the wait may be long, and must be open to Ctrl-C
-        del block
-        return _offload_all([tensor], bank_id, non_blocking, stream, dtype)[0]
-    span = _abi.SPAN.pack(block.id, 0, address, size)
-    if status := client.lib.mtier_write(client.handle, span, _abi.ONE, None, None):
-        _abi.fail(status)
-    own = tensor.dtype
-    remote = RemoteTensor(block, tensor.shape, tensor.stride(), own, own, _cuda.CPU)
-    if tensor.grad_fn is not None:
-        remote._note_write(tensor)
-    return remote
+    return _offload((tensor,), bank_id, non_blocking, stream, dtype, False)[0]
 
 
-def _offload_all(
+def _offload(
     tensors: Sequence[Any],
     bank_id: BankRef,
     non_blocking: bool,
     stream: _cuda.StreamRef | None,
     dtype: StoredDtype | None,
-    *,
-    holding: bool = False,
+    hold: bool,
+    may_retry: bool = True,
 ) -> list[RemoteTensor]:
-    bank = _client.bank_text(bank_id)
-
-    def attempt() -> list[RemoteTensor]:
-        plain = not non_blocking and stream is None and dtype is None
-        if plain and (columns := _quick.survey(tensors)):
-            return _offload_simple(tensors, columns, bank)
-        return _offload_any(
-            tensors, bank, Writes(stream, blocking=not non_blocking, holding=holding), dtype
-        )
-
-    try:
-        return attempt()
-    except MTierDataLossError:
-        pass  # The room was lost, with an agent perhaps, but the tensors are still here.
-    return attempt()
-
-
-def _offload_simple(
-    tensors: Sequence[torch.Tensor], columns: _quick.Columns, bank: bytes | None
-) -> list[RemoteTensor]:
-    blocks = allocate_many(_client.current(), bank, columns.sizes)
-    remotes: list[RemoteTensor] = []
-    try:
-        with _quick.moving("mtier_write", blocks, [0] * len(blocks), tensors, columns):
-            _, _, shapes, strides, dtypes = columns
-            devices = itertools.repeat(_cuda.CPU)
-            remotes += map(RemoteTensor, blocks, shapes, strides, dtypes, dtypes, devices)
-        for index in itertools.compress(itertools.count(), map(_GRAD_FN, tensors)):
-            remotes[index]._note_write(tensors[index])
-    except BaseException:
-        # The traceback would hold their room.
-        blocks.clear()
-        remotes.clear()
-        raise
-    return remotes
-
-
-def _offload_any(
-    tensors: Sequence[Any],
-    bank: bytes | None,
-    writes: Writes,
-    dtype: StoredDtype | None,
-) -> list[RemoteTensor]:
-    sources = [_layout.plain(tensor, "the tensor") for tensor in tensors]
-    remotes: list[RemoteTensor] = []
+    bank = None if bank_id is None else _client.bank_text(bank_id)
+    own_stream = None if stream is None else _cuda.checked_stream(stream)
+    copies: list[Copy] = []
+    remotes = []
     try:
         # All the room is found first, so that a full bank is met before any work is done.
-        for source in sources:
-            strides = _layout.dense(source.shape, source.stride())
-            stored = _dtypes.narrowed(source.dtype, dtype)
-            remotes.append(_new(bank, source.shape, strides, source.dtype, stored, source.device))
-        pendings = list(map(writes.add, map(RemoteTensor._stored, remotes), sources, tensors))
-        writes.start()
-        for remote, tensor, pending in zip(remotes, tensors, pendings):
-            remote._device = tensor.device  # a paged tensor's values may come from the host
-            remote._note_write(tensor, pending)
-    except BaseException:
+        for tensor in tensors:
+            copy = Copy(tensor, "the tensor")
+            stored: StoredDtype = copy.dtype
+            size = copy.size
+            if dtype is not None:
+                stored = _dtypes.narrowed(copy.dtype, dtype)
+                size = _dtypes.stored_bytes(copy.shape.numel(), stored)
+            block = _client.current().allocate(bank, size, copy.ordinal, 0)
+            # A paged tensor's values may come from another device.
+            device = copy.device if tensor is copy.tensor else tensor.device
+            remote = RemoteTensor(block, copy.shape, copy.strides, copy.dtype, stored, device)
+            copy.pair(remote, block)
+            copies.append(copy)
+            remotes.append(remote)
+        _transfer.write(copies, non_blocking, own_stream, hold)
+        for copy in copies:
+            if copy.pending is not DONE or copy.given.grad_fn is not None:
+                _note_offload(copy, hold)
+        return remotes
+    except BaseException as error:
         # The traceback would hold their room while the caller tries something smaller.
-        del writes
-        for remote in remotes:
-            remote.free()
-        raise
-    return remotes
+        for copy in copies:
+            copy.block.free()
+        if not (may_retry and isinstance(error, MTierDataLossError)):
+            raise
+    # The room was lost, with an agent perhaps, but the tensors are still here.
+    return _offload(tensors, bank_id, non_blocking, stream, dtype, hold, may_retry=False)
 
 
-def _new(
-    bank: bytes | None,
-    shape: torch.Size,
-    strides: _layout.Strides,
-    dtype: torch.dtype,
-    stored: StoredDtype,
-    device: torch.device,
-    *,
-    need: Addressed = "no",
-) -> RemoteTensor:
-    size = _dtypes.stored_bytes(shape.numel(), stored)
-    block = Block(_client.current(), bank, size, _cuda.ordinal(device), need)
-    return RemoteTensor(block, shape, strides, dtype, stored, device)
+def _note_offload(copy: Copy, hold: bool) -> None:
+    remote = copy.stored
+    assert isinstance(remote, RemoteTensor)
+    remote._note_write(copy)
+    if hold and copy.pending.transfer is not None:
+        remote._held = held = [copy.given.detach()]
+        copy.pending.transfer.then(lambda succeeded: held.clear() if succeeded else None)
+
+
+def copy_many(remotes: Iterable[RemoteTensor], tensors: Iterable[torch.Tensor]) -> None:
+    """Fills new remote tensors, outside autograd, as one blocking transfer for each device."""
+    copies = [Copy(tensor, "the tensor") for tensor in tensors]
+    for remote, copy in zip(remotes, copies):
+        copy.pair(remote, remote._live_block())
+    _transfer.write(copies, False, None)
 
 
 def allocate(
@@ -175,8 +123,13 @@ def allocate(
         raise MTierInvalidArgumentError(f"dtype is {dtype!r}. Give one such as torch.float32")
     shape = _shape(dims, _layout.item_size(dtype))
     where = _cuda.resolve(torch.empty(0).device if device is None else device)
-    strides = _layout.dense(shape, (0,) * len(shape))
-    return _new(_client.bank_text(bank_id), shape, strides, dtype, dtype, where, need="first")
+    client, size = _client.current(), _dtypes.stored_bytes(shape.numel(), dtype)
+    request = _client.bank_text(bank_id), size, _cuda.ordinal(where)
+    try:
+        block = client.allocate(*request, ADDRESSABLE)
+    except MTierUnsupportedError:  # the bank itself has no addresses
+        block = client.allocate(*request, 0)
+    return RemoteTensor(block, shape, _layout.dense(shape, (0,) * len(shape)), dtype, dtype, where)
 
 
 def _shape(dims: Any, itemsize: int) -> torch.Size:
@@ -184,8 +137,8 @@ def _shape(dims: Any, itemsize: int) -> torch.Size:
         sizes = [operator.index(n) for n in (dims if isinstance(dims, Iterable) else [dims])]
         reach = itemsize
         for size in sizes:
-            reach = min(reach * max(size, 1), _abi.MAX_BYTES + 1)
-        if reach <= _abi.MAX_BYTES and all(size >= 0 for size in sizes):
+            reach = min(reach * max(size, 1), MAX_BYTES + 1)
+        if reach <= MAX_BYTES and all(size >= 0 for size in sizes):
             return torch.Size(sizes)
     raise MTierInvalidArgumentError(
         f"dims is {dims!r:.200}. Give whole numbers from 0 up, for at most 1 PiB in all"
@@ -248,12 +201,7 @@ def offload_many(
     not call `record_stream`, so memory that you free afterwards does not wait for later copies.
     """
     items = _items(tensors, "tensors")
-    remotes = _offload_all(items, bank_id, non_blocking, stream, dtype, holding=hold)
-    for remote, tensor in zip(remotes, items) if hold and non_blocking else ():
-        remote._holder = write = remote._pending[-1].transfer
-        assert write is not None
-        write.keep_unless_it_succeeds((write.spare, tensor.detach()))
-    return _like(tensors, remotes)
+    return _like(tensors, _offload(items, bank_id, non_blocking, stream, dtype, hold))
 
 
 @overload
@@ -308,58 +256,19 @@ def prefetch_many(
             raise MTierInvalidArgumentError(
                 f"remotes holds a {kind.__name__}. Give what offload returned"
             )
-    reads = Reads(stream, blocking=not non_blocking)
-    given = _destinations(remotes, dst_tensors, len(items))
-    targets = given
-    if device is not None or any(map(_UNUSABLE, items)) or any(dst is None for dst in given):
-        targets = [remote._target(dst, device, stream) for remote, dst in zip(items, given)]
-    simple = not non_blocking and stream is None and _read_simple(items, targets)
-    if not simple:
-        pendings = [remote._add_read(reads, target) for remote, target in zip(items, targets)]
-        reads.start()
+    requests = list(zip(items, _destinations(remotes, dst_tensors, len(items))))
+    targets = fetch(requests, device, reuse, non_blocking, stream)
     if non_blocking:
-        for remote, pending, target, dst in zip(items, pendings, targets, given):
-            remote._expect_read(pending, target, given=dst is not None, reuse=reuse)
         return _like(remotes, items)
-    for remote in filter(_PENDING, items):
-        remote._forget_failures()
     result = _like(remotes, targets)
-    if not reuse:
-        blocks = list(map(_BLOCK, items))
-        try:
-            for remote in items:
-                remote._consume()
-            # With no view, only parts, and the tensors of a share, have a block in common.
-            if simple and _all_are(None, map(_PARTS, items)) and _all_are(Block, map(type, blocks)):
-                free_many(blocks)
-        except BaseException:
-            for remote, target in zip(items, targets):
-                remote._consume_for_wait(target)
-            raise
+    try:
+        for remote in items:
+            remote._note_prefetch(reuse)
+    except BaseException:
+        for remote, target in () if reuse else zip(items, targets):
+            remote._consume_for_wait(target)
+        raise
     return result
-
-
-def _all_are(wanted: object, values: Iterable[object]) -> bool:
-    return all(map(operator.is_, values, itertools.repeat(wanted)))
-
-
-def _read_simple(remotes: list[RemoteTensor], targets: list[torch.Tensor]) -> bool:
-    """Does all the copies, if each is a plain one."""
-    columns, blocks = _quick.survey(targets), list(map(_BLOCK, remotes))
-    if (
-        columns is None
-        or None in blocks
-        or not _all_are(blocks[0].client, map(_CLIENT, blocks))
-        or not _all_are(None, map(_STREAMS, blocks))
-        or not all(source.is_stored() for source in filter(None, map(_SOURCE, blocks)))
-        or list(map(_SHAPE, remotes)) != columns.shapes
-        or list(map(_STRIDES, remotes)) != columns.strides
-        or not list(map(_DTYPE, remotes)) == list(map(_STORED_DTYPE, remotes)) == columns.dtypes
-    ):
-        return False
-    with _quick.moving("mtier_read", blocks, list(map(_OFFSET, remotes)), targets, columns):
-        _torch.mark_written(tuple(targets))
-    return True
 
 
 def _destinations(remotes: Any, given: Any, count: int) -> list[Any]:

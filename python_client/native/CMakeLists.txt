@@ -1,10 +1,15 @@
 # It lies beside libmtier, where mtier/_library.py finds it.
 add_library(mtier_python MODULE
+  banks.cc
   binding.cc
   block.cc
   client.cc
+  kernels.cc
   module.cc
-  streams.cc)
+  releaser.cc
+  shares.cc
+  streams.cc
+  transfer.cc)
 target_include_directories(mtier_python SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_definitions(mtier_python PRIVATE Py_LIMITED_API=0x030A0000)
 # Python reads fields by their offsets, in structs that derive from PyObject.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <Python.h>
+#include <pthread.h>
 #include <structmember.h>
 
 #include <chrono>
@@ -50,6 +51,18 @@ class Ref {
 
  private:
   PyObject* object_;
+};
+
+/// Python can be called while this lives, though an exception is being raised.
+class ErrorSetAside {
+ public:
+  ErrorSetAside() { PyErr_Fetch(&type_, &value_, &traceback_); }
+  ErrorSetAside(const ErrorSetAside&) = delete;
+  ErrorSetAside& operator=(const ErrorSetAside&) = delete;
+  ~ErrorSetAside() { PyErr_Restore(type_, value_, traceback_); }
+
+ private:
+  PyObject *type_, *value_, *traceback_;
 };
 
 [[noreturn]] void RefuseArgument(const char* wanted);
@@ -248,7 +261,10 @@ auto Interruptibly(Work work) {
   const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
   auto result = task->get_future();
   try {
-    std::thread([task] { (*task)(); }).detach();
+    std::thread([task] {
+      pthread_setname_np(pthread_self(), "mtier-call");
+      (*task)();
+    }).detach();
   } catch (const std::system_error&) {  // the process has no thread to spare
     const GilReleased released;
     (*task)();

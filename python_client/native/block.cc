@@ -7,13 +7,12 @@
 namespace mtier::python {
 namespace {
 
-void FreeAfter(Client& client, mtier_block id, std::vector<mtier_stream> streams, bool is_share) {
-  // A share is unmapped, which takes long. Others are freed in less time than the GIL may take.
-  std::optional<GilReleased> released;
-  if (is_share) released.emplace();
-  const mtier_status status = mtier_free(client.get(), id, streams.data(), streams.size());
-  released.reset();
-  if (status == MTIER_UNSUPPORTED) client.refused_frees.emplace_back(id, std::move(streams));
+void FreeAfter(Client& client, mtier_block id, std::vector<mtier_stream> streams) {
+  {
+    const GilReleased released;  // it may unpin a segment, which waits for the GPU
+    if (mtier_free(client.get(), id, streams.data(), streams.size()) != MTIER_UNSUPPORTED) return;
+  }
+  client.refused_frees.emplace_back(id, std::move(streams));
 }
 
 void RecordStream(Block& block, const mtier_stream& stream) {
@@ -31,7 +30,7 @@ void RecordCurrentStreams(Block& block) {
 void Free(Block& block) {
   if (std::exchange(block.freed, true)) return;
   if (block.viewed) RecordCurrentStreams(block);
-  FreeAfter(block.owner(), block.id, block.streams, /*is_share=*/!block.listed);
+  FreeAfter(block.owner(), block.id, block.streams);
 }
 
 mtier_block_info Describe(const Block& block) {
@@ -88,14 +87,14 @@ Ref AdoptBlock(Client& client, mtier_block id, bool is_share) {
 }
 
 Ref Allocate(Client& client, const BankRef& bank, uint64_t bytes, int32_t device, uint32_t flags) {
+  for (const auto& [refused, streams] : std::exchange(client.refused_frees, {})) {
+    FreeAfter(client, refused, streams);
+  }
   mtier_allocate_options options = {sizeof options, flags | MTIER_NO_WAIT, device};
   mtier_block id = 0;
   const mtier_status status =
       mtier_allocate(client.get(), bank.c_str(), bytes, &options, &id, nullptr);
   if (status == MTIER_WOULD_BLOCK) {
-    for (const auto& [refused, streams] : std::exchange(client.refused_frees, {})) {
-      FreeAfter(client, refused, streams, /*is_share=*/false);
-    }
     options.flags = flags;
     const auto slot = NewBlockSlot(client);
     Interruptibly([=, connection = client.connection] {
@@ -109,8 +108,10 @@ Ref Allocate(Client& client, const BankRef& bank, uint64_t bytes, int32_t device
 }
 
 void FreeUnviewed(const Client& client) {
-  for (Block* block : client.blocks) {
-    if (!block->viewed) Free(*block);
+  // Other threads change the list meanwhile.
+  for (const Ref& each : std::vector<Ref>(client.blocks.begin(), client.blocks.end())) {
+    Block& block = FromPython<Block>(each.get());
+    if (!block.viewed) Free(block);
   }
 }
 

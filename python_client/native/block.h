@@ -4,7 +4,7 @@
 
 namespace mtier::python {
 
-/// A block of libmtier's. Dropping it frees it, which runs no Python code and waits for nothing.
+/// A block of libmtier's. Dropping it frees it, which runs no Python code and asks no daemon.
 struct Block : PyObject {
   static constexpr const char* kName = "mtier._native.Block";
   static inline PyTypeObject* type = nullptr;

@@ -27,8 +27,6 @@ Ref Connect(PyObject* socket) {
 
 void ReportUsage(const Client& client) { mtier_report_usage(client.get()); }
 
-void* Handle(const Client& client) { return client.get(); }
-
 }  // namespace
 
 void AddClient(PyObject* module) {
@@ -38,8 +36,7 @@ void AddClient(PyObject* module) {
                            Method<AskBootId>("ask_boot_id"), Method<ReportUsage>("report_usage")},
                .fields = {{"boot_id", T_OBJECT_EX, offsetof(Client, boot_id), READONLY},
                           {"earlier", T_OBJECT_EX, offsetof(Client, earlier)},
-                          {"holds_shares", T_BOOL, offsetof(Client, holds_shares)}},
-               .properties = {Property<Handle>("handle")}});
+                          {"holds_shares", T_BOOL, offsetof(Client, holds_shares)}}});
 }
 
 }  // namespace mtier::python

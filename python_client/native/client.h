@@ -27,6 +27,16 @@ struct Client : PyObject {
   bool holds_shares = false;
 };
 
+/// Calls a method of the connection that may wait for the daemon.
+template <auto kMethod, typename... Arguments>
+auto Ask(const Client& client, Arguments... arguments) {
+  return Interruptibly(
+      [=, connection = client.connection] { return ((*connection).*kMethod)(arguments...); });
+}
+
 void AddClient(PyObject* module);
+void AddBanks(PyObject* module);
+void AddShares(PyObject* module);
+void AddKernels(PyObject* module);
 
 }  // namespace mtier::python

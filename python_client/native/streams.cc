@@ -20,8 +20,7 @@ void UseGpus(int count, PyObject* context_test, PyObject* stream_getter) {
 }  // namespace
 
 std::vector<mtier_stream> CurrentStreams() {
-  PyObject* raised[3];
-  PyErr_Fetch(&raised[0], &raised[1], &raised[2]);
+  const ErrorSetAside earlier;
   std::vector<mtier_stream> streams;
   for (int gpu = 0; gpu < gpu_count; ++gpu) {
     try {
@@ -31,7 +30,6 @@ std::vector<mtier_stream> CurrentStreams() {
       PyErr_Clear();  // a GPU that has failed runs nothing more
     }
   }
-  PyErr_Restore(raised[0], raised[1], raised[2]);
   return streams;
 }
 

@@ -6,13 +6,13 @@ import dataclasses
 import os
 
 import mtier
-from mtier import _abi, _client, bank_info
-from mtier._block import Block
+from mtier import _client
 from mtier._client import BankRef
+from mtier._library import ADDRESSABLE, HOST, native
 
 _UNHEALTHY = 1
 
-_blocks: dict[int, Block] = {}
+_blocks: dict[int, native.Block] = {}
 os.register_at_fork(after_in_child=_blocks.clear)
 
 __all__ = [
@@ -54,7 +54,7 @@ def init(path: str | os.PathLike[str] | None = None) -> None:
 def get_status() -> Status:
     """Asks the daemon how it is. If it does not answer, the status says so."""
     try:
-        _client.interruptibly(_client.current().ask_boot_id)  # which waits for no restart
+        _client.current().ask_boot_id()  # which waits for no restart
         return Status(0, mtier.mbank_count())
     except (mtier.MTierServiceUnavailableError, mtier.MTierTimeoutError) as error:
         return Status(_UNHEALTHY, 0, str(error))
@@ -62,15 +62,15 @@ def get_status() -> Status:
 
 def get_bank_status(id: BankRef) -> BankStatus:  # noqa: A002
     """The figures of the bank with this number or name."""
-    bank = bank_info.describe_bank(id)
+    bank = mtier.describe_bank(id)
     return BankStatus(bank.capacity_bytes, mtier.memory_available(bank.id))
 
 
 def malloc(bank_id: BankRef, nbytes: int | str) -> int:
     """The address of `nbytes` in a bank: the CPU's for a host bank, the GPU's for a gpu bank."""
-    size = bank_info.parse_size(nbytes)
-    block = Block(_client.current(), _client.bank_text(bank_id), size, _abi.HOST, "yes")
-    address, _ = block.expose()
+    size = mtier.parse_size(nbytes)
+    block = _client.current().allocate(_client.bank_text(bank_id), size, HOST, ADDRESSABLE)
+    address = block.view(block.device)
     _blocks[address] = block
     return address
 
@@ -90,6 +90,5 @@ def reset_all() -> None:
     """
     _blocks.clear()
     client = _client.current()
-    for block in client.owned.copy():
-        client.lib.mtier_free(client.handle, _abi.u64(block), None, _abi.ZERO)
-    client.call("mtier_trim", None)
+    client.free_unviewed()
+    native.trim(client, None)

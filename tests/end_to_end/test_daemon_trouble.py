@@ -47,12 +47,13 @@ def test_ctrl_c_interrupts_a_wait_for_the_daemon(start_daemon, start_worker):
     os.kill(daemon.pid, signal.SIGSTOP)
     assert worker.run("""
         import signal, threading
+        from tests.harness import thread_names
 
         def interrupt_the_call():
-            until(lambda: any(t.name == "mtier-call" for t in threading.enumerate()))
+            until(lambda: "mtier-call" in thread_names())
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-        until(lambda: threading.active_count() == 1)
+        until(lambda: "mtier-call" not in thread_names())
         threading.Thread(target=interrupt_the_call).start()
         try:
             mtier.allocate(64 * MIB, torch.uint8)
@@ -61,7 +62,8 @@ def test_ctrl_c_interrupts_a_wait_for_the_daemon(start_daemon, start_worker):
         interrupted
     """)
     os.kill(daemon.pid, signal.SIGCONT)
-    worker.run("until(lambda: threading.active_count() == 1 and mtier.memory_allocated() == MIB)")
+    worker.run("until(lambda: 'mtier-call' not in thread_names())")
+    worker.run("until(lambda: mtier.memory_allocated() == MIB)")
     assert worker.run("whole(held)")
 
 

@@ -114,10 +114,10 @@ def test_ctrl_c_interrupts_a_wait_for_the_drive(drive, on_drive):
             import signal, threading
 
             def interrupt():
-                until(lambda: mtier._transfer._keeper._transfers)
+                until(lambda: mtier._library.native.transfers_under_way())
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-            until(lambda: not mtier._transfer._keeper._transfers)
+            until(lambda: not mtier._library.native.transfers_under_way())
             threading.Thread(target=interrupt).start()
             try:
                 store(1, MIB)

@@ -52,9 +52,9 @@ def test_publisher_killed_at_each_step_leaves_a_whole_version_and_no_lost_space(
     reader.run("mtier.publish('s', version(0))")
     before = descriptors(daemon.pid)
     steps = {
-        "mtier._batch.Writes.start": 0,
+        "mtier._transfer.write": 0,
         "mtier._manifest.to_record": 0,
-        "mtier._block.ShareBlock.free": 1,
+        "mtier._library.native.Block.free": 1,
     }
     for function, expected in steps.items():
         doomed = start()
@@ -154,7 +154,8 @@ def test_users_have_their_own_names_and_quotas(start_daemon, start_worker, tmp_p
             directory = os.open({str(tmp_path)!r}, os.O_PATH)
             os.environ["MTIER_SOCKET"] = f"/proc/self/fd/{{directory}}/{Path(daemon.socket).name}"
         """)
-        worker.run(f"mtier._abi.library(); os.setgroups([]); os.setgid({uid}); os.setuid({uid})")
+        worker.run("mtier.parse_size(1)")  # which loads libmtier, while it may still be read
+        worker.run(f"os.setgroups([]); os.setgid({uid}); os.setuid({uid})")
         worker.run(f"mtier.publish('s', {{'uid': {uid}, 'data': pattern(24 * MIB, 0)}})")
     first.run("mtier.publish('open', [1], public=True)")
     assert second.run("mtier.attach('s')['uid'], mtier.attach('41001/open')") == (41002, [1])

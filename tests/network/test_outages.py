@@ -9,7 +9,7 @@ from tests.agent.support import RAM
 from tests.dpu.support import stopped
 from tests.end_to_end.support import leased
 from tests.harness import KIB, MIB, until
-from tests.network.support import Damage, holders, flip, holding, state
+from tests.network.support import Damage, flip, holders, holding, state
 
 
 def test_killing_the_daemon_loses_nothing_held_at_the_agent(

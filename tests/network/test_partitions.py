@@ -70,7 +70,7 @@ def test_copies_that_land_after_their_time_out_change_no_other_tensor(start_clus
     assert node.worker.run("""
         for remote in far:
             remote.wait()
-        until(lambda: not mtier._transfer._keeper._transfers, "the copies to land")
+        until(lambda: not mtier._library.native.transfers_under_way(), "the copies to land")
         kept = all(torch.equal(tensor, pattern(MIB, 20 + i)) for i, tensor in enumerate(near))
         kept and whole(far, 40) and whole(held)
     """)

@@ -31,7 +31,7 @@ def train(offload):
 
 assert train(True) == train(False)
 assert mtier.memory.peak_memory() > 1 << 20
-print("trained with", mtier._abi.library_path())
+print("trained with", mtier._library.library_path())
 """
 
 

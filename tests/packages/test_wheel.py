@@ -104,7 +104,7 @@ def test_each_bundled_library_has_its_notice(native):
 
 def test_it_has_gpu_support(venv, native):
     program = (
-        "import ctypes, mtier; mtier._kernel_abi.library();"
+        "import ctypes, mtier; mtier.cuda.kernels.load_library();"
         "print([bank.kind for bank in mtier.banks()], open('/proc/self/maps').read())"
     )
     command = ["run", "--bank=kind=gpu,size=64MiB", "--", venv / "bin/python", "-c", program]

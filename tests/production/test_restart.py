@@ -94,7 +94,7 @@ def test_a_lease_in_progress_is_asked_for_again(start_daemon, start_worker):
     daemon.stop(signal.SIGKILL)
     daemon.start()
     assert worker.run("whole(later.result()) and whole(held)")
-    until(lambda: leased(daemon) == worker.run("mtier.bank_info.usage().leased_bytes"))
+    until(lambda: leased(daemon) == worker.run("mtier.memory.stats().leased_memory"))
 
 
 def test_a_share_that_a_restart_interrupts_is_written_again(start_daemon, start_worker):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import threading
 from unittest import mock
@@ -10,6 +11,7 @@ from unittest import mock
 import torch
 
 import mtier
+from mtier._library import native
 from tests.harness import FAKE_CUDA
 
 # Streams share the driver's queues, eight by default, and a held one stalls the rest of its queue.
@@ -52,6 +54,19 @@ class FakeGate:
 
     def open(self):
         fake_driver.fake_cuda_open(ctypes.c_uint64(self._gate))
+
+
+def before_waits(monkeypatch, action):
+    """Calls `action` with each transfer that mtier is about to wait for, and not just look at."""
+    settle, wait = native.Transfer.settle, native.Transfer.wait
+
+    def act(transfer, deadline=math.inf):
+        if deadline and not transfer.ended():
+            action(transfer)
+        return transfer
+
+    monkeypatch.setattr(native.Transfer, "settle", lambda t, until: settle(act(t, until), until))
+    monkeypatch.setattr(native.Transfer, "wait", lambda transfer: wait(act(transfer)))
 
 
 def take_violations():

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import mtier
-from mtier import bank_info
 from tests.harness import KIB, MIB
 from tests.python.samples import random, same
 
@@ -85,7 +84,7 @@ def test_reserve_takes_the_leases_that_offloads_would(daemon):
     held = [mtier.offload(random(MIB)) for _ in range(25)]
     held.clear()
     mtier.reserve(100 * MIB)
-    assert bank_info.usage().leases_taken == 1
+    assert mtier.memory.stats().system_allocations == 1
     with pytest.raises(mtier.MTierOutOfMemoryError):
         mtier.reserve("1g")
 

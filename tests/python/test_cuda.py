@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import mtier
-from mtier import _cuda, _transfer
+from mtier import _cuda, _torch
+from mtier._library import native
 from tests.harness import MIB
 from tests.python import gpus
 from tests.python.samples import DTYPES, LAYOUTS, needs_torch, random, same
@@ -111,12 +112,17 @@ def test_allocate_restores_to_the_device_named(gpu):
 
 
 def test_new_thread_of_another_rank_does_not_touch_gpu_0(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(_cuda, "in_use", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: device)
-    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda i: i == 2, raising=False)
-    assert _cuda.current_streams([]) == [_cuda.device_in_use()] == [torch.device("cuda", 2)]
+    monkeypatch.setattr(_torch, "has_context", lambda gpu: gpu == 2)
+    assert _cuda.device_in_use() == torch.device("cuda", 2)
+    native.use_gpus(4, _torch.has_context, lambda gpu: 100 + gpu)
+    try:
+        assert native.current_streams() == [(102, 2)]
+    finally:
+        monkeypatch.undo()
+        native.use_gpus(torch.cuda.device_count(), _torch.has_context, _torch.current_raw_stream)
 
 
 @needs_torch("2.5")
@@ -143,18 +149,16 @@ def test_pytorch_waits_for_dropped_sources_instead_of_running_out(gpu, bank):
 
 @pytest.mark.skipif(not gpus.FAKE, reason="only the fake driver counts its calls")
 @pytest.mark.parametrize("bank", ["ram", "hbm"])
-def test_a_warm_transfer_takes_twelve_driver_calls_at_most(gpu, bank, monkeypatch):
+def test_a_warm_transfer_takes_twelve_driver_calls_at_most(gpu, bank):
     def calls_but_polls():
         calls = gpus.fake_driver.fake_cuda_calls
-        return calls(None) - calls(b"cuEventQuery")
+        return calls(None) - calls(b"cuEventQuery") - calls(b"cuThreadExchangeStreamCaptureMode")
 
-    # One wait, by one thread: how often others look at a transfer depends on the machine's load.
-    monkeypatch.setattr(_transfer, "_SLICE", 60)
-    monkeypatch.setattr(_transfer.Transfer, "is_held", lambda _: False)
+    # How often a transfer is looked at depends on the machine's load. A look takes three calls.
     tensor = gpu.put(random(MIB))
     remote = mtier.offload(tensor, bank)
     for transfer in (remote.copy_from, functools.partial(remote.prefetch, reuse=True)):
         transfer(tensor)
         before = calls_but_polls()
         transfer(tensor)
-        assert calls_but_polls() - before + 1 <= 12
+        assert calls_but_polls() - before + 3 <= 12

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mtier
-from mtier import _cuda, _transfer
+from mtier import _cuda
 from tests.harness import MIB
 from tests.python import gpus
 
@@ -36,17 +36,7 @@ def values(tensor):
 def open_when_waited_for(monkeypatch):
     """Opens a gate only once mtier has begun to wait, which shows that it does."""
 
-    def arrange(gate):
-        settle = _transfer.Transfer.settle
-
-        def open_then_settle(transfer, *deadline):
-            if not transfer.ended():
-                gate.open()
-            return settle(transfer, *deadline)
-
-        monkeypatch.setattr(_transfer.Transfer, "settle", open_then_settle)
-
-    return arrange
+    return lambda gate: gpus.before_waits(monkeypatch, lambda _: gate.open())
 
 
 def fetch_after_overwriting_a_part(remote, gpu):
@@ -233,15 +223,9 @@ def test_time_out_is_not_an_end(gpu, bank):
 def test_ctrl_c_interrupts_a_prefetch_and_the_data_stays(gpu, bank, monkeypatch):
     remote = mtier.offload(filled(gpu, 1), bank)
     gate = gpu.hold()
-    settle = _transfer.Transfer.settle
-
-    def interrupt_then_settle(transfer, deadline):
-        threading.Thread(target=_thread.interrupt_main).start()
-        return settle(transfer, deadline)
-
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with monkeypatch.context() as patched:
-        patched.setattr(_transfer.Transfer, "settle", interrupt_then_settle)
+        gpus.before_waits(patched, lambda _: threading.Timer(0.01, _thread.interrupt_main).start())
         with pytest.raises(KeyboardInterrupt):
             remote.prefetch()
     gate.open()

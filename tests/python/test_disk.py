@@ -1,6 +1,7 @@
 """Tensors in a disk bank: overflow, parts, and what damage does."""
 
 import contextlib
+import math
 import os
 import resource
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import mtier
-from mtier import _transfer
+from mtier._library import native
 from mtier._source import Source
 from tests.harness import MIB
 from tests.python.samples import random, same
@@ -194,16 +195,16 @@ def test_each_tensor_of_a_batch_that_failed_to_be_written_is_given_back():
 
 
 def test_a_write_that_fails_just_as_its_prefetch_starts_is_given_back(monkeypatch):
-    tensor, start = bytes_of(MIB), _transfer.start
+    tensor, start = bytes_of(MIB), native.start
 
-    def start_after_the_failure(*arguments, **options):
-        remote._block.last.settle()
-        return start(*arguments, **options)
+    def start_after_the_failure(*arguments):
+        remote._block.last.settle(math.inf)
+        return start(*arguments)
 
     with failing_writes():
         remote = mtier.offload(tensor, "ssd", non_blocking=True)
         monkeypatch.setattr(Source, "is_over", lambda _: False)
-        monkeypatch.setattr(_transfer, "start", start_after_the_failure)
+        monkeypatch.setattr(native, "start", start_after_the_failure)
         assert same(remote.prefetch(non_blocking=True).wait(), tensor)
 
 

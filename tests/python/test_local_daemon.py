@@ -1,14 +1,14 @@
 import gc
 import os
 import subprocess
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
 import mtier
-from mtier import _abi
-from tests.harness import MIB, MTIERCTL
+from tests.harness import MIB, MTIERCTL, until
 
 
 def test_it_serves_this_process_and_its_children_and_leaves_nothing(daemon):
@@ -56,12 +56,13 @@ def test_wrong_bank_is_explained(banks, cause):
         pass
 
 
-def test_tensors_of_an_old_connection_may_be_collected_in_a_cycle(monkeypatch):
+def test_tensors_of_an_old_connection_may_be_collected_in_a_cycle():
     with mtier.local_daemon("kind=host,size=16MiB"):
         cycle = [mtier.offload(torch.ones(4))]
     cycle.append(cycle)
-    library, freed_through = _abi.library(), []
-    monkeypatch.setattr(library, "mtier_free", lambda client, *_: freed_through.append(client))
+    block, address = weakref.ref(cycle[0]._block), cycle[0].remote_addr
+    assert f"{address:x}-" in Path("/proc/self/maps").read_text()
     del cycle
     gc.collect()
-    assert freed_through == [None]  # and not through the client, which went first
+    assert block() is None
+    until(lambda: f"{address:x}-" not in Path("/proc/self/maps").read_text(), "the client to go")

@@ -14,7 +14,7 @@ from torch import nn
 
 import mtier
 from tests.ctl.support import ctl
-from tests.harness import MIB, PATIENCE, until
+from tests.harness import MIB, PATIENCE, thread_names, until
 from tests.python.samples import DTYPES, LAYOUTS, needs_torch, random, same
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -314,7 +314,7 @@ def test_timeout_waits_for_the_publisher():
             mtier.attach("late", timeout=timeout)
 
     def publish_when_awaited():
-        until(lambda: any(thread.name == "mtier-call" for thread in threading.enumerate()))
+        until(lambda: "mtier-call" in thread_names())
         mtier.publish("late", {"n": 1})
 
     publisher = threading.Thread(target=publish_when_awaited)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import mtier
-from mtier import _batch, _transfer
+from mtier import _transfer
+from mtier._library import native
 from tests.agent.support import Agent
 from tests.harness import MIB, PATIENCE, until
 from tests.python import gpus
@@ -38,10 +39,7 @@ def hold(device, monkeypatch):
             undo.callback(LateCopies(monkeypatch).close)
             return
         gate = undo.enter_context(contextlib.closing(gpus.Gpu())).hold()
-        settle = _transfer.Transfer.settle
-        monkeypatch.setattr(
-            _transfer.Transfer, "settle", lambda *arguments: gate.open() or settle(*arguments)
-        )
+        gpus.before_waits(monkeypatch, lambda _: gate.open())
 
     with contextlib.ExitStack() as undo:
         yield begin
@@ -64,10 +62,9 @@ def lost():
     return pytest.raises(mtier.MTierDataLossError, match=r"changed in place.*wait\(\)")
 
 
-def await_end_unseen(remote):
-    """Without a call that tells mtier of it."""
-    transfer = remote._pending[-1].transfer
-    until(lambda: transfer.tensors is None)
+def await_ends_unseen():
+    """Without a call that tells mtier of them."""
+    until(lambda: not native.transfers_under_way())
 
 
 @pytest.mark.parametrize("store", STORES)
@@ -104,7 +101,7 @@ def test_a_write_after_a_wait_is_no_error(device, bank, in_thread):
     def work():
         tensor = ones(device)
         remote = mtier.offload(tensor, bank, non_blocking=True)
-        await_end_unseen(remote)
+        await_ends_unseen()
         remote[:1].wait()
         tensor.fill_(2)
         return are_ones(remote.prefetch())
@@ -116,14 +113,14 @@ def test_a_write_after_a_wait_is_no_error(device, bank, in_thread):
 def test_a_write_after_the_copy_has_ended_needs_no_wait(device, bank):
     tensor = ones(device)
     remote = mtier.offload(tensor, bank, non_blocking=True)
-    await_end_unseen(remote)
+    await_ends_unseen()
     tensor.fill_(2)
     assert are_ones(remote.prefetch())
 
 
 @pytest.mark.gpu
 def test_a_write_right_after_synchronize_is_no_error(gpu, monkeypatch):
-    monkeypatch.setattr(_transfer._keeper, "add", lambda _: None)
+    monkeypatch.setattr(native, "call_on_main_thread", lambda _: None)
     tensor = ones(gpu.device)
     remote = mtier.offload(tensor, "ram", non_blocking=True)
     torch.cuda.synchronize()
@@ -146,13 +143,15 @@ def test_what_no_version_counter_speaks_for_is_copied_at_the_call(device, hold, 
 
 
 def test_such_copies_are_bounded(device, hold, bank, monkeypatch):
-    monkeypatch.setattr(_batch, "_MOST_COPIED_BYTES", 2 * 4 * SIZE)
+    monkeypatch.setattr(_transfer, "_MOST_COPIED_BYTES", 2 * 4 * SIZE)
     rows = ones(device, (3, SIZE))
     hold()
     remotes = [mtier.offload(row, bank, non_blocking=True) for row in rows[:2]]
-    assert _transfer.copied_bytes() == 2 * 4 * SIZE
+    # A CPU tensor goes straight into a host bank.
+    needed = 0 if (device.type, bank) == ("cpu", "ram") else 2 * 4 * SIZE
+    assert sum(_transfer._copied_bytes.values()) == needed
     remotes.append(mtier.offload(rows[2], bank, non_blocking=True))
-    assert remotes[2]._pending[-1].transfer.ended()
+    assert remotes[2].is_ready()
     rows.fill_(2)
     assert all(map(are_ones, mtier.prefetch_many(remotes)))
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import types
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import mtier
-from mtier import _abi, _transfer
+from mtier._library import HOST, native
 from tests.harness import until
 from tests.python import gpus
 from tests.python.samples import same
@@ -131,29 +130,25 @@ class LateCopies:
         assert (
             driver.cuCtxSetCurrent(context) == driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
         )
-        self._stream = types.SimpleNamespace(
-            cuda_stream=handle.value, device=torch.device("cuda:0")
-        )
         self._gates = {}
-        start, settle = _transfer.start, _transfer.Transfer.settle
+        start = native.start
 
-        def start_held(*arguments, inline, streams, **options):
-            if inline or options["device"] != _abi.HOST:
-                return start(*arguments, inline=inline, streams=streams, **options)
+        def start_held(copies, writes, blocking, device, streams, cast):
+            if blocking or device != HOST:
+                return start(copies, writes, blocking, device, streams, cast)
             gate = gpus.FakeGate(handle.value)
-            transfer = start(*arguments, inline=inline, streams=[self._stream], **options)
-            self._gates[transfer.handle.value] = gate
+            transfer = start(copies, writes, blocking, device, [(handle.value, 0)], cast)
+            self._gates[transfer] = gate
             return transfer
 
-        def open_then_settle(transfer, *deadline):
-            while deadline != (0,) and not transfer.ended() and self._gates:  # 0 only looks
-                self._gates.pop(key := next(iter(self._gates))).open()
-                if key == transfer.handle.value:
+        def open_up_to(transfer):
+            while not transfer.ended() and self._gates:
+                self._gates.pop(oldest := next(iter(self._gates))).open()
+                if oldest is transfer:
                     break
-            return settle(transfer, *deadline)
 
-        monkeypatch.setattr(_transfer, "start", start_held)
-        monkeypatch.setattr(_transfer.Transfer, "settle", open_then_settle)
+        monkeypatch.setattr(native, "start", start_held)
+        gpus.before_waits(monkeypatch, open_up_to)
 
     @property
     def held(self):

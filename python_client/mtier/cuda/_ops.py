@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from mtier import _kernel_abi, _layout, _torch
+from mtier import _layout, _torch
 from mtier.cuda import kernels
 from mtier.errors import MTierInvalidArgumentError
 
@@ -75,7 +75,7 @@ def _memcpy(dst: torch.Tensor, src: torch.Tensor) -> None:
     ):
         raise MTierInvalidArgumentError("dst and src overlap. Copy a clone")
     if dst.is_cuda and dst.device == src.device:
-        kernels.launch(_kernel_abi.COPY_KERNEL, [dst], [src], None, kernels.Options())
+        kernels.launch(kernels.COPY_KERNEL, [dst], [src], None, kernels.Options())
     else:
         _layout.copy(dst.detach().view(-1)[: src.numel()], src.detach().view(-1))
     _torch.mark_written((dst,))

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
+import os
 import re
 from collections.abc import Sequence
-from ctypes import byref, c_uint64, c_void_p
 from typing import NamedTuple
 
 import torch
 
-from mtier import _abi, _cuda, _dtypes, _kernel_abi
-from mtier._client import interruptibly
-from mtier.errors import MTierInvalidArgumentError
+from mtier import _client, _cuda, _dtypes
+from mtier._library import HOST, library_path, load_nvrtc, native
+from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
+
+COPY_KERNEL = 0
 
 _MOST_UINT32 = (1 << 32) - 1
 _LIKELIEST_ARCHITECTURE = 90
+
+
+@functools.cache
+def load_library() -> None:
+    """Loads the libmtier_kernels beside libmtier, which is the one that libmtier loads."""
+    beside = library_path()
+    directory = os.path.dirname(os.path.realpath(beside)) if os.sep in beside else ""
+    try:
+        native.load_kernels(os.fsencode(os.path.join(directory, "libmtier_kernels.so.0")))
+    except MTierUnsupportedError as error:
+        raise MTierUnsupportedError(
+            f"mtier's kernels cannot be loaded: {error}. Build mtier where the CUDA headers are"
+        ) from None
+    load_nvrtc()
 
 
 def _usual_architecture() -> int:
@@ -43,28 +59,22 @@ def create_kernel(source: str | bytes, *, architecture: str | None = None) -> in
     if not isinstance(source, (str, bytes)):
         raise MTierInvalidArgumentError(f"source is a {type(source).__name__}. Give CUDA text")
     decoded = source if isinstance(source, str) else source.decode(errors="surrogateescape")
-    text = _abi.text(decoded, "a kernel's text")
+    text = _client.text(decoded, "a kernel's text")
     named = re.fullmatch(r"sm_([1-9][0-9]{1,3})", str(architecture))
     if architecture is not None and named is None:
         raise MTierInvalidArgumentError(
             f'architecture is {architecture!r:.80}. Give one as "sm_90"'
         )
-    create, kernel = _kernel_abi.library().mtier_create_kernel, c_uint64()
-    number = int(named[1]) if named else _usual_architecture()
-    interruptibly(lambda: _kernel_abi.check(create(text, number, byref(kernel))))
-    return kernel.value
+    load_library()
+    return native.create_kernel(text, int(named[1]) if named else _usual_architecture())
 
 
 class Options(NamedTuple):
     sideband_value: int = 0
     parallel_chunks: int = 0
     forced_sm_per_side: int = 0
-    flags: int = 0
-
-
-def _stream_of(device: torch.device) -> bytes:
-    stream = _cuda.current_stream_of(device)
-    return _abi.STREAM.pack(0, _abi.HOST) if stream is None else _cuda.pack([stream])
+    #: For measuring: each SM takes the other side's memory.
+    wrong_side: bool = False
 
 
 def launch(
@@ -78,24 +88,13 @@ def launch(
     for name in ("parallel_chunks", "forced_sm_per_side"):
         if not 0 <= (value := getattr(options, name)) <= _MOST_UINT32:
             raise MTierInvalidArgumentError(f"{name} is {value}. Give a count, or 0")
-    operand = _kernel_abi.OPERAND
-    operands = b"".join(
-        operand.pack(each.data_ptr(), each.numel(), _dtypes.code(each.dtype), each.element_size())
+    operands = [
+        (each.data_ptr(), each.numel(), _dtypes.code(each.dtype), each.element_size())
         for each in (*outputs, *inputs)
-    )
-    first = ctypes.cast(operands, c_void_p).value or 0  # type: ignore[arg-type]
-    packed = _kernel_abi.LAUNCH.pack(
-        _kernel_abi.LAUNCH.size,
-        options.flags,
-        _stream_of(outputs[0].device),
-        first,
-        first + len(outputs) * operand.size,
-        len(outputs),
-        len(inputs),
-        0 if sideband is None else sideband.data_ptr(),
-        0 if sideband is None else sideband.numel() * sideband.element_size(),
-        options.sideband_value,
-        options.parallel_chunks,
-        options.forced_sm_per_side,
-    )
-    _kernel_abi.check(_kernel_abi.library().mtier_launch_kernel(c_uint64(kernel_id), packed))
+    ]
+    stream = (0, HOST) if outputs[0].is_cpu else _cuda.raw_stream(outputs[0].device)
+    address = 0 if sideband is None else sideband.data_ptr()
+    size = 0 if sideband is None else sideband.numel() * sideband.element_size()
+    load_library()
+    # A negative id becomes one that no kernel has.
+    native.launch_kernel(kernel_id % 2**64, stream, operands, len(outputs), address, size, *options)

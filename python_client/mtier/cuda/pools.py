@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
 
 import torch
+from torch.cuda.memory import CUDAPluggableAllocator
 
-from mtier import _abi, _client, _cuda, _kernel_abi, _torch
-from mtier._client import BankRef, Client
+from mtier import _client, _cuda, _torch
+from mtier._client import BankRef
+from mtier._library import load_nvrtc, native
 from mtier.cuda import _allocator_limits
 from mtier.errors import MTierUnsupportedError
 
 
-class _Allocator(torch.cuda.memory.CUDAPluggableAllocator):
-    """Its base finds functions by name, and those for one bank have none."""
-
-    def __init__(self, client: Client, functions: _abi.Allocator) -> None:
-        self._client = client
-        self._functions = functions
-        _torch.init_allocator(self, functions.allocate, functions.release, functions.record_stream)
-
-
-_allocators: dict[int, _Allocator] = {}
+@functools.cache
+def _wrap(client: native.Client, *functions: int) -> CUDAPluggableAllocator:
+    # Its constructor finds functions by name, and those for one bank have none.
+    made = object.__new__(CUDAPluggableAllocator)
+    _torch.init_allocator(made, *functions)
+    # PyTorch keeps a bare pointer to it, and frees tensors even after modules have gone.
+    native.keep_forever((made, client))
+    return made
 
 
-def _get(bank_id: BankRef, flags: int) -> _Allocator:
+def _get(bank_id: BankRef, *, is_sole: bool) -> CUDAPluggableAllocator:
     bank = _client.bank_text(bank_id)
     _cuda.require_gpu()
-    _kernel_abi.load_pytorchs_nvrtc()  # for the probe
-    client, functions = _client.current(), _abi.Allocator(ctypes.sizeof(_abi.Allocator))
-    client.call("mtier_get_allocator", bank, flags, ctypes.byref(functions))
-    made = _Allocator(client, functions)
-    if _allocators.setdefault(functions.allocate, made) is made:
-        # PyTorch keeps a bare pointer to it, and frees tensors even after modules have gone.
-        _abi.LEAK(made)
-    return _allocators[functions.allocate]
+    load_nvrtc()  # for the probe of the L2 cache
+    client = _client.current()
+    return _wrap(client, *native.get_allocator(client, bank, is_sole))
 
 
 def mem_pool(bank_id: BankRef = None) -> torch.cuda.MemPool:
@@ -54,11 +49,11 @@ def mem_pool(bank_id: BankRef = None) -> torch.cuda.MemPool:
             f"mem_pool needs PyTorch 2.8 or later, and this is {torch.__version__}. Upgrade it, or "
             "use mtier.cuda.allocator()"
         )
-    inner = _get(bank_id, 0).allocator()  # type: ignore[no-untyped-call]
+    inner = _get(bank_id, is_sole=False).allocator()  # type: ignore[no-untyped-call]
     return torch.cuda.MemPool(inner)
 
 
-def allocator(bank_id: BankRef = None) -> torch.cuda.memory.CUDAPluggableAllocator:
+def allocator(bank_id: BankRef = None) -> CUDAPluggableAllocator:
     """To put every CUDA tensor of the process in a gpu or host bank, before CUDA is first used:
 
         torch.cuda.memory.change_current_allocator(mtier.cuda.allocator("spare"))
@@ -66,6 +61,6 @@ def allocator(bank_id: BankRef = None) -> torch.cuda.memory.CUDAPluggableAllocat
     A full bank is a `RuntimeError`. CUDA graphs, `cudnn.benchmark` and PyTorch's memory statistics
     need `mem_pool` instead.
     """
-    made = _get(bank_id, _abi.SOLE_ALLOCATOR)
+    made = _get(bank_id, is_sole=True)
     _allocator_limits.explain_once_replaced()
     return made

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 
 import torch
 
-from mtier import _cuda, _kernel_abi
-from mtier._client import interruptibly
+from mtier import _cuda
+from mtier._library import native
+from mtier.cuda import kernels
 from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
 
 
@@ -27,32 +27,28 @@ class SideInfo:
     unclear: str | None
 
 
-def _describe(device: _cuda.DeviceRef | None) -> _kernel_abi.SidesInfo:
+def _describe(device: _cuda.DeviceRef | None) -> tuple[list[int], int, str | None]:
     _cuda.require_gpu()
     ordinal = _cuda.ordinal(_cuda.resolve("cuda" if device is None else device))
     if ordinal < 0:
         raise MTierInvalidArgumentError("the CPU has no L2 sides. Name a GPU")
-    describe = _kernel_abi.library().mtier_describe_sides
-    info = _kernel_abi.SidesInfo(ctypes.sizeof(_kernel_abi.SidesInfo))
-    interruptibly(lambda: _kernel_abi.check(describe(ordinal, ctypes.byref(info))))
-    return info
+    kernels.load_library()
+    return native.describe_sides(ordinal)
 
 
 def side_aware(device: _cuda.DeviceRef | None = None) -> bool:
     """Whether the sides of a GPU, or of the current one, are known. `side_info` says why not."""
     try:
-        return _describe(device).unclear is None
+        return side_info(device).unclear is None
     except MTierUnsupportedError:
         return False
 
 
 def side_info(device: _cuda.DeviceRef | None = None) -> SideInfo:
     """Of a GPU, by default the current one. The first call probes it."""
-    info = _describe(device)
-    side1 = sum(info.sm_sides)
-    side0 = info.sm_count - side1
-    unclear = None if info.unclear is None else info.unclear.decode()
-    return SideInfo(info.sm_count, side0, side1, min(side0, side1), info.mask, unclear)
+    sides, mask, unclear = _describe(device)
+    side0, side1 = sides.count(0), sides.count(1)
+    return SideInfo(len(sides), side0, side1, min(side0, side1), mask, unclear)
 
 
 def side_index(device: _cuda.DeviceRef | None = None) -> torch.Tensor:
@@ -62,5 +58,5 @@ def side_index(device: _cuda.DeviceRef | None = None) -> torch.Tensor:
     """
     _cuda.require_gpu()
     where = _cuda.resolve("cuda" if device is None else device)
-    info = _describe(None if where is _cuda.CPU else where)
-    return torch.tensor(info.sm_sides[: info.sm_count], dtype=torch.uint8, device=where)
+    sides, _, _ = _describe(None if where is _cuda.CPU else where)
+    return torch.tensor(sides, dtype=torch.uint8, device=where)
