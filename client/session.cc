@@ -9,9 +9,6 @@
 namespace mtier::client {
 namespace {
 
-// Between looks at the transfers that keep a surplus segment from being given up.
-constexpr auto kReleasePause = std::chrono::milliseconds(5);
-
 // A child inherits this, so its sessions refuse its parent's blocks.
 std::atomic<uint64_t> sessions_made = 0;
 
@@ -48,7 +45,7 @@ void* ViewFromGpu(const Arena::Location& place, int device) {
 
 Session::Session(const Settings& settings)
     : connection_(settings, arena_), arena_(supplier_, sessions_made++, settings.timeout, [this] {
-        releaser_.Schedule(Clock::now() + kReleasePause);
+        releaser_.Schedule(Clock::now() + SegmentCache::kReleasePause);
       }) {}
 
 Session::~Session() {

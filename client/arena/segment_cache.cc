@@ -6,9 +6,6 @@
 namespace mtier::client {
 namespace {
 
-// Well inside the time that the daemon waits for a client's answer.
-constexpr auto kTrimWait = std::chrono::milliseconds(500);
-
 // Moves empty segments of `pools` to `taken`, the largest first, until `account` caches at most
 // `keep` bytes.
 void TakeEmpty(std::ranges::range auto&& pools, const Account& account, uint64_t keep,
@@ -73,11 +70,10 @@ uint64_t SegmentCache::SetLimit(Scope scope, mtier_limit limit, uint64_t bytes) 
   return before;
 }
 
-// Gives up what need not be kept, and all that the `trimmed` banks cache. Returns the transfers
-// after which there will be more.
-std::vector<TransferPtr> SegmentCache::Release(const std::vector<uint32_t>& trimmed) {
+// Also gives up what need not be kept in any bank.
+std::vector<TransferPtr> SegmentCache::TrimNow(const std::vector<uint32_t>& bank_ids) {
   const auto trims = [&](const Pool& pool) {
-    return std::ranges::count(trimmed, pool.bank.id) > 0;
+    return std::ranges::count(bank_ids, pool.bank.id) > 0;
   };
   const std::lock_guard turn(releasing_);
   Pool::Segments surplus;  // destroyed after the lock
@@ -96,14 +92,14 @@ std::vector<TransferPtr> SegmentCache::Release(const std::vector<uint32_t>& trim
 }
 
 void SegmentCache::ReleaseSurplus() {
-  if (!Release({}).empty()) ReleaseLater();
+  if (!TrimNow({}).empty()) ReleaseLater();
 }
 
 void SegmentCache::Trim(const std::vector<uint32_t>& bank_ids) {
   const Deadline deadline = Clock::now() + kTrimWait;
-  const std::vector<TransferPtr> waits = Release(bank_ids);
+  const std::vector<TransferPtr> waits = TrimNow(bank_ids);
   for (const TransferPtr& wait : waits) wait->Await(deadline);
-  if (!waits.empty()) Release(bank_ids);
+  if (!waits.empty()) TrimNow(bank_ids);
 }
 
 void SegmentCache::Clear(Scope scope) {

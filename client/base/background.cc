@@ -62,6 +62,9 @@ class Poller {
   // Events are polled: the driver's waits cannot be interrupted, and its callbacks can deadlock.
   static constexpr std::chrono::microseconds kShortestPause{20};
   static constexpr std::chrono::microseconds kLongestPause{500};
+  // Threads that record on one stream at once may number their events out of order, and one handle
+  // may stand for several streams. So once in this many rounds, every event is polled.
+  static constexpr uint64_t kRoundsPerSweep = 256;
 
   void Start() {
     if (wake_) return;
@@ -115,6 +118,7 @@ class Poller {
 
   // Returns whether any has ended. Only this thread removes one, so iterators outlast the lock.
   bool PollEvents(Lock& lock) {
+    const bool sweep = ++rounds_ % kRoundsPerSweep == 0;
     bool any = false;
     for (auto event = events_.begin(); event != events_.end();) {
       lock.unlock();
@@ -122,7 +126,11 @@ class Poller {
       if (ended) event->second = nullptr;
       lock.lock();
       any |= ended;
-      event = ended ? events_.erase(event) : events_.upper_bound({event->first.first, UINT64_MAX});
+      if (ended) {
+        event = events_.erase(event);
+      } else {
+        event = sweep ? std::next(event) : events_.upper_bound({event->first.first, UINT64_MAX});
+      }
     }
     return any;
   }
@@ -149,6 +157,7 @@ class Poller {
   std::condition_variable run_ended_;
   std::set<BackgroundTask*> tasks_;
   std::multimap<EventOrder, std::function<bool()>> events_;
+  uint64_t rounds_ = 0;
   PrivateFd wake_;  // open while the threads run
   WorkerPool work_{"mtier-work", UINT_MAX};
 };

@@ -47,7 +47,7 @@ void RunInBackground(std::function<void()> body);
 using EventOrder = std::pair<std::pair<int, void*>, uint64_t>;
 
 /// The poller calls `poll`, which must be quick, until it returns true. A stream's events end in
-/// order, so only the first of each stream is polled.
+/// order, so mostly only the first of each stream is polled.
 void PollUntilTrue(const EventOrder& order, std::function<bool()> poll);
 
 }  // namespace mtier::client

@@ -59,7 +59,7 @@ class AgentLink {
   // The task, which is the only user of the control connection.
   void Serve();
   void ConnectControl();
-  void Answer(const v1::Notice& notice);
+  void AnswerNotice();
   void SendReleases();
 
   // These are entered with the lock held.
@@ -91,7 +91,9 @@ class AgentLink {
   std::set<const AgentSocket*> busy_;
   std::optional<AgentSocket> control_;  // the task changes it only under the lock
 
-  // Only the task uses these three.
+  // Only the task uses these.
+  std::optional<v1::Notice> notice_;  // of this epoch, and not answered yet
+  Deadline answer_by_;
   uint64_t control_epoch_ = 0;
   Deadline reconnect_at_;
   Clock::duration pause_{};

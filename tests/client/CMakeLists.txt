@@ -1,5 +1,6 @@
-add_executable(client_inside_test arena_history_test.cc arena_test.cc copy_pool_test.cc heap_test.cc
-                                 manifest_test.cc staged_test.cc struct_sizes_test.cc)
+add_executable(client_inside_test arena_history_test.cc arena_test.cc background_test.cc
+                                 copy_pool_test.cc heap_test.cc manifest_test.cc staged_test.cc
+                                 struct_sizes_test.cc)
 target_link_libraries(client_inside_test PRIVATE mtier_client GTest::gtest_main)
 add_test(NAME client_inside_test COMMAND client_inside_test)
 
