@@ -25,7 +25,7 @@ _captured = weakref.WeakKeyDictionary()
 
 
 def count_on(*devices: torch.device, since: float = 0) -> int:
-    """The graphs there. Each may hold the address of any tensor that its GPU had at the time."""
+    """Counts the graphs there. Each may hold the address of any tensor older than itself."""
     gpus = {device.index for device in devices if device.type == "cuda"}
 
     def count() -> int:
@@ -38,7 +38,7 @@ def count_on(*devices: torch.device, since: float = 0) -> int:
 
 
 def check_none_on(devices: Iterable[torch.device]) -> None:
-    """Before tensors there are moved."""
+    """Raises if a graph may use tensors on these devices, which are about to move."""
     if count := count_on(*set(devices)):
         raise MTierInvalidArgumentError(
             f"this GPU has {count} captured CUDA graph{'s' * (count > 1)}, which would go on using "
@@ -47,7 +47,7 @@ def check_none_on(devices: Iterable[torch.device]) -> None:
         )
 
 
-def _note(graph: CUDAGraph, *, begins: bool) -> None:
+def _note_capture(graph: CUDAGraph, *, begins: bool) -> None:
     if begins != (id(graph) in _capturing):
         _capturing.symmetric_difference_update([id(graph)])
         with contextlib.suppress(MTierError):  # without libmtier, nothing can spoil a capture
@@ -55,21 +55,22 @@ def _note(graph: CUDAGraph, *, begins: bool) -> None:
 
 
 def _is_for_inductor() -> bool:
-    """It checks the addresses of its inputs before each replay."""
+    """Inductor's graphs do not count, since it checks their inputs' addresses at each replay."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return _torch.INDUCTOR_GRAPHS in modules
 
 
 def watch() -> None:
+    """Wraps the methods of CUDAGraph that begin, end and reset a capture."""
     begin, end, reset = CUDAGraph.capture_begin, CUDAGraph.capture_end, CUDAGraph.reset
 
     @functools.wraps(begin)
     def capture_begin(graph: CUDAGraph, *args: Any, **kwargs: Any) -> None:
-        _note(graph, begins=True)
+        _note_capture(graph, begins=True)
         try:
             begin(graph, *args, **kwargs)
         except BaseException:
-            _note(graph, begins=False)
+            _note_capture(graph, begins=False)
             raise
 
     @functools.wraps(end)
@@ -77,7 +78,7 @@ def watch() -> None:
         try:
             end(graph)
         finally:
-            _note(graph, begins=False)
+            _note_capture(graph, begins=False)
         if not _is_for_inductor():
             _captured[graph] = torch.cuda.current_device(), time.monotonic()
 

@@ -31,7 +31,7 @@ _PLAIN_DICTS = (dict, collections.OrderedDict)
 
 
 def _parts_of(states: Iterable[dict[Any, Any]]) -> Iterator[torch.Tensor]:
-    return (part for own in states for v in dict.values(own) for part in _storage.parts(v))
+    return (part for state in states for v in dict.values(state) for part in _storage.parts(v))
 
 
 def storages_of(states: Iterable[dict[Any, Any]]) -> list[PagedStorage]:
@@ -56,32 +56,33 @@ class StateLoader:
         #: While this is set, the dicts give what they hold.
         self.paused = False
 
-    def note(self, own: dict[Any, Any], value: object) -> None:
-        """`value` has been stored in `own`, or asked for."""
+    def note_use(self, state: dict[Any, Any], value: object) -> None:
+        """`value` has been stored in `state`, or asked for."""
         if self.paused or not (size := sum(map(_storage.bytes_of, _storage.parts(value)))):
             return
         self._new_bytes += size
         if self._new_bytes > self._pager.window:
-            others = [each for each in self._loaded.values() if each is not own]
+            others = [each for each in self._loaded.values() if each is not state]
             held = self._page_out_all(others)
             self._gathering |= len(held) > _MOST_HELD and sum(held) > self._pager.window
             if self._gathering:
                 for part in filter(self._can_page, _parts_of(others)):
                     replace_data(part, PagedTensor.adopt(self._pager, part), [])
             self._new_bytes = 0
-            self._pager.trim(self._pager.window, storages_of([own]))
-        self._loaded[id(own)] = own
+            self._pager.trim(self._pager.window, storages_of([state]))
+        self._loaded[id(state)] = state
 
-    def ask(self, own: dict[Any, Any], key: Any) -> Any:
-        self.note(own, dict.__getitem__(own, key))
+    def get(self, state: dict[Any, Any], key: Any) -> Any:
+        """`state[key]`, as the optimizer or the program is to see it."""
+        self.note_use(state, dict.__getitem__(state, key))
         if not self.paused:
-            (self._page_out if self._gathering else self._page_in)(own, key)
-        return dict.__getitem__(own, key)
+            (self._page_out if self._gathering else self._page_in)(state, key)
+        return dict.__getitem__(state, key)
 
     def page_in(self, states: list[dict[Any, Any]]) -> None:
-        for own in states:
-            for key in list(own):
-                self._page_in(own, key)
+        for state in states:
+            for key in list(state):
+                self._page_in(state, key)
 
     def page_out(self, states: Iterable[dict[Any, Any]]) -> None:
         """A tensor that the program holds stays as it is, since it may be given other data."""
@@ -90,7 +91,7 @@ class StateLoader:
         self._new_bytes, self._gathering = 0, False
 
     def page_saved(self, saved: Any, device: torch.device) -> Any:
-        """A paged copy of a parameter's saved state. No step will write the tensors of `saved`."""
+        """A parameter's saved state as paged tensors, whose bytes go straight to the bank."""
 
         def page(key: object, part: torch.Tensor) -> torch.Tensor:
             if isinstance(part, PagedTensor):
@@ -100,7 +101,7 @@ class StateLoader:
             if key != "step" and _storage.is_pageable(part):
                 # A slice has no other holders, so it may leave while `saved` lives.
                 return PagedTensor.over(self._pager.adopt(part.untyped_storage()[:], device), part)
-            is_live = isinstance(saved, SavedState) and saved.own.loader() is self
+            is_live = isinstance(saved, SavedState) and saved.state.loader() is self
             return part if is_live else part.clone()
 
         if not isinstance(saved, dict):
@@ -115,11 +116,11 @@ class StateLoader:
     def _page_out_all(self, states: Iterable[dict[Any, Any]]) -> list[int]:
         """For each state of which the program still holds tensors, returns their bytes."""
         held = []
-        for own in states:
-            if size := sum(self._page_out(own, key) for key in list(own)):
+        for state in states:
+            if size := sum(self._page_out(state, key) for key in list(state)):
                 held.append(size)
             else:
-                self._loaded.pop(id(own), None)
+                self._loaded.pop(id(state), None)
         return held
 
     def _can_page(self, part: torch.Tensor) -> bool:
@@ -129,31 +130,31 @@ class StateLoader:
             return False
         return pageable
 
-    def _page_in(self, own: dict[Any, Any], key: Any) -> None:
+    def _page_in(self, state: dict[Any, Any], key: Any) -> None:
         def load(part: torch.Tensor) -> torch.Tensor:
             if not isinstance(part, PagedTensor):
                 return part
             return part.on(*part.paged.pager.load_for_writing([part.paged]))
 
         with _torch.inference_mode(False):  # it may outlast the mode
-            dict.__setitem__(own, key, _storage.map_parts(load, dict.__getitem__(own, key)))
+            dict.__setitem__(state, key, _storage.map_parts(load, dict.__getitem__(state, key)))
 
-    def _page_out(self, own: dict[Any, Any], key: Any) -> int:
+    def _page_out(self, state: dict[Any, Any], key: Any) -> int:
         """Returns the bytes that stay because the program holds them."""
 
         def page(part: torch.Tensor) -> torch.Tensor:
             return PagedTensor.adopt(self._pager, part) if self._can_page(part) else part
 
-        value = dict.__getitem__(own, key)
+        value = dict.__getitem__(state, key)
         if not (size := sum(part.nbytes for part in filter(self._can_page, _storage.parts(value)))):
             return 0
         original = weakref.ref(value)
         with _torch.inference_mode(False):
-            dict.__setitem__(own, key, _storage.map_parts(page, value))
+            dict.__setitem__(state, key, _storage.map_parts(page, value))
         del value
         if (value := original()) is None:
             return 0
-        dict.__setitem__(own, key, value)
+        dict.__setitem__(state, key, value)
         return size
 
 
@@ -167,12 +168,12 @@ class ParameterState(LazyDict):
 
     def __getitem__(self, key: Any) -> Any:
         loader = self.loader()
-        return dict.__getitem__(self, key) if loader is None else loader.ask(self, key)
+        return dict.__getitem__(self, key) if loader is None else loader.get(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         dict.__setitem__(self, key, value)
         if (loader := self.loader()) is not None:
-            loader.note(self, value)
+            loader.note_use(self, value)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
@@ -193,12 +194,12 @@ class State(collections.defaultdict[Any, Any]):
         self._loader = loader
         self._last_key: object = None
 
-    def __setitem__(self, key: Any, own: Any) -> None:
-        super().__setitem__(key, own)
+    def __setitem__(self, key: Any, state: Any) -> None:
+        super().__setitem__(key, state)
         # A plain dict does not report what is put in it, but the last one has been filled by now.
-        for each in (self.get(self._last_key, ()), own):
+        for each in (self.get(self._last_key, ()), state):
             for value in list(each.values()) if type(each) in _PLAIN_DICTS else ():
-                self._loader.note(each, value)
+                self._loader.note_use(each, value)
         self._last_key = key
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -211,8 +212,8 @@ class State(collections.defaultdict[Any, Any]):
         for key in list(keys):
             if type(self.get(key)) in _PLAIN_DICTS and self._holds_alone(key):
                 dict.__setitem__(self, key, ParameterState(self._loader, self[key]))
-            if isinstance(own := self.get(key), dict):
-                yield own
+            if isinstance(state := self.get(key), dict):
+                yield state
 
     def _holds_alone(self, key: Any) -> bool:
         alone: dict[Any, object] = {key: {}}
@@ -230,16 +231,16 @@ class State(collections.defaultdict[Any, Any]):
 class SavedState(dict[Any, Any]):
     """A parameter's part of `state_dict()`. Storing in it changes the state, as in PyTorch."""
 
-    def __init__(self, own: ParameterState) -> None:
+    def __init__(self, state: ParameterState) -> None:
         def alias(part: torch.Tensor) -> torch.Tensor:
             return part.for_state_dict() if isinstance(part, PagedTensor) else part
 
-        super().__init__({key: _storage.map_parts(alias, v) for key, v in dict.items(own)})
-        self.own = own
+        super().__init__({key: _storage.map_parts(alias, v) for key, v in dict.items(state)})
+        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value)
-        self.own[key] = value
+        self.state[key] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What a weights_only load accepts, which a call of `dict` is not.

@@ -1,4 +1,4 @@
-"""What makes a parked model raise, where it would otherwise compute with empty tensors."""
+"""Makes a parked model raise, where it would otherwise compute with empty tensors."""
 
 from __future__ import annotations
 

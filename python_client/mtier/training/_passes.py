@@ -189,8 +189,9 @@ class ForwardPass:
                 self._backward = None
                 done.end()
                 self._frees.release(held_too=True)
-                spilt = len(self._writer.used_banks) > 1
-                self._history.profile = Profile(done.used_before, self._count, self._bytes, spilt)
+                overflowed = len(self._writer.used_banks) > 1
+                profile = Profile(done.used_before, self._count, self._bytes, overflowed)
+                self._history.profile = profile
 
 
 class _BackwardPass:

@@ -35,9 +35,9 @@ def _tensors(model: nn.Module) -> list[ModelTensor]:
     found: dict[int, ModelTensor] = {}
     _aliases.find(model, found)
     parts = {
-        id(part): held if part is held.tensor else ModelTensor(part, held.name)
-        for held in found.values()
-        for part in _storage.parts(held.tensor)
+        id(part): entry if part is entry.tensor else ModelTensor(part, entry.name)
+        for entry in found.values()
+        for part in _storage.parts(entry.tensor)
     }
     return list(parts.values())
 
@@ -52,12 +52,12 @@ def _keep_kind(tensor: torch.Tensor, kind: type) -> None:
 def _make_ordinary(pager: WeightPager, tensors: list[ModelTensor]) -> None:
     """Loads them for good. Views of them, as in an earlier `state_dict()`, stay views of them."""
     pager.flush()
-    for held in tensors:
-        if isinstance(tensor := held.tensor, PagedTensor) and tensor.paged.pager is pager:
+    for entry in tensors:
+        if isinstance(tensor := entry.tensor, PagedTensor) and tensor.paged.pager is pager:
             data = tensor.on(pager.take(tensor.paged))
             if isinstance(tensor, nn.Parameter):
                 data = _torch.make_subclass(tensor.kind, data)
-            replace_data(tensor, data, held.places)
+            replace_data(tensor, data, entry.places)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -111,7 +111,7 @@ class OffloadedWeights:
     @property
     def size(self) -> int:
         """The bytes of the weights that are streamed."""
-        storages = storages_in(held.tensor for held in _tensors(self._model))
+        storages = storages_in(entry.tensor for entry in _tensors(self._model))
         return sum(paged.size for paged in storages if paged.pager is self._pager)
 
     def restore(self) -> None:
@@ -190,8 +190,10 @@ class _WeightSelection:
     def reasons_to_stay(self) -> dict[str, str]:
         reasons, obstacles = {}, _unmovable.Obstacles()
         for name, weight in self._asked_for().items():
-            held = any(paged.is_held() for paged in storages_in([weight]))
-            if reason := self._obstacle(weight, obstacles) or (_unmovable.VIEWED if held else None):
+            viewed = any(paged.is_held() for paged in storages_in([weight]))
+            if reason := self._obstacle(weight, obstacles) or (
+                _unmovable.VIEWED if viewed else None
+            ):
                 reasons[name] = reason
         return reasons
 
@@ -202,22 +204,22 @@ def _store(
     """Changes the model only once every weight is stored. Ties are kept."""
     keys = filter(None, map(_storage.key_of, selection.parts()))
     groups: dict[int, list[ModelTensor]] = {key: [] for key in keys}
-    for held in _tensors(model):
-        if (key := _storage.key_of(held.tensor)) in groups and selection.is_frozen(held.tensor):
-            groups[key].append(held)
+    for entry in _tensors(model):
+        if (key := _storage.key_of(entry.tensor)) in groups and selection.is_frozen(entry.tensor):
+            groups[key].append(entry)
     flats = (_storage.flat(group[0].tensor.untyped_storage()) for group in groups.values())
     remotes = offload_many(flats, pager.bank)
     for group, remote in zip(groups.values(), remotes):
         pager.stats.offloaded_bytes += remote.size
         # A subclass has its own way to another device, which may quantize it.
-        plain = all(held.places and type(held.tensor) in _layout.PLAIN_TYPES for held in group)
+        plain = all(entry.places and type(entry.tensor) in _layout.PLAIN_TYPES for entry in group)
         moves = plain and device not in (None, remote.device)
         original = _storage.WeakStorage(group[0].tensor.untyped_storage())
         paged = pager.add(remote, device if moves and device else remote.device)
-        for held in group:
-            kind = type(held.tensor)
-            replace_data(held.tensor, PagedTensor.over(paged, held.tensor), held.places)
-            _keep_kind(held.tensor, kind)
+        for entry in group:
+            kind = type(entry.tensor)
+            replace_data(entry.tensor, PagedTensor.over(paged, entry.tensor), entry.places)
+            _keep_kind(entry.tensor, kind)
         if not moves and (viewed := original.get()) is not None:
             pager.set_memory(paged, viewed)
 
@@ -256,9 +258,9 @@ def _load_share(
         _keep_kind(parameter, kind)
     streamed = set(storages_in(selection.parts()))
 
-    def stays(held: ModelTensor) -> bool:
-        return not selection.is_frozen(held.tensor) or streamed.isdisjoint(
-            storages_in([held.tensor])
+    def stays(entry: ModelTensor) -> bool:
+        return not selection.is_frozen(entry.tensor) or streamed.isdisjoint(
+            storages_in([entry.tensor])
         )
 
     _make_ordinary(pager, list(filter(stays, _tensors(model))))
