@@ -19,9 +19,9 @@ from mtier._library import native
 from mtier.errors import MTierError, MTierInvalidArgumentError
 
 _capturing: set[int] = set()
-#: Each with its GPU, where that is known, and the time of its capture.
-_captured: weakref.WeakKeyDictionary[CUDAGraph, tuple[int | None, float]]
-_captured = weakref.WeakKeyDictionary()
+#: Each with its GPU, where that is known, and the time of its capture. A WeakKeyDictionary would
+#: run Python as a graph is dropped, and so could swallow a Ctrl-C.
+_captured: dict[weakref.ref[CUDAGraph], tuple[int | None, float]] = {}
 
 
 def count_on(*devices: torch.device, since: float = 0) -> int:
@@ -29,7 +29,8 @@ def count_on(*devices: torch.device, since: float = 0) -> int:
     gpus = {device.index for device in devices if device.type == "cuda"}
 
     def count() -> int:
-        return sum(gpu in (None, *gpus) and when >= since for gpu, when in _captured.values())
+        captures = _captured.copy().values()
+        return sum(gpu in (None, *gpus) and when >= since for gpu, when in captures)
 
     if not (gpus and count()):
         return 0
@@ -80,15 +81,18 @@ def watch() -> None:
         finally:
             _note_capture(graph, begins=False)
         if not _is_for_inductor():
-            _captured[graph] = torch.cuda.current_device(), time.monotonic()
+            _captured[weakref.ref(graph, _captured.pop)] = (
+                torch.cuda.current_device(),
+                time.monotonic(),
+            )
 
     @functools.wraps(reset)
     def forget(graph: CUDAGraph) -> None:
         reset(graph)
-        _captured.pop(graph, None)
+        _captured.pop(weakref.ref(graph), None)
 
     kind: Any = CUDAGraph
     kind.capture_begin, kind.capture_end, kind.reset = capture_begin, capture_end, forget
     if _cuda.in_use():  # some may be older than this import
         older = (each for each in gc.get_referrers(kind) if type(each) is kind)
-        _captured.update(dict.fromkeys(older, (None, 0)))
+        _captured.update({weakref.ref(graph, _captured.pop): (None, 0) for graph in older})
