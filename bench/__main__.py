@@ -67,6 +67,7 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "death": lifetime.death,
     "import": lifetime.importing,
     "scale": scale.tenfold,
+    "daemon-cpu": scale.daemon_cpu,
     "idle": idle.idle_daemon,
 }
 

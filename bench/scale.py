@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -37,6 +39,46 @@ def _clients(count: int) -> Cost:
         before, start = _resident(daemon.pid), time.perf_counter()
         children.together(crowd)
         return time.perf_counter() - start, _resident(daemon.pid) - before
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Of all its threads, also those that have ended."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
+def _daemon_cpu(count: int) -> list[float]:
+    """Each client leases a page, which fills the bank. Then each leases one that overflows."""
+    banks = [
+        f"name=first,kind=host,size={count * mmap.PAGESIZE},reserve=0,overflow=second",
+        "name=second,kind=host,size=64MiB,reserve=0",
+    ]
+
+    def lease() -> mtier.RemoteTensor:
+        mtier.memory.set_cache_limit(0)
+        return mtier.offload(torch.ones(KIB), "first")
+
+    with contextlib.ExitStack() as running:
+        daemon = running.enter_context(mtier.local_daemon(banks))
+        crowd = [running.enter_context(children.child(lease)) for _ in range(count)]
+        marks = [_cpu_seconds(daemon.pid)]
+        for _ in range(2):
+            children.together(crowd)
+            marks.append(_cpu_seconds(daemon.pid))
+    return [after - before for before, after in itertools.pairwise(marks)]
+
+
+def daemon_cpu(effort: Effort) -> Iterator[Result]:
+    count = effort.count(200, quick=10)
+    few, many = (
+        map(statistics.median, zip(*(_daemon_cpu(clients) for _ in range(effort.count(3)))))
+        for clients in (count // 10, count)
+    )
+    for action, small, large in zip(("connect and lease", "overflow a full bank"), few, many):
+        detail = f"{duration(large)} against {duration(small)}"
+        unit = "x the daemon's CPU for a tenth"
+        yield Result(f"{count} clients {action}", large / small, unit, detail, at_most=_BOUND)
 
 
 def _blocks(count: int) -> Cost:

@@ -64,7 +64,7 @@ def test_benchmarks_run_at_a_tiny_size():
     results = json.loads(run(sys.executable, "-m", "bench", "--quick", "--json"))
     groups = {result["group"] for result in results if result["met"] is not None}
     assert groups >= {"round-trip", "first-offload", "allocation", "packing", "idle"}
-    assert "encryption" in groups
+    assert groups >= {"encryption", "daemon-cpu"}
     assert groups >= {"cache", "shares", "disk", "dpu", "footprint", "casts", "kernel-cache"}
     assert groups >= {"activations", "optimizer", "weights", "parking", "hooks", "death", "import"}
     assert groups >= {"small-tensors", "processes", "lease-tail", "scale", "gpu-model"}
