@@ -14,7 +14,8 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 # Holds bin/, lib/ and fake_cuda/.
 BUILD = Path(os.environ.get("MTIER_BUILD_DIR", ROOT / "build")).resolve()
-MTIERD = BUILD / "bin" / "mtierd"
+# scripts/sanitize sets a sanitized daemon beside the ordinary client.
+MTIERD = Path(os.environ.get("MTIER_TEST_DAEMON", BUILD / "bin" / "mtierd")).resolve()
 MTIERCTL = BUILD / "bin" / "mtierctl"
 FAKE_CUDA = BUILD / "fake_cuda" / "libcuda.so.1"
 # What scripts/sim-gpu runs once it has built.

@@ -4,6 +4,11 @@
 # Present only while the last build stands finished.
 built=build/setup-finished
 
+# Tests wait much, so there are more workers than cores, and each computes on one thread.
+# shellcheck disable=SC2034
+pytest=(env OMP_NUM_THREADS=1 "$python" -m pytest --numprocesses "$(($(nproc --all) + 2))"
+  --maxprocesses 8 --dist loadgroup)
+
 has_cuda_13() {
   [[ -e $1/cudaTypedefs.h && -e $1/nvtx3/nvToolsExt.h ]] &&
     grep -Eqs '^#define CUDA_VERSION (1[3-9]|[2-9].)...$' "$1/cuda.h"
