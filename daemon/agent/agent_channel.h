@@ -18,16 +18,16 @@ class AgentChannel final : public ClientChannel {
   /// A control connection's view of the notices.
   class Subscriber {
    public:
-    /// `bell` is an eventfd, which counts up at each notice.
-    Subscriber(AgentChannel& channel, int bell) : channel_(channel), bell_(bell) {
+    /// `wakeup` is an eventfd, which counts up at each notice.
+    Subscriber(AgentChannel& channel, int wakeup) : channel_(channel), wakeup_(wakeup) {
       const MutexLock lock(channel.mutex_);
-      channel.bells_.insert(bell);
+      channel.wakeups_.insert(wakeup);
     }
     Subscriber(const Subscriber&) = delete;
     Subscriber& operator=(const Subscriber&) = delete;
     ~Subscriber() {
       const MutexLock lock(channel_.mutex_);
-      channel_.bells_.erase(bell_);
+      channel_.wakeups_.erase(wakeup_);
     }
 
     /// The unanswered notice, unless this subscriber has had it.
@@ -40,14 +40,14 @@ class AgentChannel final : public ClientChannel {
 
    private:
     AgentChannel& channel_;
-    const int bell_;
+    const int wakeup_;
     uint64_t last_ = 0;
   };
 
   bool SendNotice(const v1::Notice& notice) override {
     const MutexLock lock(mutex_);
     notice_ = notice;
-    for (const int bell : bells_) eventfd_write(bell, 1);
+    for (const int wakeup : wakeups_) eventfd_write(wakeup, 1);
     return true;
   }
 
@@ -72,7 +72,7 @@ class AgentChannel final : public ClientChannel {
  private:
   Mutex mutex_;
   std::optional<v1::Notice> notice_ GUARDED_BY(mutex_);
-  std::set<int> bells_ GUARDED_BY(mutex_);
+  std::set<int> wakeups_ GUARDED_BY(mutex_);
   std::map<LeaseId, Fd> descriptors_ GUARDED_BY(mutex_);
 };
 

@@ -1,4 +1,6 @@
-// A lane moves a holder's pages, one request at a time; network and drives overlap across lanes.
+// A data connection moves a client's pages, one request at a time. A client opens several, so that
+// network and drives overlap.
+//
 // One run of a mapped segment goes straight to or from the wire. All else is staged.
 #include <algorithm>
 
@@ -10,10 +12,10 @@
 namespace mtier::daemon::agent {
 namespace {
 
-class Lane {
+class DataRequestHandler {
  public:
-  Lane(Context& context, wire::Wire& wire, RemoteClientTable::Connection& link)
-      : context_(context), wire_(wire), link_(link) {}
+  DataRequestHandler(Context& context, wire::Wire& wire, RemoteClientTable::Connection& connection)
+      : context_(context), wire_(wire), connection_(connection) {}
 
   void Write(const v1::DataRequest& request) {
     // Too many bytes cannot be taken in, so that refusal ends the connection.
@@ -21,7 +23,7 @@ class Lane {
     v1::AgentReply reply;
     bool received = false;
     try {
-      const Tenancy::Use use(link_.tenancy(), request.lease_id(), link_.socket());
+      const ClientSession::Use use(connection_.session(), request.lease_id(), connection_.socket());
       const Region& region = use.region();
       if (!region.writable()) {
         Fail(Code::kPermission, "a share cannot be written to. Publish a new version of it");
@@ -50,13 +52,13 @@ class Lane {
   void Read(const v1::DataRequest& request) {
     try {
       const uint64_t total = TotalOf(request, context_.settings.chunk);
-      const Tenancy::Use use(link_.tenancy(), request.lease_id(), link_.socket());
+      const ClientSession::Use use(connection_.session(), request.lease_id(), connection_.socket());
       const Region& region = use.region();
       const std::vector<Run> runs = RunsOf(request, region.size());
       const std::span<std::byte> pages = PlaceFor(region, runs, total);
       if (buffer_) CopyRuns(region, runs, &Region::Read);
       if (request.has_digest()) Verify(pages, request, "are damaged at the agent");
-      NotingStalls([&] { wire::Send(wire_, v1::AgentReply(), pages); });
+      CountingStalls([&] { wire::Send(wire_, v1::AgentReply(), pages); });
       buffer_.reset();
     } catch (const wire::Broken&) {
       throw;
@@ -73,34 +75,35 @@ class Lane {
     return {region.memory() + runs[0].offset, total};
   }
 
-  // A stopped holder's lanes would each stall with a buffer in turn, so the first to do so takes
-  // those that are waiting with it.
+  // Each connection of a stopped client would hold a buffer until it timed out. So when the first
+  // times out, those that are waiting for a buffer give up too.
   std::span<std::byte> Stage(uint64_t total) {
-    const uint64_t stalls = link_.stalls();
-    buffer_.emplace(context_.staging,
-                    [&] { return link_.stalls() != stalls || HasEnded(link_.socket()); });
+    const uint64_t stalls = connection_.stalls();
+    buffer_.emplace(context_.staging, [&] {
+      return connection_.stalls() != stalls || HasEnded(connection_.socket());
+    });
     return {buffer_->data(), total};
   }
 
-  void NotingStalls(const auto& transfer) {
+  void CountingStalls(const auto& transfer) {
     const Deadline stalled_by = Clock::now() + context_.settings.timeout();
     try {
       transfer();
     } catch (const wire::Broken&) {
-      if (buffer_ && Clock::now() >= stalled_by) ++link_.stalls();
+      if (buffer_ && Clock::now() >= stalled_by) ++connection_.stalls();
       throw;
     }
   }
 
   void Receive(std::span<std::byte> pages) {
-    if (!pages.empty()) NotingStalls([&] { wire_.Receive(pages); });
+    if (!pages.empty()) CountingStalls([&] { wire_.Receive(pages); });
   }
 
   // Between the buffer and the region, by Region::Read or Region::Write.
   void CopyRuns(const Region& region, const std::vector<Run>& runs, auto copy) {
-    std::optional<FairSemaphore::Permit> worker;
+    FairSemaphore::Permit worker;
     if (region.memory() == nullptr) {
-      worker.emplace(context_.workers, [this] { return HasEnded(link_.socket()); });
+      worker = context_.workers.Acquire([this] { return HasEnded(connection_.socket()); });
     }
     std::byte* next = buffer_->data();
     for (const Run& run : runs) {
@@ -132,24 +135,25 @@ class Lane {
 
   Context& context_;
   wire::Wire& wire_;
-  RemoteClientTable::Connection& link_;
+  RemoteClientTable::Connection& connection_;
   std::optional<StagingPool::Buffer> buffer_;  // only during a request
   std::vector<Checksum> checksums_;
 };
 
 }  // namespace
 
-void ServeDataConnection(Context& context, wire::Wire& wire, RemoteClientTable::Connection& link) {
-  Lane lane(context, wire, link);
+void ServeDataConnection(Context& context, wire::Wire& wire,
+                         RemoteClientTable::Connection& connection) {
+  DataRequestHandler handler(context, wire, connection);
   while (true) {
     const v1::AgentRequest request = NextRequest(wire);
-    link.HeardFrom();
+    connection.MarkActive();
     if (request.has_write()) {
-      lane.Write(request.write());
+      handler.Write(request.write());
     } else if (request.has_read()) {
-      lane.Read(request.read());
+      handler.Read(request.read());
     } else {
-      FailMisplaced(request, "a lane");
+      FailMisplaced(request, "a data connection");
     }
   }
 }

@@ -10,8 +10,10 @@
 namespace mtier::daemon::agent {
 namespace {
 
-// Beyond the grace period, for a holder to see that a cut is over and to connect again.
-constexpr std::chrono::seconds kTimeToReturn{2};
+constexpr size_t kMaxRemoteClients = 4096;
+constexpr size_t kMaxControlConnections = 4;
+// Beyond the grace period, for a client to see that the network is back and to connect again.
+constexpr std::chrono::seconds kTimeToReconnect{2};
 
 [[noreturn]] void FailSuperseded() {
   Fail(Code::kUnavailable, "a later connection of this client has taken this one's place");
@@ -19,202 +21,190 @@ constexpr std::chrono::seconds kTimeToReturn{2};
 
 }  // namespace
 
-bool RemoteClientTable::Holder::Anchored() const {
-  return std::ranges::any_of(
-      links, [](const Connection* link) { return link->role_ == v1::ROLE_CONTROL; });
+bool RemoteClientTable::Client::CanExpire() const {
+  return active_calls == 0 && std::ranges::none_of(connections, &Connection::is_control);
 }
 
-void RemoteClientTable::Holder::RingAnchors() const {
-  for (const Connection* link : links) {
-    if (link->bell_) eventfd_write(link->bell(), 1);
+void RemoteClientTable::Client::SetSession(std::shared_ptr<ClientSession> next) {
+  session = std::move(next);
+  for (const Connection* connection : connections) {
+    if (connection->is_control()) eventfd_write(connection->wakeup_fd(), 1);
   }
 }
 
-RemoteClientTable::Connection::Connection(RemoteClientTable& holders, const v1::AgentHello& hello,
+RemoteClientTable::Connection::Connection(RemoteClientTable& table, const v1::AgentHello& hello,
                                           int socket)
-    : holders_(holders),
-      holder_id_(hello.holder_id()),
+    : table_(table),
+      hello_(hello),
       socket_(socket),
-      role_(hello.role()),
-      epoch_(hello.epoch()) {
-  if (role_ == v1::ROLE_CONTROL) {
-    bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!bell_) Fail(Code::kUnavailable, "the agent cannot take an anchor: {}", ErrnoText(errno));
+      wakeup_(is_control() ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1) {
+  if (is_control() && !wakeup_) {
+    Fail(Code::kUnavailable, "the agent cannot take a control connection: {}", ErrnoText(errno));
   }
-  Lock lock(holders.mutex_);
-  holder_ = &holders.FindOrMake(holder_id_);
-  if (epoch_ < holder_->epoch) FailSuperseded();
-  holder_->epoch = epoch_;
-  Supersede();
-  holder_->links.push_back(this);
-  while (std::ranges::any_of(holder_->links, &Connection::cut_)) {
-    if (cut_ || HasEnded(socket_)) {
-      Leave();
+  const MutexLock lock(table.mutex_);
+  Client& client = table.FindOrAdd(client_id());
+  if (hello.epoch() < client.epoch) FailSuperseded();
+  client.epoch = hello.epoch();
+  stalls_ = &client.stalls;
+  table.Supersede(client, *this);
+  client.connections.push_back(this);
+  while (std::ranges::any_of(client.connections, &Connection::superseded_)) {
+    if (superseded_ || HasEnded(socket_)) {
+      table.Remove(*this);
       FailSuperseded();
     }
-    holders.link_left_.wait_for(lock, kWaitSlice);
+    table.connection_removed_.wait_for(table.mutex_, kWaitSlice);
   }
 }
 
 RemoteClientTable::Connection::~Connection() {
-  const Lock lock(holders_.mutex_);
-  Leave();
+  const MutexLock lock(table_.mutex_);
+  table_.Remove(*this);
 }
 
-void RemoteClientTable::Connection::Supersede() {
-  const auto cut = [](Connection* link) {
-    link->cut_ = true;
-    ShutDown(link->socket_);
-  };
-  std::vector<Connection*> rivals;
-  for (Connection* link : holder_->links) {
-    if (link->epoch_ < epoch_) cut(link);
-    if (!link->cut_ && link->role_ == role_) rivals.push_back(link);
-  }
-  if (rivals.size() < (role_ == v1::ROLE_DATA ? holders_.settings_.queue_depth : kMaxAnchors)) {
-    return;
-  }
-  // The holder has closed one, though word of that may never come. RefusalOf would lock it out.
-  cut(std::ranges::min(rivals, {}, [](const Connection* link) {
-    return HasEnded(link->socket_) ? Deadline::min() : link->heard_.load();
-  }));
-}
-
-void RemoteClientTable::Connection::Leave() {
-  holder_->links.remove(this);
-  // With no tenancy, what is kept for a while is the epoch.
-  if (role_ == v1::ROLE_CONTROL || !holder_->tenancy) holders_.StartGrace(*holder_);
-  holders_.link_left_.notify_all();
-}
-
-std::shared_ptr<Tenancy> RemoteClientTable::Connection::tenancy() const {
-  const Lock lock(holders_.mutex_);
-  return holder_->tenancy;
-}
-
-std::atomic<uint64_t>& RemoteClientTable::Connection::stalls() const { return holder_->stalls; }
-
-RemoteClientTable::ActiveCall::ActiveCall(RemoteClientTable& holders, const std::string& id,
+RemoteClientTable::ActiveCall::ActiveCall(RemoteClientTable& table, std::string id,
                                           const Identity& identity)
-    : holders_(holders) {
-  const Lock lock(holders.mutex_);
-  holder_ = &holders.FindOrMake(id);
-  if (!holder_->tenancy) {
-    holder_->tenancy = std::make_shared<Tenancy>(holders.service_, identity);
-    holder_->RingAnchors();
-  }
-  tenancy_ = holder_->tenancy;
-  first_ = tenancy_->Leases().empty();
-  ++holder_->visits;
+    : table_(table), id_(std::move(id)) {
+  const MutexLock lock(table.mutex_);
+  Client& client = table.FindOrAdd(id_);
+  if (!client.session) client.SetSession(std::make_shared<ClientSession>(table.service_, identity));
+  session_ = client.session;
+  first_lease_ = session_->Leases().empty();
+  ++client.active_calls;
 }
 
 RemoteClientTable::ActiveCall::~ActiveCall() {
-  const Lock lock(holders_.mutex_);
-  --holder_->visits;
-  // A holder that had nothing had no need of an anchor, and can only now learn where to make one.
-  if (first_) holders_.StartGrace(*holder_);
-  holders_.Schedule(*holder_);
+  const MutexLock lock(table_.mutex_);
+  Client& client = table_.clients_[id_];
+  --client.active_calls;
+  // Only the reply to its first lease tells a client where to open a control connection.
+  first_lease_ ? table_.StartGrace(client) : table_.ScheduleExpiry(client);
 }
 
 RemoteClientTable::RemoteClientTable(Service& service, const Settings& settings)
     : service_(service),
       settings_(settings),
-      expirer_(StartThread("agent-expiry", [this] { Expire(); })) {}
+      expirer_(StartThread("agent-expiry", [this] { RunExpirer(); })) {}
 
 RemoteClientTable::~RemoteClientTable() {
   Stop();
   expirer_.join();
 }
 
-std::shared_ptr<Tenancy> RemoteClientTable::Find(const std::string& id) const {
-  const Lock lock(mutex_);
-  const auto found = holders_.find(id);
-  return found == holders_.end() ? nullptr : found->second.tenancy;
+std::shared_ptr<ClientSession> RemoteClientTable::Find(const std::string& id) const {
+  const MutexLock lock(mutex_);
+  const auto found = clients_.find(id);
+  return found == clients_.end() ? nullptr : found->second.session;
 }
 
 void RemoteClientTable::Release(const std::string& id, const v1::ReleaseRequest& request) const {
-  if (const std::shared_ptr<Tenancy> tenancy = Find(id)) {
-    for (const LeaseId lease : request.lease_ids()) tenancy->Release(lease);
+  if (const std::shared_ptr<ClientSession> session = Find(id)) {
+    for (const LeaseId lease : request.lease_ids()) session->Release(lease);
   }
 }
 
-void RemoteClientTable::Dismiss(const std::string& id) {
-  Lock lock(mutex_);
-  const auto found = holders_.find(id);
-  if (found == holders_.end()) return;
-  const std::shared_ptr<Tenancy> tenancy = std::move(found->second.tenancy);
-  found->second.RingAnchors();
-  lock.unlock();
-  if (tenancy) tenancy->End();
+void RemoteClientTable::EndSession(const std::string& id) {
+  const MutexLock lock(mutex_);
+  const auto found = clients_.find(id);
+  if (found == clients_.end() || !found->second.session) return;
+  const std::shared_ptr<ClientSession> session = found->second.session;
+  found->second.SetSession(nullptr);
+  const MutexUnlock unlock(mutex_);
+  session->End();
 }
 
 void RemoteClientTable::Stop() {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   stopping_ = true;
   expiry_changed_.notify_one();
   std::vector<std::string> ids;
-  ids.reserve(holders_.size());
-  for (const auto& [id, holder] : holders_) ids.push_back(id);
-  lock.unlock();
-  for (const std::string& id : ids) Dismiss(id);
+  ids.reserve(clients_.size());
+  for (const auto& [id, client] : clients_) ids.push_back(id);
+  const MutexUnlock unlock(mutex_);
+  for (const std::string& id : ids) EndSession(id);
 }
 
-RemoteClientTable::Holder& RemoteClientTable::FindOrMake(const std::string& id) {
+RemoteClientTable::Client& RemoteClientTable::FindOrAdd(const std::string& id) {
   if (stopping_) Fail(Code::kUnavailable, "the agent is stopping");
-  if (const auto found = holders_.find(id); found != holders_.end()) return found->second;
-  if (holders_.size() >= kMaxHolders) {
-    // Short-lived clients must not use up the places with their epochs.
-    std::erase_if(holders_, [](const auto& entry) {
-      return !entry.second.tenancy && entry.second.links.empty() && entry.second.visits == 0;
+  if (const auto found = clients_.find(id); found != clients_.end()) return found->second;
+  if (clients_.size() >= kMaxRemoteClients) {
+    // Short-lived clients must not fill the table with their epochs.
+    std::erase_if(clients_, [](const auto& entry) {
+      return !entry.second.session && entry.second.connections.empty() && entry.second.CanExpire();
     });
   }
-  if (holders_.size() >= kMaxHolders) {
-    Fail(Code::kOutOfMemory, "the agent is at its limit of {} clients. End some", kMaxHolders);
+  if (clients_.size() >= kMaxRemoteClients) {
+    Fail(Code::kOutOfMemory, "the agent is at its limit of {} clients. End some",
+         kMaxRemoteClients);
   }
-  Holder& made = holders_[id];
-  StartGrace(made);
-  return made;
+  Client& added = clients_[id];
+  StartGrace(added);
+  return added;
 }
 
-void RemoteClientTable::StartGrace(Holder& holder) {
-  holder.expiry = Clock::now() + settings_.grace + kTimeToReturn;
-  Schedule(holder);
+void RemoteClientTable::Supersede(const Client& client, const Connection& added) const {
+  const auto supersede = [](Connection* connection) {
+    connection->superseded_ = true;
+    ShutDown(connection->socket_);
+  };
+  std::vector<Connection*> same_role;
+  for (Connection* other : client.connections) {
+    if (other->hello_.epoch() < added.hello_.epoch()) supersede(other);
+    if (!other->superseded_ && other->is_control() == added.is_control())
+      same_role.push_back(other);
+  }
+  if (same_role.size() < (added.is_control() ? kMaxControlConnections : settings_.queue_depth))
+    return;
+  // The client has closed one, though the agent may never hear of it. A refusal would lock it out.
+  supersede(std::ranges::min(same_role, {}, [](const Connection* other) {
+    return HasEnded(other->socket_) ? Deadline::min() : other->last_active_.load();
+  }));
 }
 
-void RemoteClientTable::Schedule(const Holder& holder) {
-  if (holder.expiry >= next_expiry_ || holder.Anchored()) return;
-  next_expiry_ = holder.expiry;
+void RemoteClientTable::Remove(Connection& connection) {
+  Client& client = clients_[connection.client_id()];
+  client.connections.remove(&connection);
+  // A client with no session is kept for a while too, for its epoch.
+  if (connection.is_control() || !client.session) StartGrace(client);
+  connection_removed_.notify_all();
+}
+
+void RemoteClientTable::StartGrace(Client& client) {
+  client.expiry = Clock::now() + settings_.grace + kTimeToReconnect;
+  ScheduleExpiry(client);
+}
+
+void RemoteClientTable::ScheduleExpiry(const Client& client) {
+  if (client.expiry >= next_expiry_ || !client.CanExpire()) return;
+  next_expiry_ = client.expiry;
   expiry_changed_.notify_one();
 }
 
-void RemoteClientTable::Expire() {
-  Lock lock(mutex_);
+void RemoteClientTable::RunExpirer() {
+  const MutexLock lock(mutex_);
   while (!stopping_) {
     const Deadline now = Clock::now();
     next_expiry_ = Deadline::max();
-    std::vector<std::shared_ptr<Tenancy>> expired;
-    for (auto entry = holders_.begin(); entry != holders_.end();) {
-      Holder& holder = entry->second;
-      const bool adrift = holder.visits == 0 && !holder.Anchored();
-      const bool due = adrift && holder.expiry <= now;
-      if (adrift && !due) next_expiry_ = std::min(next_expiry_, holder.expiry);
-      if (due && holder.tenancy) expired.push_back(std::move(holder.tenancy));
-      entry = due && holder.links.empty() ? holders_.erase(entry) : std::next(entry);
+    std::vector<std::shared_ptr<ClientSession>> expired;
+    for (auto entry = clients_.begin(); entry != clients_.end();) {
+      Client& client = entry->second;
+      const bool due = client.CanExpire() && client.expiry <= now;
+      if (!due) ScheduleExpiry(client);
+      if (due && client.session) expired.push_back(std::move(client.session));
+      entry = due && client.connections.empty() ? clients_.erase(entry) : std::next(entry);
     }
     if (expired.empty()) {
-      expiry_changed_.wait_until(lock, Deadline(next_expiry_));
+      expiry_changed_.wait_until(mutex_, Deadline(next_expiry_));
       continue;
     }
-    lock.unlock();
-    for (const std::shared_ptr<Tenancy>& tenancy : expired) {
-      if (const size_t leases = tenancy->Leases().size(); leases > 0) {
+    const MutexUnlock unlock(mutex_);
+    for (const std::shared_ptr<ClientSession>& session : std::exchange(expired, {})) {
+      if (const size_t leases = session->Leases().size(); leases > 0) {
         log_.Warn(fmt::format("{} was away for longer than the grace period: ending {} leases",
-                              tenancy->label(), leases));
+                              session->label(), leases));
       }
-      tenancy->End();
+      session->End();
     }
-    expired.clear();
-    lock.lock();
   }
 }
 

@@ -22,11 +22,11 @@ struct Context {
   RateLimitedLog log;
 };
 
-[[noreturn]] void ServeDaemon(Context& context, wire::Wire& wire, int socket);
+[[noreturn]] void ServeDaemonConnection(Context& context, wire::Wire& wire, int socket);
 [[noreturn]] void ServeControlConnection(Context& context, wire::Wire& wire,
-                                         RemoteClientTable::Connection& link);
+                                         RemoteClientTable::Connection& connection);
 [[noreturn]] void ServeDataConnection(Context& context, wire::Wire& wire,
-                                      RemoteClientTable::Connection& link);
+                                      RemoteClientTable::Connection& connection);
 
 /// For a request that belongs to another role, or to a later version.
 [[noreturn]] inline void FailMisplaced(const v1::AgentRequest& request, std::string_view role) {

@@ -14,7 +14,7 @@ constexpr unsigned kHeadroom = 48;
 // A UCX address takes a few hundred bytes for each device.
 constexpr size_t kMaxHelloBytes = 16 << 10;
 
-void Examine(const v1::AgentHello& hello, const std::string& key_name, bool encrypt) {
+void CheckHello(const v1::AgentHello& hello, const std::string& key_name, bool encrypt) {
   if (hello.protocol_version() != kAgentProtocolVersion) {
     Fail(Code::kUnsupported,
          "the caller speaks agent protocol version {}, and the agent, mtierd {}, speaks "
@@ -22,10 +22,10 @@ void Examine(const v1::AgentHello& hello, const std::string& key_name, bool encr
          hello.protocol_version(), MTIER_VERSION, kAgentProtocolVersion);
   }
   const bool daemon = hello.role() == v1::ROLE_DAEMON;
-  const bool lane = hello.role() == v1::ROLE_DATA;
-  if ((!daemon && !lane && hello.role() != v1::ROLE_CONTROL) ||
+  const bool data = hello.role() == v1::ROLE_DATA;
+  if ((!daemon && !data && hello.role() != v1::ROLE_CONTROL) ||
       hello.holder_id().size() != (daemon ? 0 : kHolderIdBytes) ||
-      (!hello.ucx_address().empty() && !(lane && hello.in_clear()))) {
+      (!hello.ucx_address().empty() && !(data && hello.in_clear()))) {
     Fail(Code::kInvalidArgument,
          "the hello's role, holder_id or ucx_address is wrong. See mtier/v1/agent.proto");
   }
@@ -38,6 +38,18 @@ void Examine(const v1::AgentHello& hello, const std::string& key_name, bool encr
          "the agent has encrypt = {}, and the node's bank has encrypt = {}. Give both the same",
          encrypt, !encrypt);
   }
+}
+
+v1::AgentReply MakeWelcome(const Settings& settings, const std::string& boot_id) {
+  v1::AgentReply reply;
+  v1::AgentWelcome& welcome = *reply.mutable_welcome();
+  welcome.set_boot_id(boot_id);
+  welcome.set_grace_ms(static_cast<uint32_t>(settings.grace.count()));
+  welcome.set_chunk_bytes(settings.chunk);
+  welcome.set_queue_depth(settings.queue_depth);
+  welcome.set_has_ucx(wire::HasUcx());
+  welcome.set_has_rdma(welcome.has_ucx() && wire::HasRdma());
+  return reply;
 }
 
 // Sends it over `wire`, which then becomes the one that the hello asked for.
@@ -58,12 +70,11 @@ void SendWelcome(std::unique_ptr<wire::Wire>& wire, int socket, const v1::AgentH
 
 }  // namespace
 
-Server::Server(EventLoop& loop, const Settings& settings, Service& service, std::string boot_id)
-    : boot_id_(std::move(boot_id)),
-      has_ucx_(wire::HasUcx()),
-      has_rdma_(has_ucx_ && wire::HasRdma()),
+Server::Server(EventLoop& loop, const Settings& settings, Service& service,
+               const std::string& boot_id)
+    : welcome_(MakeWelcome(settings, boot_id)),
       context_{settings, service},
-      handshakes_(loop, settings.token, [this](IncomingConnection& caller) { Admit(caller); }) {
+      handshakes_(loop, settings.token, [this](IncomingConnection& incoming) { Admit(incoming); }) {
   const AcceptPolicy policy = {
       kHeadroom, [this](Fd socket) { handshakes_.Adopt(std::move(socket)); },
       [this](const Fd& socket, const Failure& why) { handshakes_.Reject(socket, why); }};
@@ -75,98 +86,90 @@ Server::Server(EventLoop& loop, const Settings& settings, Service& service, std:
 
 Server::~Server() {
   acceptors_.clear();
-  std::unique_lock lock(mutex_);
-  for (const Connection& connection : connections_) ShutDown(connection.caller.socket.get());
-  lock.unlock();
-  context_.clients.Stop();
-  lock.lock();
-  emptied_.wait(lock, [this] { return connections_.empty(); });
+  const MutexLock lock(mutex_);
+  for (const Connection& connection : connections_) ShutDown(connection.incoming.socket.get());
+  {
+    const MutexUnlock unlock(mutex_);
+    context_.clients.Stop();
+  }
+  while (!connections_.empty()) emptied_.wait(mutex_);
   if (last_finished_.joinable()) last_finished_.join();
 }
 
-void Server::Admit(IncomingConnection& caller) {
-  const std::lock_guard lock(mutex_);
+void Server::Admit(IncomingConnection& incoming) {
+  const MutexLock lock(mutex_);
   if (connections_.size() >= kMaxConnections) {
     Fail(Code::kUnavailable,
          "the agent is at its limit of {} connections. End some clients, or lower its queue_depth",
          kMaxConnections);
   }
-  const auto connection = connections_.insert(connections_.end(), {std::move(caller)});
+  const auto connection = connections_.insert(connections_.end(), {std::move(incoming)});
   try {
     connection->thread = StartThread("agent-peer", [this, connection] { Run(connection); });
   } catch (const Failure& failure) {
-    caller = std::move(connection->caller);
+    incoming = std::move(connection->incoming);
     connections_.erase(connection);
     Fail(Code::kUnavailable, "the agent {}", failure.what());
   }
 }
 
 void Server::Run(ConnectionRef connection) {
-  IncomingConnection& caller = connection->caller;
+  IncomingConnection& incoming = connection->incoming;
   const wire::Timeout timeout = context_.settings.timeout();
-  wire::KeepAlive(caller.socket.get(), timeout);
+  wire::KeepAlive(incoming.socket.get(), timeout);
   try {
-    wire::TcpWire tcp(caller.socket.get(), timeout);
+    wire::TcpWire tcp(incoming.socket.get(), timeout);
     wire::Send(tcp, v1::Handshake());
-    const std::string key_name = caller.tls->key_name();
-    std::unique_ptr<wire::Wire> wire = std::make_unique<wire::TlsWire>(std::move(*caller.tls), tcp);
+    const std::string key_name = incoming.tls->key_name();
+    std::unique_ptr<wire::Wire> wire =
+        std::make_unique<wire::TlsWire>(std::move(*incoming.tls), tcp);
     try {
       const auto hello = wire::Receive<v1::AgentHello>(*wire, kMaxHelloBytes);
-      Examine(hello, key_name, context_.settings.encrypt);
-      Serve(caller.socket.get(), hello, wire);
+      CheckHello(hello, key_name, context_.settings.encrypt);
+      Serve(incoming.socket.get(), hello, wire);
     } catch (const wire::Broken&) {
       throw;
     } catch (const Failure& failure) {
-      context_.log.Warn(fmt::format("refused {}: {}", caller.address, failure.what()));
+      context_.log.Warn(fmt::format("refused {}: {}", incoming.address, failure.what()));
       wire::Send(*wire, RefusalOf(failure));
     }
   } catch (const wire::Corrupted& corrupted) {
-    context_.log.Warn(fmt::format("dropped {}: {}", caller.address, corrupted.what()));
+    context_.log.Warn(fmt::format("dropped {}: {}", incoming.address, corrupted.what()));
   } catch (const wire::Broken& broken) {
-    spdlog::debug("agent: {} has gone: {}", caller.address, Printable(broken.what()));
+    spdlog::debug("agent: {} has gone: {}", incoming.address, Printable(broken.what()));
   } catch (const std::exception& error) {
-    context_.log.Warn(fmt::format("dropped {}: {}", caller.address, error.what()));
+    context_.log.Warn(fmt::format("dropped {}: {}", incoming.address, error.what()));
   }
+  if (std::thread earlier = Remove(connection); earlier.joinable()) earlier.join();
+}
 
-  std::unique_lock lock(mutex_);
+std::thread Server::Remove(ConnectionRef connection) {
+  const MutexLock lock(mutex_);
   std::thread earlier = std::exchange(last_finished_, std::move(connection->thread));
   connections_.erase(connection);
   if (connections_.empty()) emptied_.notify_one();
-  lock.unlock();
-  if (earlier.joinable()) earlier.join();
+  return earlier;
 }
 
 void Server::Serve(int socket, const v1::AgentHello& hello, std::unique_ptr<wire::Wire>& wire) {
-  v1::AgentReply reply = Welcome();
+  v1::AgentReply reply = welcome_;
   const auto welcome = [&] {
     SendWelcome(wire, socket, hello, reply, context_.settings.timeout());
   };
   if (hello.role() == v1::ROLE_DAEMON) {
     welcome();
-    ServeDaemon(context_, *wire, socket);
+    ServeDaemonConnection(context_, *wire, socket);
   }
-  RemoteClientTable::Connection link(context_.clients, hello, socket);
+  RemoteClientTable::Connection connection(context_.clients, hello, socket);
   if (hello.role() == v1::ROLE_CONTROL) {
-    if (const std::shared_ptr<Tenancy> tenancy = link.tenancy()) {
-      for (const LeaseId lease : tenancy->Leases()) reply.mutable_welcome()->add_lease_ids(lease);
+    if (const std::shared_ptr<ClientSession> session = connection.session()) {
+      for (const LeaseId lease : session->Leases()) reply.mutable_welcome()->add_lease_ids(lease);
     }
     welcome();
-    ServeControlConnection(context_, *wire, link);
+    ServeControlConnection(context_, *wire, connection);
   }
   welcome();
-  ServeDataConnection(context_, *wire, link);
-}
-
-v1::AgentReply Server::Welcome() const {
-  v1::AgentReply reply;
-  v1::AgentWelcome& welcome = *reply.mutable_welcome();
-  welcome.set_boot_id(boot_id_);
-  welcome.set_grace_ms(static_cast<uint32_t>(context_.settings.grace.count()));
-  welcome.set_chunk_bytes(context_.settings.chunk);
-  welcome.set_queue_depth(context_.settings.queue_depth);
-  welcome.set_has_ucx(has_ucx_);
-  welcome.set_has_rdma(has_rdma_);
-  return reply;
+  ServeDataConnection(context_, *wire, connection);
 }
 
 }  // namespace mtier::daemon::agent

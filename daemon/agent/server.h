@@ -4,10 +4,10 @@
 
 #include <condition_variable>
 #include <list>
-#include <mutex>
 #include <string>
 #include <thread>
 
+#include "common/mutex.h"
 #include "daemon/agent/handshake_queue.h"
 #include "daemon/agent/port.h"
 #include "daemon/agent/roles.h"
@@ -21,33 +21,32 @@ class Server {
   static constexpr size_t kMaxConnections = 16384;
 
   /// Throws Failure if it cannot listen.
-  Server(EventLoop& loop, const Settings& settings, Service& service, std::string boot_id);
-  /// Closes every connection, and ends every holder's leases.
+  Server(EventLoop& loop, const Settings& settings, Service& service, const std::string& boot_id);
+  /// Closes every connection, and ends every client's leases.
   ~Server();
 
  private:
   struct Connection {
-    IncomingConnection caller;
+    IncomingConnection incoming;
     std::thread thread;
   };
   using ConnectionRef = std::list<Connection>::iterator;
 
-  void Admit(IncomingConnection& caller);
+  void Admit(IncomingConnection& incoming);
   void Run(ConnectionRef connection);
-  /// `wire` becomes the one that the caller listens on.
+  /// Returns the thread that finished before this one, if any.
+  std::thread Remove(ConnectionRef connection);
+  /// `wire` becomes the one that the peer listens on.
   [[noreturn]] void Serve(int socket, const v1::AgentHello& hello,
                           std::unique_ptr<wire::Wire>& wire);
-  v1::AgentReply Welcome() const;
 
-  const std::string boot_id_;
-  const bool has_ucx_;
-  const bool has_rdma_;
+  const v1::AgentReply welcome_;  // the part that is the same for all
   Context context_;
-  std::mutex mutex_;
-  std::condition_variable emptied_;
-  std::list<Connection> connections_;
+  Mutex mutex_;
+  std::condition_variable_any emptied_;
+  std::list<Connection> connections_ GUARDED_BY(mutex_);
   /// Each thread that finishes joins the one before it.
-  std::thread last_finished_;
+  std::thread last_finished_ GUARDED_BY(mutex_);
   HandshakeQueue handshakes_;
   std::list<Acceptor> acceptors_;
 };

@@ -24,7 +24,7 @@ struct IncomingConnection {
 /// Whether either side has ended the connection.
 inline bool HasEnded(int socket) { return AwaitFd(socket, POLLRDHUP, Clock::now()); }
 
-/// Whether it can no longer carry a reply. After a plain close by the caller, it seems to.
+/// Whether it can no longer carry a reply. After a plain close by the peer, it seems to.
 inline bool WasReset(int socket) { return AwaitFd(socket, POLLHUP, Clock::now()); }
 
 /// Ends a connection that another thread is serving, which then lets go of it.

@@ -4,46 +4,42 @@
 
 #include "common/checksums.h"
 #include "common/mapping.h"
-#include "daemon/agent/sockets.h"
+#include "common/wire/wire.h"
 
 namespace mtier::daemon::agent {
 
-FairSemaphore::Permit::Permit(FairSemaphore& semaphore, const GivenUp& given_up)
-    : semaphore_(semaphore) {
-  std::unique_lock lock(semaphore.mutex_);
-  auto& queue = semaphore.queue_;
-  const auto place = queue.emplace(queue.end());
+FairSemaphore::Permit FairSemaphore::Acquire(const Cancelled& cancelled) {
+  const MutexLock lock(mutex_);
+  const auto place = queue_.emplace(queue_.end());
   bool wanted = true;
-  while (wanted && (place != queue.begin() || semaphore.free_ == 0)) {
-    place->wait_for(lock, kWaitSlice);
-    wanted = !given_up();
+  while (wanted && (place != queue_.begin() || free_ == 0)) {
+    place->wait_for(mutex_, kWaitSlice);
+    wanted = !cancelled();
   }
-  queue.erase(place);
-  if (wanted) --semaphore.free_;
-  semaphore.WakeNext();
+  queue_.erase(place);
+  if (wanted) --free_;
+  WakeNext();
   if (!wanted) throw wire::Broken("the request was given up");
+  return Permit(this);
 }
 
-FairSemaphore::Permit::~Permit() {
-  const std::lock_guard lock(semaphore_.mutex_);
-  ++semaphore_.free_;
-  semaphore_.WakeNext();
+void FairSemaphore::Release::operator()(FairSemaphore* semaphore) const {
+  const MutexLock lock(semaphore->mutex_);
+  ++semaphore->free_;
+  semaphore->WakeNext();
 }
 
 void FairSemaphore::WakeNext() {
   if (free_ > 0 && !queue_.empty()) queue_.front().notify_one();
 }
 
-StagingPool::Buffer::Buffer(StagingPool& staging, const GivenUp& given_up)
-    : staging_(staging), permit_(staging.semaphore_, given_up), memory_(staging.Take()) {}
-
 StagingPool::Buffer::~Buffer() {
-  const std::lock_guard lock(staging_.mutex_);
-  staging_.idle_.push_back(std::move(memory_));
+  const MutexLock lock(pool_.mutex_);
+  pool_.idle_.push_back(std::move(memory_));
 }
 
 StagingPool::Memory StagingPool::Take() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!idle_.empty()) {
     Memory memory = std::move(idle_.back());
     idle_.pop_back();

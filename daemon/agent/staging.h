@@ -1,5 +1,5 @@
-// What lanes queue for: staging buffers, and turns at the drives. A lane takes one buffer and then
-// one turn, never the reverse, so that the smallest limits cannot deadlock.
+// What data connections queue for: staging buffers, and turns at the drives. Each takes a buffer
+// and then a turn, never the reverse, so that the smallest limits cannot deadlock.
 #pragma once
 
 #include <condition_variable>
@@ -7,37 +7,35 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <vector>
+
+#include "common/mutex.h"
 
 namespace mtier::daemon::agent {
 
-/// Whether a lane has stopped wanting what it waits for.
-using GivenUp = std::function<bool()>;
+/// Whether a connection has stopped wanting what it waits for.
+using Cancelled = std::function<bool()>;
 
-/// Lets so many threads through at once, in the order that they came.
+/// Hands out its permits in the order that they were asked for.
 class FairSemaphore {
- public:
-  class Permit {
-   public:
-    /// Waits. Throws Broken once `given_up`.
-    Permit(FairSemaphore& semaphore, const GivenUp& given_up);
-    Permit(const Permit&) = delete;
-    Permit& operator=(const Permit&) = delete;
-    ~Permit();
-
-   private:
-    FairSemaphore& semaphore_;
+  struct Release {
+    void operator()(FairSemaphore* semaphore) const;
   };
+
+ public:
+  using Permit = std::unique_ptr<FairSemaphore, Release>;
 
   explicit FairSemaphore(size_t permits) : free_(permits) {}
 
- private:
-  void WakeNext();
+  /// Waits. Throws Broken once `cancelled`.
+  Permit Acquire(const Cancelled& cancelled);
 
-  std::mutex mutex_;
-  size_t free_;
-  std::list<std::condition_variable> queue_;
+ private:
+  void WakeNext() REQUIRES(mutex_);
+
+  Mutex mutex_;
+  size_t free_ GUARDED_BY(mutex_);
+  std::list<std::condition_variable_any> queue_ GUARDED_BY(mutex_);
 };
 
 /// Page-aligned buffers of one size, made when first needed. Thread-safe.
@@ -47,16 +45,15 @@ class StagingPool {
  public:
   class Buffer {
    public:
-    /// Waits. Throws Broken once `given_up`, or if there is no memory.
-    Buffer(StagingPool& staging, const GivenUp& given_up);
-    Buffer(const Buffer&) = delete;
-    Buffer& operator=(const Buffer&) = delete;
+    /// Waits. Throws Broken once `cancelled`, or if there is no memory.
+    Buffer(StagingPool& pool, const Cancelled& cancelled)
+        : pool_(pool), permit_(pool.semaphore_.Acquire(cancelled)), memory_(pool.Take()) {}
     ~Buffer();
 
     std::byte* data() const { return memory_.get(); }
 
    private:
-    StagingPool& staging_;
+    StagingPool& pool_;
     FairSemaphore::Permit permit_;
     Memory memory_;
   };
@@ -68,9 +65,8 @@ class StagingPool {
 
   FairSemaphore semaphore_;
   const size_t bytes_;
-  std::mutex mutex_;
-  /// The last is the likeliest to be in cache.
-  std::vector<Memory> idle_;
+  Mutex mutex_;
+  std::vector<Memory> idle_ GUARDED_BY(mutex_);  // the last is the likeliest to be in cache
 };
 
 }  // namespace mtier::daemon::agent

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <prometheus/exposer.h>
+#include <prometheus/family.h>
+#include <prometheus/histogram.h>
+
 #include <memory>
-#include <string>
-#include <string_view>
+#include <optional>
 
 #include "common/clock.h"
+#include "common/wire/tcp.h"
 #include "daemon/config/settings.h"
 
 namespace mtier::daemon {
@@ -22,14 +26,19 @@ class Metrics {
   ~Metrics();
 
   /// As HOST:PORT, with the port that it was given if it asked for any.
-  std::string address() const;
+  std::string address() const { return address_.Text(); }
 
   /// `method` is one of the service's, so there are only a few.
   void RecordCall(std::string_view method, Clock::duration taken);
 
  private:
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
+  using Histograms = prometheus::Family<prometheus::Histogram>;
+
+  wire::Address address_;
+  const std::shared_ptr<prometheus::Collectable> collector_;
+  const std::shared_ptr<Histograms> calls_ = std::make_shared<Histograms>(
+      "mtier_rpc_duration_seconds", "How long calls took to answer.", prometheus::Labels());
+  std::optional<prometheus::Exposer> exposer_;
 };
 
 }  // namespace mtier::daemon

@@ -18,7 +18,7 @@ from tests.agent import tls
 from tests.harness import PATIENCE, ROOT
 
 Code = grpc.StatusCode
-DAEMON, ANCHOR, LANE = 1, 2, 3
+DAEMON, CONTROL, DATA = 1, 2, 3
 PAGE = 4096
 VERSION = 2
 _PREFIX = struct.Struct("<4sIIQ")
@@ -241,7 +241,7 @@ class Holder:
 
     def share(self, name, data, **fields):
         lease = self.lease(len(data))
-        self.lane().write(lease, data)
+        self.data_connection().write(lease, data)
         return self.publish(lease, name, **fields)
 
     def attach(self, name, hold=None):
@@ -253,11 +253,11 @@ class Holder:
     def release(self, *leases):
         self.ask(release={"lease_ids": leases})
 
-    def anchor(self, **fields):
-        return self.node.open().greet(self.key, ANCHOR, holder_id=self.id, **fields)
+    def control_connection(self, **fields):
+        return self.node.open().greet(self.key, CONTROL, holder_id=self.id, **fields)
 
-    def lane(self, **fields):
-        return self.node.open().greet(self.key, LANE, holder_id=self.id, **fields)
+    def data_connection(self, **fields):
+        return self.node.open().greet(self.key, DATA, holder_id=self.id, **fields)
 
 
 def new_id():

@@ -1,4 +1,4 @@
-"""Leases, and what keeps them: anchors, epochs, the grace period and notices."""
+"""Leases, and what keeps them: control connections, epochs, the grace period and notices."""
 
 import contextlib
 import os
@@ -15,17 +15,17 @@ from tests.harness import MIB, on_fake_driver, until
 def test_repeated_lease_is_the_same_segment(start_node, bank):
     node = start_node(bank)
     holder, data = node.holder(), os.urandom(PAGE)
-    lease, lane = holder.lease(MIB), holder.lane()
-    lane.write(lease, data)
+    lease, data_conn = holder.lease(MIB), holder.data_connection()
+    data_conn.write(lease, data)
     node.daemon.close()
     node.reconnect()
     holder.lease(MIB, lease)
-    assert lane.read(lease, (0, PAGE)) == data
+    assert data_conn.read(lease, (0, PAGE)) == data
     assert node.leased() == MIB
     holder.release(lease, lease, new_id())
     until(lambda: node.leased() == 0)
     with refused(Code.NOT_FOUND):
-        lane.read(lease, (0, PAGE))
+        data_conn.read(lease, (0, PAGE))
 
 
 def test_full_bank_overflows_and_then_refuses(start_node, disk):
@@ -34,7 +34,7 @@ def test_full_bank_overflows_and_then_refuses(start_node, disk):
     holder.lease(2 * MIB)
     lease = holder.lease(4 * MIB)
     assert holder.grant.bank_id == 1
-    holder.lane().write(lease, os.urandom(PAGE))
+    holder.data_connection().write(lease, os.urandom(PAGE))
     figures = [(bank.name, bank.leased_bytes) for bank in node.chain()]
     assert figures == [("ram", 2 * MIB), ("ssd", 4 * MIB)]
     assert [bank.name for bank in node.chain("SSD")] == ["ssd"]
@@ -85,83 +85,83 @@ def test_quota_is_for_each_holder(start_node):
     node.holder().lease(2 * MIB)
 
 
-def test_only_holders_with_no_anchor_expire(start_node):
+def test_only_holders_with_no_control_connection_expire(start_node):
     node = start_node(grace=1)
     early, returned, never, gone = (node.holder() for _ in range(4))
-    assert early.anchor().welcome.lease_ids == []
-    lane, data = early.lane(), os.urandom(PAGE)
+    assert early.control_connection().welcome.lease_ids == []
+    data_conn, data = early.data_connection(), os.urandom(PAGE)
     kept = early.lease(MIB)
-    lane.write(kept, data)
-    anchor = returned.anchor()
+    data_conn.write(kept, data)
+    control = returned.control_connection()
     regained = returned.lease(2 * MIB)
-    anchor.close()
-    assert returned.anchor().welcome.lease_ids == [regained]
+    control.close()
+    assert returned.control_connection().welcome.lease_ids == [regained]
     never.lease(4 * MIB)
-    anchor, orphan = gone.anchor(), gone.lane()
+    control, orphan = gone.control_connection(), gone.data_connection()
     lost = gone.lease(8 * MIB)
-    anchor.close()
+    control.close()
     node.daemon.close()
     node.reconnect()
 
     until(lambda: node.leased() == 3 * MIB)
     assert "longer than the grace period" in node.agent.log()
-    assert lane.read(kept, (0, PAGE)) == data
-    assert returned.lane().read(regained, (0, PAGE)) == bytes(PAGE)
+    assert data_conn.read(kept, (0, PAGE)) == data
+    assert returned.data_connection().read(regained, (0, PAGE)) == bytes(PAGE)
     with refused(Code.NOT_FOUND, "grace period"):
         orphan.read(lost, (0, PAGE))
     with refused(Code.NOT_FOUND, "grace period"):
         gone.publish(lost, "late")
-    assert gone.anchor().welcome.lease_ids == []
+    assert gone.control_connection().welcome.lease_ids == []
     assert orphan.read(gone.lease(MIB), (0, PAGE)) == bytes(PAGE)
 
 
-@pytest.mark.parametrize("by", ["anchor", "daemon"])
+@pytest.mark.parametrize("by", ["control", "daemon"])
 def test_release_and_farewell_free_space_even_under_a_stalled_write(start_node, bank, by):
     node = start_node(bank, grace=3600)
     holder = node.holder()
-    anchor, lane = holder.anchor(), holder.lane()
-    tell = anchor.send if by == "anchor" else holder.ask
+    control, data_conn = holder.control_connection(), holder.data_connection()
+    tell = control.send if by == "control" else holder.ask
     first, second = holder.lease(MIB), holder.lease(2 * MIB)
     tell(release={"lease_ids": [first]})
     until(lambda: node.leased() == 2 * MIB)
-    lane.stall(second, bytes(MIB))
-    until(lambda: unread(node.agent, lane) == 0)
+    data_conn.stall(second, bytes(MIB))
+    until(lambda: unread(node.agent, data_conn) == 0)
     tell(farewell={})
     until(lambda: node.leased() == 0)
-    assert lane.await_end() == b""
-    assert holder.lane().read(holder.lease(MIB), (0, PAGE)) == bytes(PAGE)
+    assert data_conn.await_end() == b""
+    assert holder.data_connection().read(holder.lease(MIB), (0, PAGE)) == bytes(PAGE)
 
 
 def test_write_that_was_given_up_cannot_land_on_a_later_one(start_node, bank):
     node = start_node(bank, grace=3600)
-    holder, bystander = node.holder(), node.holder().lane(epoch=1)
+    holder, bystander = node.holder(), node.holder().data_connection(epoch=1)
     lease, stale, fresh = holder.lease(MIB), os.urandom(2 * PAGE), os.urandom(2 * PAGE)
-    anchor, old = holder.anchor(epoch=1), holder.lane(epoch=1)
+    control, old = holder.control_connection(epoch=1), holder.data_connection(epoch=1)
     old.stall(lease, stale)
-    new = holder.lane(epoch=2)
+    new = holder.data_connection(epoch=2)
     new.write(lease, fresh)
     with contextlib.suppress(ConnectionError):
         old.sendall(stale[PAGE:])
     assert old.await_end() == b""
-    assert anchor.await_end() == b""
-    for connect in (holder.lane, holder.anchor):
+    assert control.await_end() == b""
+    for connect in (holder.data_connection, holder.control_connection):
         with refused(Code.UNAVAILABLE, "later connection"):
             connect(epoch=1)
-    assert holder.anchor(epoch=2).welcome.lease_ids == [lease]
+    assert holder.control_connection(epoch=2).welcome.lease_ids == [lease]
     assert new.read(lease, (0, 2 * PAGE)) == fresh
     with refused(Code.NOT_FOUND):
         bystander.read(lease, (0, PAGE))
 
 
-def test_lanes_beyond_queue_depth_replace_the_closed_or_else_the_idlest(start_node):
+def test_data_connections_beyond_queue_depth_replace_the_closed_or_else_the_idlest(start_node):
     holder = start_node(queue_depth=2).holder()
-    lease, first = holder.lease(MIB), holder.lane()
+    lease, first = holder.lease(MIB), holder.data_connection()
     assert first.welcome.queue_depth == 2
     for _ in range(50):
-        holder.lane().close()
-    forgotten = holder.lane()
+        holder.data_connection().close()
+    forgotten = holder.data_connection()
     first.read(lease, (0, PAGE))
-    third = holder.lane()
+    third = holder.data_connection()
     assert forgotten.await_end() == b""
     assert first.read(lease, (0, PAGE)) == third.read(lease, (0, PAGE))
 
@@ -169,26 +169,26 @@ def test_lanes_beyond_queue_depth_replace_the_closed_or_else_the_idlest(start_no
 @pytest.mark.parametrize("asker", ["another", "itself"])
 def test_cached_leases_are_trimmed_for_a_lease(node, asker):
     holder = node.holder()
-    anchor = holder.anchor()
+    control = holder.control_connection()
     cached = holder.lease(64 * MIB)
     identity = (holder if asker == "itself" else node.holder()).identity
     node.daemon.send(holder=identity, lease={"lease_id": 1, "least_bytes": MIB})
-    notice = anchor.reply().notice
+    notice = control.reply().notice
     assert notice.trim_bank_ids == [0]
-    anchor.send(release={"lease_ids": [cached]})
-    anchor.send(report={"sequence": notice.sequence})
+    control.send(release={"lease_ids": [cached]})
+    control.send(report={"sequence": notice.sequence})
     assert node.daemon.reply().lease.size_bytes == MIB
 
 
 def test_holder_is_listed_on_the_agents_machine(node, local):
     holder = node.holder(uid=1234, pid=77, job=b"llama", command=b"python \xff")
     holder.lease(2 * MIB)
-    anchor, admin = holder.anchor(), local(node.agent)
+    control, admin = holder.control_connection(), local(node.agent)
     asked = admin.start("ListClients")
-    notice = anchor.reply().notice
+    notice = control.reply().notice
     assert notice.trim_bank_ids == []
     report = {"sequence": notice.sequence, "holdings": [{"bank_id": 9, "active_bytes": MIB}]}
-    anchor.send(report=report)
+    control.send(report=report)
     asked.result()
 
     def listed():
@@ -199,21 +199,21 @@ def test_holder_is_listed_on_the_agents_machine(node, local):
     assert (client.holdings[0].leased_bytes, client.holdings[0].active_bytes) == (2 * MIB, MIB)
 
 
-def test_unanswered_notices_merge_and_reach_the_next_anchor(node, local):
+def test_unanswered_notices_merge_and_reach_the_next_control_connection(node, local):
     holder = node.holder()
     holder.lease(MIB)
-    stopped, admin = holder.anchor(), local(node.agent)
+    stopped, admin = holder.control_connection(), local(node.agent)
     for call in [admin.start("ListClients") for _ in range(8)]:
         call.result()
     first = stopped.reply().notice
     holder.release(holder.lease(MIB))  # a sign of life, however long that took
     trim = admin.start("Trim")
-    anchor = holder.anchor(epoch=1)
+    control = holder.control_connection(epoch=1)
     assert stopped.await_end() == b""
-    while not (notice := anchor.reply().notice).trim_bank_ids:
-        anchor.send(report={"sequence": notice.sequence})
+    while not (notice := control.reply().notice).trim_bank_ids:
+        control.send(report={"sequence": notice.sequence})
     assert notice.sequence > first.sequence
-    anchor.send(report={"sequence": notice.sequence})
+    control.send(report={"sequence": notice.sequence})
     trim.result()
 
 
@@ -228,7 +228,12 @@ def test_threads_descriptors_and_bytes_return_to_where_they_began(start_node, ba
     for number in range(40):
         holder = node.holder()
         lease = holder.lease(MIB)
-        connections = [holder.anchor(), holder.lane(), holder.lane(), node.open()]
+        connections = [
+            holder.control_connection(),
+            holder.data_connection(),
+            holder.data_connection(),
+            node.open(),
+        ]
         connections.append(node.open().greet(node.agent.token.encode(), DAEMON))
         connections[1].write(lease, bytes(PAGE))
         connections[2].stall(lease, bytes(2 * PAGE))
@@ -243,17 +248,17 @@ def test_threads_descriptors_and_bytes_return_to_where_they_began(start_node, ba
 def test_restart_keeps_the_port_and_loses_leases(start_node, bank, how):
     node = start_node(bank, grace=3600, staging="1MiB")
     holder = node.holder()
-    lease, boot = holder.lease(MIB), holder.anchor().welcome.boot_id
+    lease, boot = holder.lease(MIB), holder.control_connection().welcome.boot_id
     for _ in range(3):
-        holder.lane().stall(lease, bytes(MIB))
+        holder.data_connection().stall(lease, bytes(MIB))
     node.open()
     assert node.agent.stop(how) == (0 if how == signal.SIGTERM else -how)
     node.agent.start()
-    welcome = holder.anchor().welcome
+    welcome = holder.control_connection().welcome
     assert welcome.boot_id != boot
     assert welcome.lease_ids == []
-    lane = holder.lane()
+    data_conn = holder.data_connection()
     with refused(Code.NOT_FOUND, "restarted"):
-        lane.read(lease, (0, PAGE))
+        data_conn.read(lease, (0, PAGE))
     node.reconnect()
-    assert lane.read(holder.lease(MIB), (0, PAGE)) == bytes(PAGE)
+    assert data_conn.read(holder.lease(MIB), (0, PAGE)) == bytes(PAGE)

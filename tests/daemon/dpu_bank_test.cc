@@ -129,7 +129,7 @@ void ReadAndWrite(const Handle& handle, uint64_t size, const Visit& visit) {
   hello.set_role(v1::ROLE_DATA);
   hello.set_holder_id(ticket.holder_id());
   const auto greeted = wire::Greet({socket.get(), kPatience}, {ticket.holder_key()}, hello);
-  wire::Wire& lane = *greeted.wire;
+  wire::Wire& connection = *greeted.wire;
 
   v1::DataRequest whole;
   whole.set_lease_id(ticket.lease_id());
@@ -137,13 +137,13 @@ void ReadAndWrite(const Handle& handle, uint64_t size, const Visit& visit) {
   std::vector<unsigned char> bytes(size);
   v1::AgentRequest request;
   *request.mutable_read() = whole;
-  wire::Send(lane, request);
-  wire::ThrowIfRefusal(wire::Receive<v1::AgentReply>(lane));
-  lane.Receive(std::as_writable_bytes(std::span(bytes)));
+  wire::Send(connection, request);
+  wire::ThrowIfRefusal(wire::Receive<v1::AgentReply>(connection));
+  connection.Receive(std::as_writable_bytes(std::span(bytes)));
   visit(bytes);
   *request.mutable_write() = whole;
-  wire::Send(lane, request, std::as_bytes(std::span(bytes)));
-  wire::ThrowIfRefusal(wire::Receive<v1::AgentReply>(lane));
+  wire::Send(connection, request, std::as_bytes(std::span(bytes)));
+  wire::ThrowIfRefusal(wire::Receive<v1::AgentReply>(connection));
 }
 
 INSTANTIATE_TEST_SUITE_P(Dpu, BankContract,

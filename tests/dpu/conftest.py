@@ -23,7 +23,7 @@ def encrypt():
 
 @pytest.fixture
 def start_agent(tmp_path, encrypt):
-    """Unless a test says otherwise, no lease ends for want of an anchor while it runs."""
+    """Unless a test says otherwise, leases outlast the test with no control connection."""
     started = []
 
     def start(*banks, grace="600s", encrypt=encrypt, **keys):

@@ -30,13 +30,13 @@ def connect_with(agent, ticket, role):
 
 
 def write(agent, ticket, data):
-    with connect_with(agent, ticket, speaker.LANE) as lane:
-        lane.write(ticket.lease_id, data.ljust(PAGE, b"\0"))
+    with connect_with(agent, ticket, speaker.DATA) as data_conn:
+        data_conn.write(ticket.lease_id, data.ljust(PAGE, b"\0"))
 
 
 def read(agent, ticket):
-    with connect_with(agent, ticket, speaker.LANE) as lane:
-        return lane.read(ticket.lease_id, (0, PAGE)).rstrip(b"\0")
+    with connect_with(agent, ticket, speaker.DATA) as data_conn:
+        return data_conn.read(ticket.lease_id, (0, PAGE)).rstrip(b"\0")
 
 
 @contextlib.contextmanager

@@ -86,8 +86,8 @@ def test_a_dead_clients_space_is_at_once_anothers(agent, node, connect, wire):
 
 def test_a_client_may_release_for_itself_first(agent, client, wire):
     ticket, kept = client.ticket(1, MIB), client.ticket(2, MIB)
-    with connect_with(agent, ticket, speaker.ANCHOR) as anchor:
-        anchor.send(release={"lease_ids": [ticket.lease_id]})
+    with connect_with(agent, ticket, speaker.CONTROL) as control:
+        control.send(release={"lease_ids": [ticket.lease_id]})
         wire(agent).await_leased(MIB)
     client.release(1)
     client.await_leased(MIB)
@@ -111,10 +111,10 @@ def test_a_daemon_that_ends_releases_nothing(agent, node, client, connect, how):
 def test_a_lease_outwaits_the_agents_wait_for_a_cache(agent, client, node, start_daemon, connect):
     other = connect(start_daemon(agent.bank_spec()))
     cached = client.ticket(1, 48 * MIB)
-    with connect_with(agent, cached, speaker.ANCHOR) as anchor:
+    with connect_with(agent, cached, speaker.CONTROL) as control:
         # The agent gives a silent holder longer than a node gives a silent agent.
         call = other.ask(1, 48 * MIB)
-        assert anchor.reply().notice.trim_bank_ids
+        assert control.reply().notice.trim_bank_ids
         assert other.bank().state == "ready"
         with refused(Code.RESOURCE_EXHAUSTED, "48.0 MiB of 64.0 MiB are leased"):
             call.result()

@@ -64,7 +64,7 @@ def test_they_follow_what_a_job_does(start_daemon, start_worker):
         "clients": 1,
         'bank_leased_bytes{bank="ram"}': 16 * MIB,
         f'user_leased_bytes{{bank="more",uid="{uid}"}}': 16 * MIB,
-        f'job_leased_bytes{{bank="ram",uid="{uid}",mtier_job="job"}}': 16 * MIB,
+        f'job_leased_bytes{{bank="ram",mtier_job="job",uid="{uid}"}}': 16 * MIB,
         'leases{bank="ram"}': 1,
         'grants_total{bank="more"}': 1,
         'overflows_total{bank="ram"}': 1,

@@ -35,7 +35,7 @@ class NodeCall {
         break;
       case v1::AgentRequest::kLease:
         RequireServed(service_.catalog()->Find(std::to_string(request_.lease().bank_id())));
-        *reply.mutable_lease() = Activate().tenancy().Lease(request_.lease());
+        *reply.mutable_lease() = Activate().session().Lease(request_.lease());
         break;
       case v1::AgentRequest::kPublish:
         *reply.mutable_publish()->mutable_share() = Publish(request_.publish());
@@ -53,7 +53,7 @@ class NodeCall {
         context_.clients.Release(IdOf(holder_), request_.release());
         break;
       case v1::AgentRequest::kFarewell:
-        context_.clients.Dismiss(IdOf(holder_));
+        context_.clients.EndSession(IdOf(holder_));
         break;
       default:
         FailMisplaced(request_, "a daemon");
@@ -103,18 +103,18 @@ class NodeCall {
   }
 
   v1::Share Publish(const v1::PublishRequest& request) const {
-    const std::shared_ptr<Tenancy> tenancy = context_.clients.Find(IdOf(holder_));
-    if (!tenancy) {
+    const std::shared_ptr<ClientSession> session = context_.clients.Find(IdOf(holder_));
+    if (!session) {
       Fail(Code::kNotFound,
            "cannot publish {}: the agent has no lease for this client. It was out of reach for "
            "longer than the grace period, or the agent has restarted. Write the share again",
            Quote(request.name()));
     }
-    return tenancy->Publish(request);
+    return session->Publish(request);
   }
 
   v1::AttachResponse Attach(const v1::AttachRequest& request) {
-    return Activate().tenancy().Attach(request, [this](size_t manifest_bytes) {
+    return Activate().session().Attach(request, [this](size_t manifest_bytes) {
       // Each connection has a part of the budget, as each client of a node has.
       const CallContext sender{{.id = static_cast<ClientId>(socket_)},
                                [this] { return HasEnded(socket_); }};
@@ -151,7 +151,7 @@ class NodeCall {
 
 }  // namespace
 
-void ServeDaemon(Context& context, wire::Wire& wire, int socket) {
+void ServeDaemonConnection(Context& context, wire::Wire& wire, int socket) {
   while (true) {
     const v1::AgentRequest request = NextRequest(wire, wire::kMaxLargeFrameBytes);
     // It lay here while the agent stood still, and may undo what has been asked since.

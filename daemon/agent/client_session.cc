@@ -1,4 +1,4 @@
-#include "daemon/agent/tenancy.h"
+#include "daemon/agent/client_session.h"
 
 #include <fcntl.h>
 
@@ -31,9 +31,9 @@ v1::LeaseResponse WithoutHandle(const v1::LeaseResponse& grant) {
 
 }  // namespace
 
-Tenancy::Use::Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket)
-    : tenancy_(std::move(tenancy)),
-      held_(tenancy_ ? tenancy_->Find(lease) : nullptr),
+ClientSession::Use::Use(std::shared_ptr<ClientSession> session, LeaseId lease, int socket)
+    : session_(std::move(session)),
+      held_(session_ ? session_->Find(lease) : nullptr),
       socket_(socket) {
   if (!held_) {
     Fail(Code::kNotFound,
@@ -41,7 +41,7 @@ Tenancy::Use::Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket)
          "for longer than the grace period, or the agent has restarted",
          lease);
   }
-  const MutexLock lock(tenancy_->mutex_);
+  const MutexLock lock(session_->mutex_);
   region_ = held_->region.get();
   if (region_ == nullptr) {
     Fail(Code::kUnavailable, "lease {} is being published or released at the agent", lease);
@@ -49,18 +49,18 @@ Tenancy::Use::Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket)
   held_->users.insert(socket);
 }
 
-Tenancy::Use::~Use() {
-  const MutexLock lock(tenancy_->mutex_);
+ClientSession::Use::~Use() {
+  const MutexLock lock(session_->mutex_);
   held_->users.erase(socket_);
-  tenancy_->mutex_.Notify();
+  session_->mutex_.Notify();
 }
 
-Tenancy::Tenancy(Service& service, Identity identity)
+ClientSession::ClientSession(Service& service, Identity identity)
     : service_(service), identity_(std::move(identity)) {
   identity_.id = service.Connect(identity_, channel_).client;
 }
 
-std::vector<LeaseId> Tenancy::Leases() const {
+std::vector<LeaseId> ClientSession::Leases() const {
   const MutexLock lock(mutex_);
   std::vector<LeaseId> leases;
   leases.reserve(held_.size());
@@ -68,7 +68,7 @@ std::vector<LeaseId> Tenancy::Leases() const {
   return leases;
 }
 
-v1::LeaseResponse Tenancy::Lease(v1::LeaseRequest request) {
+v1::LeaseResponse ClientSession::Lease(v1::LeaseRequest request) {
   AskForOwnUse(request);
   request.clear_addressable();
   const LeaseLock lease_lock(lease_locks_, request.lease_id());
@@ -77,8 +77,8 @@ v1::LeaseResponse Tenancy::Lease(v1::LeaseRequest request) {
   return WithoutHandle(grant);
 }
 
-v1::AttachResponse Tenancy::Attach(v1::AttachRequest request,
-                                   const std::function<void(size_t)>& make_room) {
+v1::AttachResponse ClientSession::Attach(v1::AttachRequest request,
+                                         const std::function<void(size_t)>& make_room) {
   AskForOwnUse(request);
   const LeaseLock lease_lock(lease_locks_, request.lease_id());
   v1::AttachResponse response = service_.shares.Attach(NewCall(), request, make_room);
@@ -87,7 +87,7 @@ v1::AttachResponse Tenancy::Attach(v1::AttachRequest request,
   return response;
 }
 
-v1::Share Tenancy::Publish(const v1::PublishRequest& request) {
+v1::Share ClientSession::Publish(const v1::PublishRequest& request) {
   const LeaseId lease = request.lease_id();
   const LeaseLock lease_lock(lease_locks_, lease);
   const std::shared_ptr<Held> held = Find(lease);
@@ -108,7 +108,7 @@ v1::Share Tenancy::Publish(const v1::PublishRequest& request) {
   }
 }
 
-void Tenancy::Release(LeaseId lease) {
+void ClientSession::Release(LeaseId lease) {
   const LeaseLock lease_lock(lease_locks_, lease);
   if (const std::shared_ptr<Held> held = Find(lease)) {
     Forget(lease);
@@ -117,7 +117,7 @@ void Tenancy::Release(LeaseId lease) {
   }
 }
 
-void Tenancy::Report(const v1::Report& report) {
+void ClientSession::Report(const v1::Report& report) {
   channel_->Answered(report.sequence());
   // A holder does not know which of the agent's banks a segment is in, so only its total counts.
   uint64_t active = 0;
@@ -139,7 +139,7 @@ void Tenancy::Report(const v1::Report& report) {
   service_.Report(identity_.id, by_bank);
 }
 
-void Tenancy::End() {
+void ClientSession::End() {
   std::map<LeaseId, std::shared_ptr<Held>> all;
   {
     const MutexLock lock(mutex_);
@@ -151,17 +151,17 @@ void Tenancy::End() {
   service_.Disconnect(identity_.id);
 }
 
-CallContext Tenancy::NewCall() const {
+CallContext ClientSession::NewCall() const {
   return {identity_, [this] { return ended_.load(); }};
 }
 
-std::shared_ptr<Tenancy::Held> Tenancy::Find(LeaseId lease) const {
+std::shared_ptr<ClientSession::Held> ClientSession::Find(LeaseId lease) const {
   const MutexLock lock(mutex_);
   const auto found = held_.find(lease);
   return found == held_.end() ? nullptr : found->second;
 }
 
-void Tenancy::Keep(LeaseId lease, const v1::LeaseResponse& grant, bool is_share) {
+void ClientSession::Keep(LeaseId lease, const v1::LeaseResponse& grant, bool is_share) {
   const std::shared_ptr<Held> earlier = Find(lease);
   try {
     Fd descriptor = channel_->TakeDescriptor(lease);
@@ -172,7 +172,7 @@ void Tenancy::Keep(LeaseId lease, const v1::LeaseResponse& grant, bool is_share)
   }
 }
 
-void Tenancy::Open(LeaseId lease, const std::shared_ptr<Held>& held, Fd descriptor) {
+void ClientSession::Open(LeaseId lease, const std::shared_ptr<Held>& held, Fd descriptor) {
   // A publish that failed late has sealed the lease.
   const bool writable = !held->is_share && (fcntl(descriptor.get(), F_GETFL) & O_ACCMODE) == O_RDWR;
   auto region = std::make_unique<const Region>(std::move(descriptor), held->grant.handle_type(),
@@ -183,7 +183,7 @@ void Tenancy::Open(LeaseId lease, const std::shared_ptr<Held>& held, Fd descript
   held_[lease] = held;
 }
 
-void Tenancy::Close(Held& held, Deadline shut_down_at) {
+void ClientSession::Close(Held& held, Deadline shut_down_at) {
   std::unique_ptr<const Region> region;  // outlasts the lock, since unmapping is slow
   const MutexLock lock(mutex_);
   region = std::move(held.region);
@@ -193,7 +193,7 @@ void Tenancy::Close(Held& held, Deadline shut_down_at) {
   mutex_.Await(Deadline::max(), unused);
 }
 
-void Tenancy::Forget(LeaseId lease) {
+void ClientSession::Forget(LeaseId lease) {
   const MutexLock lock(mutex_);
   held_.erase(lease);
 }

@@ -4,7 +4,7 @@ import os
 import random
 import resource
 
-from tests.agent.speaker import ANCHOR, DAEMON, LANE, PAGE, Code, frame, key_name, prefix, refused
+from tests.agent.speaker import CONTROL, DAEMON, DATA, PAGE, Code, frame, key_name, prefix, refused
 from tests.daemon.wire import open_descriptors
 from tests.harness import MIB, until
 
@@ -12,9 +12,9 @@ from tests.harness import MIB, until
 def assert_serves(node):
     node.reconnect()
     holder, data = node.holder(), os.urandom(PAGE)
-    lease, lane = holder.lease(PAGE), holder.lane()
-    lane.write(lease, data)
-    assert lane.read(lease, (0, PAGE)) == data
+    lease, data_conn = holder.lease(PAGE), holder.data_connection()
+    data_conn.write(lease, data)
+    assert data_conn.read(lease, (0, PAGE)) == data
 
 
 def limit_files(agent, count):
@@ -25,25 +25,25 @@ def limit_files(agent, count):
 def test_only_the_right_key_is_welcomed(node):
     token, owner, other = node.agent.token.encode(), node.holder(), node.holder()
     owner.lease(MIB)
-    lane = owner.lane()
+    data_conn = owner.data_connection()
     for key, role, holder_id in (
         (b"another token", DAEMON, b""),
         (owner.key, DAEMON, b""),
-        (other.key, LANE, owner.id),
-        (other.key, ANCHOR, owner.id),
-        (token, LANE, owner.id),
+        (other.key, DATA, owner.id),
+        (other.key, CONTROL, owner.id),
+        (token, DATA, owner.id),
     ):
         connection = node.open()
         with refused(Code.PERMISSION_DENIED, "token_file"):
             connection.greet(key, role, holder_id=holder_id, epoch=9)
         assert connection.await_end() == b""
-    assert lane.read(owner.lease(MIB), (0, PAGE)) == bytes(PAGE)
+    assert data_conn.read(owner.lease(MIB), (0, PAGE)) == bytes(PAGE)
     assert node.agent.token not in node.agent.log()
 
 
 def test_a_key_serves_only_the_caller_that_it_was_made_for(node):
     owner, other = node.holder(), node.holder()
-    for role, holder_id in ((DAEMON, b""), (LANE, owner.id), (ANCHOR, owner.id)):
+    for role, holder_id in ((DAEMON, b""), (DATA, owner.id), (CONTROL, owner.id)):
         connection = node.open().prove(other.key, key_name(other.id))
         with refused(Code.PERMISSION_DENIED, "whose key was proved"):
             connection.hello(role, holder_id=holder_id)
@@ -72,11 +72,11 @@ def test_flights_that_are_not_a_handshake_are_refused(node):
 
 def test_keys_may_be_updated_as_they_are_after_much_data(node):
     holder, data = node.holder(), os.urandom(MIB)
-    lease, lane = holder.lease(MIB), holder.lane()
+    lease, data_conn = holder.lease(MIB), holder.data_connection()
     for _ in range(2):
-        lane.tls.update_keys()
-        lane.write(lease, data)
-        assert lane.read(lease, (0, MIB)) == data
+        data_conn.tls.update_keys()
+        data_conn.write(lease, data)
+        assert data_conn.read(lease, (0, MIB)) == data
 
 
 def test_in_clear_the_token_is_still_proved(start_node):
@@ -95,9 +95,9 @@ def test_malformed_hellos_are_refused(node):
         (token, 0, {}),
         (token, 9, {}),
         (token, DAEMON, {"holder_id": holder.id}),
-        (holder.key, LANE, {"holder_id": b"short"}),
-        (holder.key, ANCHOR, {"holder_id": holder.id, "ucx_address": b"x", "in_clear": True}),
-        (holder.key, LANE, {"holder_id": holder.id, "ucx_address": b"x"}),
+        (holder.key, DATA, {"holder_id": b"short"}),
+        (holder.key, CONTROL, {"holder_id": holder.id, "ucx_address": b"x", "in_clear": True}),
+        (holder.key, DATA, {"holder_id": holder.id, "ucx_address": b"x"}),
     ):
         connection = node.open().prove(key, key_name(b"" if key == token else holder.id))
         with refused(Code.INVALID_ARGUMENT):
@@ -106,16 +106,16 @@ def test_malformed_hellos_are_refused(node):
         node.daemon.call(lease={"lease_id": 1, "least_bytes": 1})
 
 
-def test_lane_with_no_real_ucx_address_is_dropped(start_node):
+def test_data_connection_with_no_real_ucx_address_is_dropped(start_node):
     node = start_node(encrypt=False)
     holder = node.holder()
     if node.daemon.welcome.has_ucx:
-        lane = holder.lane(ucx_address=b"not an address of a worker")
-        assert lane.welcome.ucx_address
-        assert lane.await_end() == b""
+        data_conn = holder.data_connection(ucx_address=b"not an address of a worker")
+        assert data_conn.welcome.ucx_address
+        assert data_conn.await_end() == b""
     else:
         with refused(Code.FAILED_PRECONDITION, "UCX"):
-            holder.lane(ucx_address=b"not an address of a worker")
+            holder.data_connection(ucx_address=b"not an address of a worker")
     assert_serves(node)
 
 
@@ -136,11 +136,11 @@ def test_each_role_may_ask_only_its_own(node):
     holder = node.holder()
     lease = holder.lease(MIB)
     for connect, request in (
-        (holder.lane, {"lease": {"lease_id": 1, "least_bytes": 1}}),
-        (holder.lane, {"farewell": {}}),
-        (holder.lane, {"list_shares": {}}),
-        (holder.anchor, {"attach": {"lease_id": 1, "name": b"x"}}),
-        (holder.anchor, {"read": {"lease_id": lease}}),
+        (holder.data_connection, {"lease": {"lease_id": 1, "least_bytes": 1}}),
+        (holder.data_connection, {"farewell": {}}),
+        (holder.data_connection, {"list_shares": {}}),
+        (holder.control_connection, {"attach": {"lease_id": 1, "name": b"x"}}),
+        (holder.control_connection, {"read": {"lease_id": lease}}),
         (lambda: node.daemon, {"read": {"lease_id": lease}}),
         (lambda: node.daemon, {"write": {"lease_id": lease}}),
     ):
@@ -152,15 +152,15 @@ def test_each_role_may_ask_only_its_own(node):
     assert node.leased() == MIB
 
 
-def test_anchor_cannot_speak_for_another_holder(node):
+def test_control_connection_cannot_speak_for_another_holder(node):
     owner, other = node.holder(), node.holder()
     lease = owner.lease(MIB)
     other.lease(2 * MIB)
-    anchor = other.anchor()
-    anchor.send(holder=owner.identity, release={"lease_ids": [lease]})
-    anchor.send(holder=owner.identity, farewell={})
+    control = other.control_connection()
+    control.send(holder=owner.identity, release={"lease_ids": [lease]})
+    control.send(holder=owner.identity, farewell={})
     until(lambda: node.leased() == MIB)
-    assert owner.anchor().welcome.lease_ids == [lease]
+    assert owner.control_connection().welcome.lease_ids == [lease]
 
 
 def test_garbage_ends_its_connection_and_barely_reaches_the_log(node):
@@ -170,8 +170,8 @@ def test_garbage_ends_its_connection_and_barely_reaches_the_log(node):
     garbage += [noise.randbytes(64) for _ in range(20)]
     for connect in (
         node.open,
-        holder.lane,
-        holder.anchor,
+        holder.data_connection,
+        holder.control_connection,
         lambda: node.open().greet(token, DAEMON),
     ):
         for data in garbage:
@@ -181,7 +181,7 @@ def test_garbage_ends_its_connection_and_barely_reaches_the_log(node):
     stranger = node.open()
     stranger.socket.sendall(prefix(MIB // 16))
     assert stranger.await_end() == b""
-    assert holder.anchor().welcome.lease_ids == [lease]
+    assert holder.control_connection().welcome.lease_ids == [lease]
     assert_serves(node)
     lines = node.agent.log().splitlines()
     assert 0 < sum("dropped" in line for line in lines) <= 40
@@ -205,11 +205,11 @@ def test_silent_connections_make_way_and_then_run_out_of_time(node):
 def test_running_out_of_descriptors_refuses_newcomers_only(start_node, bank):
     node = start_node(bank, grace=3600)
     holder, data = node.holder(), os.urandom(PAGE)
-    lease, lane = holder.lease(MIB), holder.lane()
-    lane.write(lease, data)
+    lease, data_conn = holder.lease(MIB), holder.data_connection()
+    data_conn.write(lease, data)
     limit_files(node.agent, open_descriptors(node.agent) + 20)
     with refused(Code.UNAVAILABLE, "open files"):
-        holder.lane()
+        holder.data_connection()
     leases = []
     with refused(Code.RESOURCE_EXHAUSTED, "open files"):
         while True:
@@ -217,15 +217,15 @@ def test_running_out_of_descriptors_refuses_newcomers_only(start_node, bank):
     with refused(Code.RESOURCE_EXHAUSTED, "open files"):
         for _ in range(20):
             node.holder().lease(PAGE)
-    assert lane.read(lease, (0, PAGE)) == data
+    assert data_conn.read(lease, (0, PAGE)) == data
     limit_files(node.agent, 1024)
-    assert sorted(holder.anchor().welcome.lease_ids) == sorted([lease, *leases])
+    assert sorted(holder.control_connection().welcome.lease_ids) == sorted([lease, *leases])
     assert_serves(node)
 
 
-def test_anchors_of_one_holder_are_limited(node):
+def test_control_connections_of_one_holder_are_limited(node):
     holder = node.holder()
-    first, *_ = (holder.anchor() for _ in range(5))
+    first, *_ = (holder.control_connection() for _ in range(5))
     assert first.await_end() == b""
 
 

@@ -15,16 +15,16 @@
 namespace mtier::daemon::agent {
 
 /// Thread-safe. Refusals are thrown as Failure. Every call may be repeated.
-class Tenancy {
+class ClientSession {
   struct Held;
 
  public:
   /// Keeps a segment open for one read or write.
   class Use {
    public:
-    /// `tenancy` is null for a holder that has nothing. `socket` is the data connection's, and
+    /// `session` is null for a holder that has nothing. `socket` is the data connection's, and
     /// is shut down if it holds up the segment's end.
-    Use(std::shared_ptr<Tenancy> tenancy, LeaseId lease, int socket);
+    Use(std::shared_ptr<ClientSession> session, LeaseId lease, int socket);
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
     ~Use();
@@ -32,13 +32,13 @@ class Tenancy {
     const Region& region() const { return *region_; }
 
    private:
-    std::shared_ptr<Tenancy> tenancy_;
+    std::shared_ptr<ClientSession> session_;
     std::shared_ptr<Held> held_;
     const Region* region_ = nullptr;
     int socket_;
   };
 
-  Tenancy(Service& service, Identity identity);
+  ClientSession(Service& service, Identity identity);
 
   std::string label() const { return Label(identity_); }
   AgentChannel& channel() { return *channel_; }
