@@ -182,7 +182,9 @@ def test_a_crowd_leaves_bytes_descriptors_and_threads_as_it_found_them(start_dae
 
     def threads():
         names = [status["Name"] for status in thread_statuses(daemon)]
-        # gRPC keeps a spare or two in each of its pools.
+        # gRPC's executor grows to two threads a core on a busy machine, and never shrinks.
+        names = [name for name in names if name != "default-executo"]
+        # It keeps a spare or two in each of its other pools.
         return len(names) - sum(min(names.count(name), 2) - 1 for name in set(names))
 
     def work(number):

@@ -6,7 +6,8 @@ import signal
 import pytest
 
 import mtier
-from tests.end_to_end.support import descriptors, leased, listing, threads
+from tests.daemon.wire import thread_statuses
+from tests.end_to_end.support import descriptors, leased, listing
 from tests.harness import MIB, until
 
 BANK = "name=ram,kind=host,size=100MiB,reserve=0"
@@ -40,7 +41,12 @@ def test_killed_client_makes_way_at_once_twenty_times(start_daemon, start_worker
     first.run("len(store(1, MIB))")
     first.kill()
     until(lambda: not listing(daemon, "clients"))
-    before = descriptors(daemon.pid), threads(daemon.pid)
+
+    def own_threads():
+        # gRPC's executor grows to two threads a core on a busy machine, and never shrinks.
+        return sum(status["Name"] != "default-executo" for status in thread_statuses(daemon))
+
+    before = descriptors(daemon.pid), own_threads()
     moments = [
         "import threading; threading.Thread(target=store, args=(1, 80 * MIB)).start()",
         "held = mtier.allocate(80 * MIB, torch.uint8)",
@@ -56,7 +62,7 @@ def test_killed_client_makes_way_at_once_twenty_times(start_daemon, start_worker
     until(lambda: leased(daemon) == 0)
     until(lambda: descriptors(daemon.pid) <= before[0], "the daemon's descriptors to close")
     # gRPC keeps a spare thread or two for each call that once ran at the same time.
-    until(lambda: threads(daemon.pid) <= before[1] + 2, "the daemon's threads to end")
+    until(lambda: own_threads() <= before[1] + 2, "the daemon's threads to end")
 
 
 def test_idle_client_gives_up_its_cache_and_not_its_data(start_daemon, start_worker):
