@@ -15,18 +15,22 @@ add_library(mtier_client_common STATIC base/dtypes.cc base/guard.cc base/variabl
 target_include_directories(mtier_client_common PUBLIC include)
 target_link_libraries(mtier_client_common PUBLIC mtier_common)
 
+# With no protocol in it, so that the simulation can link it beside the daemon's service.
+add_library(mtier_arena STATIC
+  arena/arena.cc arena/bank_chooser.cc arena/bank_table.cc arena/block_table.cc arena/heap.cc
+  arena/pool.cc arena/segment_cache.cc arena/transfer_order.cc base/fork.cc
+  segments/pinned_budget.cc segments/transfer.cc)
+target_link_libraries(mtier_arena PUBLIC mtier_client_common)
+
 # Apart from libmtier, so that tests can reach inside.
 add_library(mtier_client STATIC
-  allocator.cc arena/arena.cc arena/bank_chooser.cc arena/bank_table.cc arena/block_table.cc
-  arena/heap.cc arena/pool.cc arena/segment_cache.cc arena/transfer_order.cc base/background.cc
-  base/fork.cc base/kernel_library.cc base/nvtx.cc base/worker_pool.cc connection/agent_link.cc
-  connection/agent_socket.cc connection/agents.cc connection/channel.cc connection/connection.cc
-  connection/daemon_link.cc connection/daemon_supplier.cc connection/holdings.cc
-  connection/settings.cc
-  engines/cast.cc engines/cast_loops.cc engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc
-  engines/host_job.cc engines/staged_engine.cc engines/staging_buffer.cc segments/file_store.cc
-  segments/host_segment.cc segments/pinned_budget.cc segments/staged_segment.cc segments/transfer.cc
-  session.cc shares/manifest.cc)
+  allocator.cc base/background.cc base/kernel_library.cc base/nvtx.cc base/worker_pool.cc
+  connection/agent_link.cc connection/agent_socket.cc connection/agents.cc connection/channel.cc
+  connection/connection.cc connection/daemon_link.cc connection/daemon_supplier.cc
+  connection/holdings.cc connection/settings.cc engines/cast.cc engines/cast_loops.cc
+  engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/host_job.cc
+  engines/staged_engine.cc engines/staging_buffer.cc segments/file_store.cc
+  segments/host_segment.cc segments/staged_segment.cc session.cc shares/manifest.cc)
 if(MTIER_HAS_CUDA)
   set_source_files_properties(base/nvtx.cc PROPERTIES COMPILE_DEFINITIONS MTIER_HAS_NVTX)
   target_sources(mtier_client PRIVATE engines/cuda_engine.cc engines/fences.cc engines/gpu_copies.cc
@@ -34,9 +38,10 @@ if(MTIER_HAS_CUDA)
 else()
   target_sources(mtier_client PRIVATE without_cuda.cc)
 endif()
-target_link_libraries(mtier_client PUBLIC mtier_client_common mtier_wire mtier_proto_lite
+target_link_libraries(mtier_client PUBLIC mtier_arena mtier_wire mtier_proto_lite
                                    PRIVATE PkgConfig::nghttp2)
-set_target_properties(mtier_client mtier_client_common PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(mtier_arena mtier_client mtier_client_common PROPERTIES
+                      CXX_VISIBILITY_PRESET hidden)
 # Vectorised in every kind of build. Nothing looks at floating-point exceptions.
 set_source_files_properties(engines/cast_loops.cc PROPERTIES COMPILE_OPTIONS
                             "-O3;-fno-trapping-math;-fno-strict-aliasing")

@@ -1,6 +1,7 @@
-// simulation [STEPS [SEED]]: drives real arenas and a real ledger through random histories, on one
-// thread and in simulated time, and checks the invariants after every step. A seed replays.
+// simulation [STEPS [SEED]]: drives real arenas and the real service through random histories, on
+// one thread and in simulated time, and checks the invariants after every step. A seed replays.
 #include <fmt/core.h>
+#include <spdlog/spdlog.h>
 
 #include <array>
 #include <string>
@@ -14,7 +15,7 @@ namespace {
 constexpr uint64_t kStepsInHistory = 5000;
 constexpr UserId kUsers = 2;
 // Each kind that is counted: a long run that lacks one has not tried what it claims to.
-constexpr size_t kKindsOfEvent = 13;
+constexpr size_t kKindsOfEvent = 16;
 
 void Disturb(Node& node, std::unique_ptr<Process>& process) {
   const uint64_t dice = world.Below(100);
@@ -33,8 +34,6 @@ void Disturb(Node& node, std::unique_ptr<Process>& process) {
     node.StopAwaiting();
   } else if (dice < 32) {
     node.Unpublish(world.Below(kUsers), std::to_string(world.Below(3)));
-  } else {
-    node.Reap();
   }
 }
 
@@ -48,6 +47,7 @@ void RunHistory(uint64_t seed, uint64_t steps) {
   for (world.step = 0; world.step < steps; ++world.step) {
     world.looks_at_the_clock = 0;
     world.SleepUntil(world.now + std::chrono::microseconds(world.Below(20'000)));
+    if (node.running()) node.RunBackground();
     auto& process = processes.at(world.Below(processes.size()));
     world.OneIn(6) ? Disturb(node, process) : process->Step();
     if (node.running()) node.Check();
@@ -71,6 +71,7 @@ void Simulate(uint64_t steps, uint64_t seed) {
 }  // namespace mtier::simulation
 
 int main(int argc, char** argv) {
+  spdlog::set_level(spdlog::level::off);
   try {
     mtier::simulation::Simulate(argc > 1 ? std::stoull(argv[1]) : 100'000,
                                 argc > 2 ? std::stoull(argv[2]) : 0);

@@ -1,5 +1,5 @@
-// One run of the daemon after another. Each has a real ledger and real shares, which it drives as
-// the broker does, and beside them a plain model of what they should say.
+// One run of the daemon after another. Each is the real service over simulated banks, and has
+// beside it a plain model of what the service should say.
 #pragma once
 
 #include <array>
@@ -10,7 +10,8 @@
 #include <set>
 #include <vector>
 
-#include "daemon/ledger/shares.h"
+#include "daemon/service/service.h"
+#include "tests/simulation/bank.h"
 
 namespace mtier::simulation {
 
@@ -34,23 +35,26 @@ struct Holding {
 
 class Node {
  public:
-  Node() { Start(); }
+  /// Asks a client for its cache in some banks. False if it is stopped, and does not answer.
+  using Trim = std::function<bool(const std::vector<BankId>&)>;
 
-  bool running() const { return run_ != nullptr; }
+  Node();
+
+  bool running() const { return service_ != nullptr; }
   uint64_t boot() const { return boot_; }
-  void Kill() { run_.reset(); }
+  void Kill();
   /// The shares are kept by some starts, as under systemd, and not by others.
   void Start();
   BankId NumberOf(Place bank) const { return (bank + first_number_) % kBanks.size(); }
   Place PlaceOf(BankId id) const { return (id + kBanks.size() - first_number_) % kBanks.size(); }
 
-  /// `trim` asks the client for its cache in a bank.
-  ClientId Connect(UserId user, std::function<void(BankId)> trim);
+  ClientId Connect(UserId user, Trim trim);
   void Disconnect(ClientId client);
   void Declare(ClientId client, LeaseId lease, const Holding& holding);
   void Readopt(ClientId client, uint64_t version);
-  std::optional<Holding> Lease(ClientId client, LeaseId lease, Place bank, uint64_t least,
-                               uint64_t preferred);
+  /// Tries the banks from `first` to `last`. Throws Failure.
+  Holding Lease(ClientId client, LeaseId lease, Place first, Place last, uint64_t least,
+                uint64_t preferred);
   void Release(ClientId client, LeaseId lease);
   /// Returns the version.
   uint64_t Publish(ClientId client, LeaseId lease, const std::string& name, bool transient);
@@ -59,20 +63,26 @@ class Node {
 
   void Resize();
   void StopAwaiting();
-  /// Frees an ended segment, or finds it still mapped.
-  void Reap();
+  /// What other threads and processes do meanwhile: clients answer notices, and the reaper frees.
+  void RunBackground();
   void Drain();
 
   void Check() const;
   const std::map<LeaseId, Holding>& HoldingsOf(ClientId client) const {
-    return run_->clients.at(client).holdings;
+    return clients_.at(client)->holdings;
   }
 
  private:
-  struct Client {
-    UserId user = 0;
-    std::function<void(BankId)> trim;
+  struct Client final : daemon::ClientChannel {
+    bool SendNotice(const v1::Notice& next) override;
+    void SendDescriptor(LeaseId, Fd) override {}
+
+    daemon::Identity identity;
+    Trim trim;
+    std::optional<v1::Notice> notice;  // until it is answered
+    std::set<BankId> trimmed;          // since its latest lease call began
     std::map<LeaseId, Holding> holdings;
+    std::map<LeaseId, std::string> handles;
   };
   struct Version {
     daemon::ShareKey key;
@@ -82,36 +92,25 @@ class Node {
     bool awaited = false;
     ClientId publisher = 0;
   };
-  struct Ended {
-    UserId user = 0;
-    Place bank = 0;
-    uint64_t size = 0;
-    bool lingers = false;
-  };
-  struct Run {
-    daemon::Ledger ledger;
-    daemon::Shares shares{ledger, {}};
-    std::map<ClientId, Client> clients;
-    std::map<daemon::SegmentId, Ended> ended;
-  };
-  /// By the model: the bytes of one bank, and those that count against one tenant's quotas.
-  struct Count {
-    uint64_t all = 0, shared = 0, ended = 0, client = 0, user = 0;
-  };
 
-  Count CountIn(Place bank, daemon::Tenant tenant) const;
-  bool Fits(Place bank, daemon::Tenant tenant, uint64_t size) const;
-  void Note(const daemon::Shares::Ended& ended);
-  void Free(daemon::SegmentId segment);
+  daemon::CallContext CallOf(ClientId client) const { return {clients_.at(client)->identity}; }
+  void AddBank(daemon::Catalog& catalog, Place bank);
+  /// Whether `size` more bytes stay within the bank's size and the client's quotas.
+  bool Fits(Place bank, const daemon::Identity& client, uint64_t size) const;
+  /// The version that the name means, or 0.
+  uint64_t Named(const daemon::ShareKey& key) const;
   void Unname(const daemon::ShareKey& key);
   void DropUnkept();
 
-  std::unique_ptr<Run> run_;
+  daemon::DescriptorStore no_systemd_{false};
+  std::array<std::shared_ptr<SimulatedBank>, kBanks.size()> banks_;
+  std::unique_ptr<daemon::Service> service_;
   uint64_t boot_ = 0;
   BankId first_number_ = 0;
   std::array<daemon::Ledger::Limits, kBanks.size()> limits_;
+  std::map<ClientId, std::shared_ptr<Client>> clients_;
   std::map<uint64_t, Version> versions_;
-  uint64_t last_id_ = 0;
+  uint64_t last_version_ = 0;
 };
 
 }  // namespace mtier::simulation

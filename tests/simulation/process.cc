@@ -123,7 +123,7 @@ uint64_t Process::Epoch() {
   }
   if (connected()) return boot_;
   boot_ = node_.boot();
-  client_ = node_.Connect(user_, [this](BankId bank) { Answer(bank); });
+  client_ = node_.Connect(user_, [this](const auto& banks) { return Answer(banks); });
   unreleased_.clear();
   for (const auto& [lease, holding] : held_) node_.Declare(client_, lease, holding);
   for (const uint64_t version : published_) node_.Readopt(client_, version);
@@ -149,33 +149,32 @@ Process::Delivery Process::Deliver(const Order& order) {
   if (Epoch() != order.epoch) throw Stale(gone);
   const LeaseId lease = ++last_lease_;
   const Place first = node_.PlaceOf(order.bank_id);
-  for (Place bank = first; bank <= first + order.overflow_limit; ++bank) {
-    const auto ask = [&] {
-      return node_.Lease(client_, lease, bank, order.least_bytes, order.preferred_bytes);
-    };
-    const std::optional<Holding> granted = ask();
-    if (!granted) continue;
-    if (bank != first) ++world.events["overflows"];
-    if (!world.OneIn(10))
-      return {node_.NumberOf(bank), std::make_unique<Memory>(*this, lease, *granted)};
-    ++world.events["lost replies"];
-    if (world.OneIn(10)) {
-      node_.Kill();
-      throw Stale(gone);
-    }
-    Require(ask() == granted, "a repeated lease is the same lease");
-    unreleased_.insert(lease);
-    Fail(Code::kTimeout, "both replies were lost");
+  const auto ask = [&] {
+    return node_.Lease(client_, lease, first, first + order.overflow_limit, order.least_bytes,
+                       order.preferred_bytes);
+  };
+  const Holding granted = ask();
+  if (!world.OneIn(10)) {
+    return {node_.NumberOf(granted.bank), std::make_unique<Memory>(*this, lease, granted)};
   }
-  Fail(Code::kOutOfMemory, "every bank is full");
+  ++world.events["lost replies"];
+  if (world.OneIn(10)) {
+    node_.Kill();
+    throw Stale(gone);
+  }
+  Require(ask() == granted, "a repeated lease is the same lease");
+  unreleased_.insert(lease);
+  Fail(Code::kTimeout, "both replies were lost");
 }
 
-void Process::Answer(BankId bank) {
-  if (stopped) return;
-  arena_->cache().Trim({bank});
-  Require(
-      arena_->cache().Usage(kBanks.at(node_.PlaceOf(bank))).cached_bytes == 0 || !retiring_.empty(),
-      "a trim leaves no cache");
+bool Process::Answer(const std::vector<BankId>& banks) {
+  if (stopped) return false;
+  arena_->cache().Trim(banks);
+  for (const BankId bank : banks) {
+    const uint64_t cached = arena_->cache().Usage(kBanks.at(node_.PlaceOf(bank))).cached_bytes;
+    Require(cached == 0 || !retiring_.empty(), "a trim leaves no cache");
+  }
+  return true;
 }
 
 void Process::Release(LeaseId lease, const client::Segment& segment) {

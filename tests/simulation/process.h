@@ -41,7 +41,7 @@ class Process final : client::Supplier {
 
   bool connected() const { return node_.running() && boot_ == node_.boot(); }
   Bank Describe(Place bank) const;
-  void Answer(BankId bank);
+  bool Answer(const std::vector<BankId>& banks);
   void Release(LeaseId lease, const client::Segment& segment);
 
   void Allocate(bool dedicated);

@@ -32,6 +32,24 @@ BUGS = {
         "",
         "bytes add up",
     ),
+    "a notice leaves out the banks to trim": (
+        "daemon/service/client_table.cc",
+        "    client.trim.insert(trim.begin(), trim.end());\n",
+        "",
+        "a full bank asks for caches first",
+    ),
+    "a lease that is given up while it is made stays counted": (
+        "daemon/service/leases.cc",
+        "    state_.reaper.Add(id, std::move(segment));\n",
+        "",
+        "bytes add up",
+    ),
+    "a share that cannot be stored does not stay a lease": (
+        "daemon/service/share_directory.cc",
+        "state_.storing.erase({client, lease}) > 0 &&",
+        "state_.storing.erase({client, lease}) == 0 &&",
+        "bytes add up",
+    ),
     "the rest of a piece starts too early": (
         "client/arena/heap.cc",
         ".offset = piece.offset + size,",
