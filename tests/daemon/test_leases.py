@@ -105,6 +105,15 @@ def test_a_client_that_never_answers_keeps_its_data_and_stalls_nobody(daemon, co
     assert call.result().size_bytes == 8 * MIB
 
 
+def test_many_waiting_leases_send_a_holder_one_notice(daemon, connect):
+    holder, needy = connect(daemon), connect(daemon)
+    holder.lease(1, 16 * MIB)
+    for call in [needy.ask(lease, MIB) for lease in range(1, 17)]:
+        assert call.exception().code() == Code.RESOURCE_EXHAUSTED
+    assert holder.side.expect("notice").trim_bank_ids == [0]
+    assert not select.select([holder.side.socket], [], [], 0)[0]
+
+
 def test_a_client_that_never_reads_harms_only_itself(daemon, connect):
     deaf, healthy = connect(daemon), connect(daemon)
     granted = 0

@@ -81,6 +81,15 @@ def test_a_lease_released_while_it_is_published_is_a_share_or_is_gone(daemon, co
         client.await_leased(0)
 
 
+def test_a_publish_of_an_id_that_was_leased_again_is_no_repeat(daemon, connect):
+    client = connect(daemon)
+    client.fill(1, b"data")
+    client.call("Publish", lease_id=1, name=b"w")
+    client.lease(1, MIB)
+    client.release(1)
+    assert client.start("Publish", lease_id=1, name=b"w").exception().code() == Code.INVALID_ARGUMENT
+
+
 def test_a_publish_may_be_repeated(daemon, connect):
     client, other = connect(daemon), connect(daemon)
     client.fill(1, b"data")

@@ -1,12 +1,17 @@
 """A new configuration for a running daemon: all of it, or none."""
 
+import contextlib
+import os
 import signal
+import socket
+from pathlib import Path
 
 import pytest
 
 import mtier
+from tests.agent.support import write_token
 from tests.daemon.disks import disk, fetch, publish
-from tests.daemon.wire import Code, assert_fails, refused, run_mtierd
+from tests.daemon.wire import Code, assert_fails, open_descriptors, refused, run_mtierd, thread_statuses
 from tests.harness import MIB, until
 from tests.production.support import banks, host, toml
 
@@ -30,6 +35,16 @@ def reload(daemon, config, connect):
         connect(daemon, observer=True).call("Reload")
 
     return apply
+
+
+@pytest.fixture
+def stored(start_daemon, connect, tmp_path):
+    """The SPEC of a disk bank that an earlier daemon left the share "w" in."""
+    spec = disk(tmp_path / "other", name="other")
+    earlier = start_daemon(spec)
+    publish(connect(earlier), "w", b"kept")
+    earlier.stop()
+    return spec
 
 
 def test_sizes_quotas_and_the_reserve_change_under_a_lease(daemon, reload, connect):
@@ -80,27 +95,91 @@ def test_a_removed_bank_keeps_what_it_has_and_can_come_back(daemon, reload, star
     assert worker.run("store(1, 32 * MIB)[0].bank_id") == 0
 
 
-def test_a_new_disk_bank_brings_its_shares(daemon, reload, start_daemon, connect, tmp_path):
-    earlier = start_daemon(disk(tmp_path / "other"))
-    publish(connect(earlier), "w", b"kept")
-    earlier.stop()
-    reload(host("ram"), disk(tmp_path / "other", name="other"))
+def test_a_new_disk_bank_brings_its_shares(daemon, reload, connect, stored):
+    reload(host("ram"), stored)
     assert fetch(connect(daemon), "w") == b"kept"
 
 
-def test_a_new_bank_is_refused_if_a_share_in_it_has_a_taken_name(
-    daemon, reload, start_daemon, connect, tmp_path
-):
-    earlier = start_daemon(disk(tmp_path / "other"))
-    publish(connect(earlier), "w", b"kept")
-    earlier.stop()
+def test_a_new_bank_is_refused_if_a_share_in_it_has_a_taken_name(daemon, reload, connect, stored):
     client = connect(daemon)
     client.publish("w")
     with refused(Code.ALREADY_EXISTS, '"other"', '"w"'):
-        reload(host("ram"), disk(tmp_path / "other", name="other"))
+        reload(host("ram"), stored)
     client.unpublish("w")
-    reload(host("ram"), disk(tmp_path / "other", name="other"))
+    reload(host("ram"), stored)
     assert fetch(connect(daemon), "w") == b"kept"
+
+
+def test_a_reload_that_is_rejected_after_its_banks_started_leaves_nothing(
+    daemon, config, start_daemon, connect, stored, tmp_path, cleanup
+):
+    def threads():
+        names = (status["Name"] for status in thread_statuses(daemon))
+        return sorted(name for name in names if name == "reserve" or name.startswith("agent-"))
+
+    client = connect(daemon)
+    client.publish("w")
+    write_token(tmp_path / "token", "a token for the tests")
+    # Bound and not listening, so it refuses every connection.
+    absent_agent = cleanup.enter_context(socket.socket())
+    absent_agent.bind(("127.0.0.1", 0))
+    address = "{}:{}".format(*absent_agent.getsockname())
+    before = threads(), open_descriptors(daemon)
+    config.write_text(
+        toml(
+            host("ram"),
+            "name=reserved,kind=host,size=8MiB,reserve=4MiB",
+            disk(tmp_path / "new", name="new"),
+            f"name=remote,kind=dpu,address={address},token_file={tmp_path / 'token'}",
+            stored,
+        )
+    )
+    with refused(Code.ALREADY_EXISTS, '"other"'):
+        client.call("Reload")
+    assert not (tmp_path / "new").exists()
+    # A reserve is memfds, so it is among the descriptors.
+    until(lambda: (threads(), open_descriptors(daemon)) == before, "threads and descriptors to go")
+    # The directory's lock is free, and its share is whole.
+    assert fetch(connect(start_daemon(stored)), "w") == b"kept"
+
+
+def test_a_reload_that_is_stuck_in_a_write_holds_up_no_lease(
+    start_daemon, config, connect, stored, tmp_path, cleanup
+):
+    os.mkfifo(tmp_path / "log")
+    log = os.open(tmp_path / "log", os.O_RDWR | os.O_NONBLOCK)
+    cleanup.callback(os.close, log)
+    to_log = ("sh", "-c", 'exec "$@" 2>"$0"', tmp_path / "log")
+    client = connect(start_daemon(flags=["--config", config], prefix=to_log))
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(log, b".")
+    config.write_text(toml(host("ram"), stored))
+    call = client.start("Reload")
+    until(lambda: "w" in client.shares(), "the reload to reach its first message")
+    assert client.lease(1, MIB).size_bytes == MIB
+    assert not call.done()
+    os.read(log, MIB)
+    call.result()
+
+
+def test_reloads_do_not_grow_the_daemon(start_daemon, connect, tmp_path):
+    # Each setting remembers its file, so a long path makes a kept configuration easy to see.
+    config = tmp_path.joinpath(*["d" * 250] * 12, "mtierd.toml")
+    config.parent.mkdir(parents=True)
+    config.write_text(toml(*(host(f"ram{number}", "4MiB") for number in range(4))))
+    daemon = start_daemon(flags=["--config", config])
+    client = connect(daemon, observer=True)
+
+    def bytes_after(reloads):
+        for _ in range(reloads):
+            client.call("Reload")
+        status = Path(f"/proc/{daemon.pid}/status").read_text()
+        return int(status.split("RssAnon:")[1].split()[0]) * 1024
+
+    warm = bytes_after(50)
+    # Kept, these would take 10 MiB.
+    assert bytes_after(200) - warm < 4 * MIB
 
 
 @pytest.mark.parametrize(
