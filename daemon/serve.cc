@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <future>
+#include <list>
 
 #include "common/failure.h"
 #include "common/protocol.h"
@@ -85,20 +86,6 @@ class Reloader {
   std::future<void> latest_;
 };
 
-// The two sockets that clients connect to.
-class Sockets {
- public:
-  Sockets(EventLoop& loop, const Config& config, SideServer& side, GrpcServer& grpc)
-      : side_(loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET, config.socket_mode,
-              {kSideHeadroom, [&side](Fd fd) { side.Adopt(std::move(fd)); }, SideServer::Refuse}),
-        grpc_(loop, config.socket, SOCK_STREAM, config.socket_mode,
-              {kGrpcHeadroom, [&grpc](Fd fd) { grpc.Adopt(std::move(fd)); }}) {}
-
- private:
-  Listener side_;
-  Listener grpc_;
-};
-
 }  // namespace
 
 void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int supervisor) {
@@ -130,8 +117,16 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   GrpcServer grpc(service, boot_id, hooks);
   std::optional<agent::Server> agent_server;
   if (agent) agent_server.emplace(loop, *agent, service, boot_id);
-  std::optional<Sockets> sockets;
-  if (lock) sockets.emplace(loop, config, side, grpc);
+  std::list<Listener> listeners;
+  if (lock) {
+    listeners.emplace_back(loop, config.socket + kSideSocketSuffix, SOCK_SEQPACKET,
+                           config.socket_mode,
+                           AcceptPolicy{kSideHeadroom, std::bind_front(&SideServer::Adopt, &side),
+                                        SideServer::Refuse});
+    listeners.emplace_front(
+        loop, config.socket, SOCK_STREAM, config.socket_mode,
+        AcceptPolicy{kGrpcHeadroom, std::bind_front(&GrpcServer::Adopt, &grpc)});
+  }
 
   const auto stop = [&] { loop.Stop(); };
   const auto on_terminate = loop.OnSignal(SIGTERM, stop);
@@ -168,7 +163,7 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   spdlog::info("stopping");
   gpus.Stop();
   if (lock) lock->KeepFile(!flags.temporary && service.recovery.HasHolders());
-  sockets.reset();
+  listeners.clear();
   side.HangUp();
 }
 

@@ -41,11 +41,11 @@ v1::FindBankResponse Administration::FindBank(const Identity& client,
 v1::Bank Administration::Describe(BankId bank) const {
   const MutexLock lock(state_.mutex);
   const Ledger::Account account = state_.ledger.account(bank);
-  const Traffic moved = state_.counters[bank].moved;
+  const BankCounters counters = state_.counters[bank];
   const MutexUnlock unlock(state_.mutex);
   v1::Bank described = state_.catalog()->Describe(bank, account);
-  described.set_written_bytes(moved.written);
-  described.set_read_bytes(moved.read);
+  described.set_written_bytes(counters.written_bytes);
+  described.set_read_bytes(counters.read_bytes);
   return described;
 }
 
@@ -60,7 +60,7 @@ v1::ListClientsResponse Administration::ListClients(const Credentials* who) {
   const MutexLock lock(state_.mutex);
   std::vector<ClientId> holders;
   for (const auto& [id, client] : state_.clients.all()) {
-    if (state_.CountHeld(id) > 0 || !client.moved.empty()) holders.push_back(id);
+    if (state_.CountHeld(id) > 0 || !client.reported.empty()) holders.push_back(id);
   }
   ClientTable::PendingReports pending = state_.clients.Ask(holders, {});
   state_.mutex.Await(Clock::now() + kReportWait,
@@ -79,17 +79,13 @@ v1::ListClientsResponse Administration::ListClients(const Credentials* who) {
     listed.set_command(sees_arguments ? identity.command : identity.program());
     for (BankId bank = 0; bank < state_.counters.size(); ++bank) {
       const uint64_t leased = state_.ledger.UsageOf({.client = id}, bank).client;
-      const auto moved = client.moved.find(bank);
-      if (leased == 0 && moved == client.moved.end()) continue;
-      v1::Holding& holding = *listed.add_holdings();
+      const auto reported = client.reported.find(bank);
+      v1::Holding holding = reported == client.reported.end() ? v1::Holding() : reported->second;
+      if (leased == 0 && holding.written_bytes() == 0 && holding.read_bytes() == 0) continue;
       holding.set_bank_id(bank);
       holding.set_leased_bytes(leased);
-      if (const auto active = client.active_bytes.find(bank); active != client.active_bytes.end()) {
-        holding.set_active_bytes(std::min(active->second, leased));
-      }
-      if (moved == client.moved.end()) continue;
-      holding.set_written_bytes(moved->second.written);
-      holding.set_read_bytes(moved->second.read);
+      holding.set_active_bytes(std::min(holding.active_bytes(), leased));
+      *listed.add_holdings() = std::move(holding);
     }
   }
   return response;

@@ -95,17 +95,9 @@ bool ClientTable::Awaits(PendingReports& pending) const {
   return false;
 }
 
-void ClientTable::Record(ClientId id, const v1::Report& report, BankId bank_count) {
+void ClientTable::Answered(ClientId id, uint64_t sequence) {
   Client& client = Get(id);
-  client.active_bytes.clear();
-  for (const v1::Holding& holding : report.holdings()) {
-    if (holding.bank_id() >= bank_count) continue;
-    client.active_bytes[holding.bank_id()] = holding.active_bytes();
-    if (holding.written_bytes() > 0 || holding.read_bytes() > 0) {
-      client.moved[holding.bank_id()].Add(holding);
-    }
-  }
-  if (report.sequence() >= client.sent) client.answered = client.sent;
+  if (sequence >= client.sent) client.answered = client.sent;
   SendNextNotice(client);
 }
 

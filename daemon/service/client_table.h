@@ -24,17 +24,6 @@ std::string Label(const Identity& identity);
 /// Random, in hexadecimal.
 std::string NewToken();
 
-/// Bytes moved into a bank, and out of it.
-struct Traffic {
-  void Add(const v1::Holding& reported) {
-    written += reported.written_bytes();
-    read += reported.read_bytes();
-  }
-
-  uint64_t written = 0;
-  uint64_t read = 0;
-};
-
 /// A client's hold on a share at an agent. The ledger knows nothing of it.
 struct RemoteHold {
   ShareKey key;
@@ -48,8 +37,8 @@ class ClientTable {
     Identity identity;
     std::string token;
     std::shared_ptr<ClientChannel> channel;
-    std::map<BankId, uint64_t> active_bytes;
-    std::map<BankId, Traffic> moved;
+    /// Its active bytes as last reported, and all that it has moved.
+    std::map<BankId, v1::Holding> reported;
     std::map<LeaseId, RemoteHold> remote_holds;
     /// Its latest shares, and the leases that they were, for a retry whose reply was lost.
     std::deque<std::pair<LeaseId, v1::Share>> published;
@@ -86,7 +75,8 @@ class ClientTable {
   void AnnounceReload(const std::vector<BankId>& trim);
   /// Whether an answer is still worth waiting for. Drops clients from `pending` as they answer.
   bool Awaits(PendingReports& pending) const;
-  void Record(ClientId id, const v1::Report& report, BankId bank_count);
+  /// Takes note of a report on the notices up to `sequence`.
+  void Answered(ClientId id, uint64_t sequence);
 
  private:
   std::map<ClientId, Client> clients_;

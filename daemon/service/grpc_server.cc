@@ -22,7 +22,6 @@ namespace mtier::daemon {
 namespace {
 
 namespace health = grpc::health::v1;
-namespace experimental = grpc::experimental;
 
 // Of a request, apart from the manifest that it may carry.
 constexpr size_t kMaxRequestBytes = MessageBudget::kSmallBytes;
@@ -39,6 +38,8 @@ constexpr int kMaxThreads = 2 * kMaxLeasesInProgress;
 constexpr char kUnreadable[] =
     "the request is missing, or is not this method's message. Build it from "
     "mtier/v1/service.proto, with text in UTF-8";
+constexpr char kUnknownMethod[] =
+    "mtierd " MTIER_VERSION " has no such method. Install matching versions of mtier and mtierd";
 
 template <typename Body>
 grpc::Status Answer(const Body& body) {
@@ -67,18 +68,31 @@ std::string Token(const grpc::ServerContext& context) {
   return {found->second.data(), found->second.size()};
 }
 
-// gRPC refuses an unknown method, or a request that does not parse, before any handler runs and
-// with no message. This supplies one.
-class ErrorExplainer final : public experimental::Interceptor {
+bool IsTierMethod(const std::string& name) {
+  return google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
+             fmt::format("{}.{}", v1::Tier::service_full_name(), name)) != nullptr;
+}
+
+// Times a call. Also supplies a message where gRPC refuses an unknown method, or a request that
+// does not parse, before any handler runs.
+class CallInterceptor final : public grpc::experimental::Interceptor {
  public:
-  class Factory final : public experimental::ServerInterceptorFactoryInterface {
-    Interceptor* CreateServerInterceptor(experimental::ServerRpcInfo*) override {
-      return new ErrorExplainer;
+  class Factory final : public grpc::experimental::ServerInterceptorFactoryInterface {
+   public:
+    explicit Factory(const GrpcServer::Hooks& hooks) : hooks_(hooks) {}
+    Interceptor* CreateServerInterceptor(grpc::experimental::ServerRpcInfo* call) override {
+      return new CallInterceptor(hooks_, call->method());
     }
+
+   private:
+    const GrpcServer::Hooks& hooks_;
   };
 
-  void Intercept(experimental::InterceptorBatchMethods* batch) override {
-    using Point = experimental::InterceptionHookPoints;
+  CallInterceptor(const GrpcServer::Hooks& hooks, std::string_view path)
+      : hooks_(hooks), method_(path.substr(path.rfind('/') + 1)) {}
+
+  void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
+    using Point = grpc::experimental::InterceptionHookPoints;
     if (batch->QueryInterceptionHookPoint(Point::POST_RECV_MESSAGE)) {
       parsed_ = batch->GetRecvMessage() != nullptr;
     }
@@ -87,51 +101,21 @@ class ErrorExplainer final : public experimental::Interceptor {
       if (code == grpc::StatusCode::INTERNAL && !parsed_) {
         batch->ModifySendStatus({grpc::StatusCode::INVALID_ARGUMENT, kUnreadable});
       } else if (code == grpc::StatusCode::UNIMPLEMENTED) {
-        batch->ModifySendStatus({code, "mtierd " MTIER_VERSION
-                                       " has no such method. Install matching versions of mtier "
-                                       "and mtierd"});
+        batch->ModifySendStatus({code, kUnknownMethod});
+      }
+      // Callers choose the path, and must not be able to make up labels.
+      if (hooks_.answered && IsTierMethod(method_)) {
+        hooks_.answered(method_, Clock::now() - start_);
       }
     }
     batch->Proceed();
   }
 
  private:
-  bool parsed_ = false;
-};
-
-class CallTimer final : public experimental::Interceptor {
- public:
-  class Factory final : public experimental::ServerInterceptorFactoryInterface {
-   public:
-    explicit Factory(const GrpcServer::Hooks& hooks) : hooks_(hooks) {}
-
-    Interceptor* CreateServerInterceptor(experimental::ServerRpcInfo* call) override {
-      const std::string_view path = call->method();
-      const std::string_view method = path.substr(path.rfind('/') + 1);
-      // Callers choose the path, and must not be able to make up labels.
-      const auto* known = google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
-          fmt::format("{}.{}", v1::Tier::service_full_name(), method));
-      return known == nullptr ? nullptr : new CallTimer(hooks_, known->name());
-    }
-
-   private:
-    const GrpcServer::Hooks& hooks_;
-  };
-
-  CallTimer(const GrpcServer::Hooks& hooks, std::string_view method)
-      : hooks_(hooks), method_(method) {}
-
-  void Intercept(experimental::InterceptorBatchMethods* batch) override {
-    if (batch->QueryInterceptionHookPoint(experimental::InterceptionHookPoints::PRE_SEND_STATUS)) {
-      hooks_.answered(method_, Clock::now() - start_);
-    }
-    batch->Proceed();
-  }
-
- private:
   const GrpcServer::Hooks& hooks_;
-  const std::string_view method_;
+  const std::string method_;
   const Deadline start_ = Clock::now();
+  bool parsed_ = false;
 };
 
 class HealthService final : public health::Health::Service {
@@ -330,10 +314,8 @@ GrpcServer::GrpcServer(Service& service, const std::string& boot_id, Hooks hooks
   grpc::ServerBuilder builder;
   builder.RegisterService(&parts_->service);
   builder.RegisterService(&parts_->health);
-  std::vector<std::unique_ptr<experimental::ServerInterceptorFactoryInterface>> interceptors;
-  interceptors.push_back(std::make_unique<ErrorExplainer::Factory>());
-  if (parts_->hooks.answered)
-    interceptors.push_back(std::make_unique<CallTimer::Factory>(parts_->hooks));
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> interceptors;
+  interceptors.push_back(std::make_unique<CallInterceptor::Factory>(parts_->hooks));
   builder.experimental().SetInterceptorCreators(std::move(interceptors));
   builder.SetMaxReceiveMessageSize(kMaxManifestBytes + kMaxRequestBytes);
   builder.SetResourceQuota(

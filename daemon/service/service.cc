@@ -27,11 +27,18 @@ void Service::Disconnect(ClientId client) {
 
 void Service::Report(ClientId client, const v1::Report& report) {
   const MutexLock lock(state.mutex);
-  state.clients.Record(client, report, state.counters.size());
+  std::map<BankId, v1::Holding>& reported = state.clients.Get(client).reported;
+  for (auto& [bank, totals] : reported) totals.clear_active_bytes();
   for (const v1::Holding& holding : report.holdings()) {
-    const BankId bank = holding.bank_id();
-    if (bank < state.counters.size()) state.counters[bank].moved.Add(holding);
+    if (holding.bank_id() >= state.counters.size()) continue;
+    v1::Holding& totals = reported[holding.bank_id()];
+    totals.set_active_bytes(holding.active_bytes());
+    totals.set_written_bytes(totals.written_bytes() + holding.written_bytes());
+    totals.set_read_bytes(totals.read_bytes() + holding.read_bytes());
+    state.counters[holding.bank_id()].written_bytes += holding.written_bytes();
+    state.counters[holding.bank_id()].read_bytes += holding.read_bytes();
   }
+  state.clients.Answered(client, report.sequence());
   state.mutex.Notify();
 }
 

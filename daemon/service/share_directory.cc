@@ -24,9 +24,14 @@ constexpr size_t kMaxPublishedKept = 64;
        found.damage.empty() ? "" : fmt::format(", though it cannot be read ({})", found.damage));
 }
 
-[[noreturn]] void FailOffline(const std::string& bank, const Offline& offline) {
-  Fail(offline.code(), "bank {} is offline ({}). Check that its agent is running and in reach",
-       Quote(bank), offline.what());
+// Returns what `ask` does, and names the bank if it is offline.
+auto AtAgentOf(const std::string& bank, const auto& ask) {
+  try {
+    return ask();
+  } catch (const Offline& offline) {
+    Fail(offline.code(), "bank {} is offline ({}). Check that its agent is running and in reach",
+         Quote(bank), offline.what());
+  }
 }
 
 void RequireRightToAttach(const Catalog& catalog, const Credentials& who, const std::string& name,
@@ -150,12 +155,11 @@ v1::Share ShareDirectory::PublishRemotely(const CallContext& call, v1::PublishRe
   {
     const MutexLock lock(state_.mutex);
     request.set_newer_than(AdvanceVersion(0));
-    try {
+    {
       const MutexUnlock unlock(state_.mutex);
       leased.segment->Seal();
-      share = leased.segment->PublishAtAgent(call, request);
-    } catch (const Offline& offline) {
-      FailOffline(catalog->name(leased.bank), offline);
+      share = AtAgentOf(catalog->name(leased.bank),
+                        [&] { return leased.segment->PublishAtAgent(call, request); });
     }
     remote_.Localise(share, *catalog, leased.bank);
     AdvanceVersion(share.version());
@@ -245,49 +249,55 @@ v1::AttachResponse ShareDirectory::Attach(const CallContext& call, const v1::Att
   const bool is_new = !state_.IsHold(client, lease);
   if (is_new) TakeHold(call, request, key);
 
-  const auto catalog = state_.catalog();
-  const std::shared_ptr<ClientChannel> channel = state_.clients.Get(client).channel;
-  const std::optional<SegmentId> local = state_.shares.FindHold(client, lease);
-  const RemoteHold remote = local ? RemoteHold() : state_.clients.Get(client).remote_holds[lease];
-  const Shares::Terms terms = local ? state_.shares.version(*local).terms : Shares::Terms();
-  if ((local ? terms.key : remote.key) != key) {
+  Hold hold = DescribeHold(client, lease);
+  if (hold.key != key) {
     Fail(Code::kInvalidArgument, "lease_id {} is a hold on another share. Choose another", lease);
   }
-  BankSegment held = local ? state_.Locate(*local) : BankSegment{remote.bank, 0, remote.segment};
-  v1::AttachResponse response;
-  if (local) *response.mutable_share() = Describe(*local);
+  const std::shared_ptr<ClientChannel> channel = state_.clients.Get(client).channel;
+  const auto catalog = state_.catalog();
+  const Bank& bank = catalog->bank(hold.held.bank);
+  const std::string& bank_name = catalog->name(hold.held.bank);
+  const auto require_usable = [&](const std::string& mismatch) {
+    if (mismatch.empty()) return;
+    Fail(Code::kUnsupported,
+         "share {} is in bank {}, which cannot be used: {}. Publish it in another bank",
+         Quote(request.name()), Quote(bank_name), mismatch);
+  };
   try {
     const MutexUnlock unlock(state_.mutex);
-    const Bank& bank = catalog->bank(held.bank);
-    try {
-      std::string mismatch = exporter.Mismatch(bank);
-      if (mismatch.empty() && !local) mismatch = bank.CheckReady(call);
-      if (!mismatch.empty()) {
-        Fail(Code::kUnsupported,
-             "share {} is in bank {}, which cannot be used: {}. Publish it in another bank",
-             Quote(request.name()), Quote(catalog->name(held.bank)), mismatch);
-      }
-      // A remote manifest's size is not known until it is here.
-      make_room(local ? terms.manifest->size() : kMaxManifestBytes);
-      if (local) {
-        response.set_manifest(*terms.manifest);
-      } else {
-        response = remote.segment->Attach(call, key, request.name());
-        remote_.Localise(*response.mutable_share(), *catalog, held.bank);
-        held.size = response.segment().size_bytes();
-        make_room(response.manifest().size());
-      }
-    } catch (const Offline& offline) {
-      FailOffline(catalog->name(held.bank), offline);
+    require_usable(exporter.Mismatch(bank));
+    v1::AttachResponse response;
+    if (hold.remote) {
+      make_room(kMaxManifestBytes);  // its size is not known until it is here
+      response = AtAgentOf(bank_name, [&] {
+        require_usable(bank.CheckReady(call));
+        return hold.remote->Attach(call, key, request.name());
+      });
+      remote_.Localise(*response.mutable_share(), *catalog, hold.held.bank);
+      hold.held.size = response.segment().size_bytes();
+      make_room(response.manifest().size());
+    } else {
+      make_room(hold.manifest->size());
+      response.set_manifest(*hold.manifest);
+      *response.mutable_share() = hold.share;
     }
     OwnerPrefixer(call.client.credentials.uid).Apply(*response.mutable_share());
     call.ThrowIfCancelled();
-    *response.mutable_segment() = exporter.Export(*catalog, held, *channel);
+    *response.mutable_segment() = exporter.Export(*catalog, hold.held, *channel);
     return response;
   } catch (...) {
     if (is_new) state_.Release(client, lease);
     throw;
   }
+}
+
+ShareDirectory::Hold ShareDirectory::DescribeHold(ClientId client, LeaseId lease) const {
+  if (const std::optional<SegmentId> id = state_.shares.FindHold(client, lease)) {
+    const Shares::Terms& terms = state_.shares.version(*id).terms;
+    return {terms.key, state_.Locate(*id), nullptr, Describe(*id), terms.manifest};
+  }
+  const RemoteHold& hold = state_.clients.Get(client).remote_holds.at(lease);
+  return {hold.key, {hold.bank, 0, hold.segment}, hold.segment};
 }
 
 void ShareDirectory::TakeHold(const CallContext& call, const v1::AttachRequest& request,
@@ -327,11 +337,8 @@ void ShareDirectory::Unpublish(const CallContext& call, const std::string& name)
   const KeyedMutex<ShareKey>::Lock name_lock(state_.name_locks, key, call);
   if (!RemoveLocal(key, name)) {
     const v1::Share share = FindRemote(call, key, name).share;
-    try {
-      state_.catalog()->bank(share.bank_id()).remote_shares()->Unpublish(call, key);
-    } catch (const Offline& offline) {
-      FailOffline(share.bank(), offline);
-    }
+    const RemoteShareStore& store = *state_.catalog()->bank(share.bank_id()).remote_shares();
+    AtAgentOf(share.bank(), [&] { store.Unpublish(call, key); });
     remote_.Forget(key);
   }
   if (key.user != who.uid) spdlog::info("uid {} removed share {}", who.uid, Quote(name));

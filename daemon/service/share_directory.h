@@ -26,6 +26,14 @@ class ShareDirectory {
  private:
   /// What a name means on this node, and the damaged files that it meant.
   using Versions = std::vector<std::shared_ptr<Segment>>;
+  struct Hold {
+    ShareKey key;
+    BankSegment held;
+    /// Null for a share on this node. Of one at an agent, only the agent knows the rest.
+    std::shared_ptr<RemoteShareSegment> remote;
+    v1::Share share;
+    std::shared_ptr<const std::string> manifest;
+  };
 
   v1::Share PublishLocally(const CallContext& call, const v1::PublishRequest& request,
                            Segment& segment) EXCLUDES(state_.mutex);
@@ -41,6 +49,7 @@ class ShareDirectory {
   bool RemoveLocal(const ShareKey& key, const std::string& name) EXCLUDES(state_.mutex);
   void TakeHold(const CallContext& call, const v1::AttachRequest& request, const ShareKey& key)
       REQUIRES(state_.mutex);
+  Hold DescribeHold(ClientId client, LeaseId lease) const REQUIRES(state_.mutex);
 
   std::optional<FoundShare> FindLocal(const ShareKey& key) const REQUIRES(state_.mutex);
   /// Throws if no agent has it. `name` is as the caller wrote it.

@@ -27,7 +27,8 @@ struct BankCounters {
   uint64_t refusals = 0;   // of requests that named it
   uint64_t overflows = 0;  // likewise
   uint64_t reclaims = 0;
-  Traffic moved;
+  uint64_t written_bytes = 0;
+  uint64_t read_bytes = 0;
 };
 
 struct RecoveredShare : StoredShare {

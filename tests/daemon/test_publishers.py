@@ -87,7 +87,9 @@ def test_a_publish_of_an_id_that_was_leased_again_is_no_repeat(daemon, connect):
     client.call("Publish", lease_id=1, name=b"w")
     client.lease(1, MIB)
     client.release(1)
-    assert client.start("Publish", lease_id=1, name=b"w").exception().code() == Code.INVALID_ARGUMENT
+    assert (
+        client.start("Publish", lease_id=1, name=b"w").exception().code() == Code.INVALID_ARGUMENT
+    )
 
 
 def test_a_publish_may_be_repeated(daemon, connect):

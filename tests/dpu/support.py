@@ -105,8 +105,8 @@ class Relay:
                 break
             if ready is self._listener:
                 near = ready.accept()[0]
-                far = socket.create_connection((self._agent.host, self._agent.port))
-                peers.update({near: (far, True), far: (near, False)})
+                remote = socket.create_connection((self._agent.host, self._agent.port))
+                peers.update({near: (remote, True), remote: (near, False)})
             elif not self._pass_on(ready, *peers[ready]):
                 other = peers.pop(ready)[0]
                 del peers[other]

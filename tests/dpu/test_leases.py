@@ -54,7 +54,7 @@ def test_two_nodes_draw_on_one_agent(agent, client, start_daemon, connect):
     assert other.bank().leased_bytes == 2 * MIB
 
 
-def test_the_far_bank_overflows_as_the_agent_says(start_agent, start_daemon, connect, wire):
+def test_the_remote_bank_overflows_as_the_agent_says(start_agent, start_daemon, connect, wire):
     agent = start_agent("name=small,kind=host,size=4MiB,reserve=0,overflow=ram", RAM)
     client = connect(start_daemon(agent.bank_spec(remote_bank="small")))
     assert client.bank().capacity_bytes == 68 * MIB
@@ -120,7 +120,7 @@ def test_a_lease_outwaits_the_agents_wait_for_a_cache(agent, client, node, start
             call.result()
 
 
-def test_quotas_may_be_parts_of_the_far_bank(agent, start_daemon, connect):
+def test_quotas_may_be_parts_of_the_remote_bank(agent, start_daemon, connect):
     node = start_daemon(agent.bank_spec(client_quota="25%", user_quota="24MiB"))
     first, second = connect(node), connect(node)
     with refused(Code.RESOURCE_EXHAUSTED, "client_quota of 16.0 MiB"):

@@ -110,7 +110,7 @@ def test_a_silent_agent_holds_up_nothing_and_hears_of_it_all_later(
     write(agent, kept, b"kept")
     client.lease(2, 2 * MIB)
     doomed.lease(1, 4 * MIB)
-    client.push(agent, "far", size=8 * MIB)
+    client.push(agent, "remote", size=8 * MIB)
     client.await_leased(15 * MIB)
     with stopped(agent):
         client.release(2)
@@ -121,11 +121,11 @@ def test_a_silent_agent_holds_up_nothing_and_hears_of_it_all_later(
         client.await_leased(9 * MIB)
         client.publish("near", bank_id=1)
         assert client.read(4, "near") == b"data"
-        assert (list(client.shares()), client.shares("far")) == (["near"], {})
+        assert (list(client.shares()), client.shares("remote")) == (["near"], {})
         with refused(Code.ABORTED, 'bank "dpu" is offline'):
-            client.attach(5, "far")
+            client.attach(5, "remote")
         with refused(Code.ABORTED, 'bank "dpu" is offline'):
-            client.unpublish("far")
+            client.unpublish("remote")
         with refused(Code.ABORTED, 'bank "dpu" is offline'):
             client.call("Publish", lease_id=1, name=b"later")
     wire(agent).await_leased(9 * MIB)
@@ -167,14 +167,16 @@ def test_damage_to_any_one_frame_costs_nothing(agent, relay, start_daemon, conne
 
 
 def test_a_lease_whose_reply_never_came_is_released(agent, relay, start_daemon, connect, wire):
-    client, far = connect(start_daemon(agent.bank_spec(address=relay.address))), wire(agent)
+    client, remote = connect(start_daemon(agent.bank_spec(address=relay.address))), wire(agent)
     passing = relay.tamper
-    relay.tamper = lambda data, to_agent: data if to_agent or not far.bank().leased_bytes else b""
+    relay.tamper = lambda data, to_agent: (
+        data if to_agent or not remote.bank().leased_bytes else b""
+    )
     with refused(Code.ABORTED, "no answer"):
         client.lease(1, MIB)
-    assert far.bank().leased_bytes == MIB
+    assert remote.bank().leased_bytes == MIB
     relay.tamper = passing
-    far.await_leased(0)
+    remote.await_leased(0)
 
 
 @pytest.mark.parametrize("encrypt", [False])

@@ -10,6 +10,7 @@ from tests.agent.support import RAM, write_token
 from tests.daemon.wire import Code, assert_fails, refused, run_mtierd
 from tests.dpu.support import TCP, UCX
 from tests.harness import MIB, MTIERD
+from tests.production.support import toml
 
 
 @pytest.fixture
@@ -67,6 +68,20 @@ def test_a_token_that_every_user_can_read_fails_a_check_and_a_reload(
     client.lease(1, MIB)
 
 
+def test_a_bank_of_a_rejected_reload_is_not_polled(agent, start_daemon, connect, tmp_path):
+    config = tmp_path / "mtierd.toml"
+    config.write_text(toml(agent.bank_spec()))
+    node = start_daemon(flags=["--config", config])
+    client = connect(node)
+    rejected = agent.bank_spec("typo", remote_bank="rum"), "kind=host,size=1000TiB"
+    config.write_text(toml(agent.bank_spec(), *rejected))
+    with refused(Code.INVALID_ARGUMENT, "old configuration stays"):
+        client.call("Reload")
+    # A poll's messages are written before the next poll begins.
+    assert client.bank().state == client.bank().state == "ready"
+    assert 'bank "rum"' not in node.log()
+
+
 @pytest.mark.parametrize(("encrypt", "words"), [(True, "encrypted"), (False, "in clear")])
 def test_the_bank_says_whether_it_encrypts_and_tickets_never_have_the_token(
     agent, client, encrypt, words
@@ -98,7 +113,7 @@ def test_a_name_is_looked_up_and_tickets_have_the_number(agent, start_daemon, co
 
 def test_remote_bank_is_a_name_or_a_number(start_agent, start_daemon, connect, wire):
     agent = start_agent(RAM, "name=more,kind=host,size=16MiB,reserve=0")
-    specs = [agent.bank_spec(f"b{i}", remote_bank=far) for i, far in enumerate(["MORE", 1])]
+    specs = [agent.bank_spec(f"b{i}", remote_bank=remote) for i, remote in enumerate(["MORE", 1])]
     client = connect(start_daemon(*specs, agent.bank_spec()))
     assert [client.bank(i).capacity_bytes for i in range(3)] == [16 * MIB, 16 * MIB, 64 * MIB]
     assert f'agent {agent.address}, bank "more"' in client.bank().detail
@@ -108,7 +123,7 @@ def test_remote_bank_is_a_name_or_a_number(start_agent, start_daemon, connect, w
 
 
 @pytest.mark.parametrize(("size", "before", "after"), [("25%", 16, 8), ("48MiB", 48, 32)])
-def test_the_size_follows_the_far_bank(agent, start_daemon, connect, size, before, after):
+def test_the_size_follows_the_remote_bank(agent, start_daemon, connect, size, before, after):
     client = connect(start_daemon(agent.bank_spec(size=size)))
     assert client.bank().capacity_bytes == before * MIB
     connect(agent).call("Resize", bank="ram", size="32MiB")

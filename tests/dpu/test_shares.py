@@ -17,7 +17,7 @@ from tests.harness import MIB, until
 @pytest.fixture
 def other(agent, start_daemon, connect):
     """A client of a second node, where the agent is bank 1."""
-    return connect(start_daemon(HOST, agent.bank_spec("far")))
+    return connect(start_daemon(HOST, agent.bank_spec("remote")))
 
 
 def test_a_share_crosses_to_another_node(agent, client, other):
@@ -26,7 +26,7 @@ def test_a_share_crosses_to_another_node(agent, client, other):
     assert (share.name, share.bank_id, share.bank, share.size_bytes) == ("w", 0, "dpu", MIB)
     client.close()
     attached = other.attach(1, "w")
-    assert (attached.share.bank_id, attached.share.bank, attached.share.readers) == (1, "far", 1)
+    assert (attached.share.bank_id, attached.share.bank, attached.share.readers) == (1, "remote", 1)
     assert (attached.segment.bank_id, attached.segment.size_bytes) == (1, MIB)
     assert attached.manifest == manifest
     assert read(agent, ticket_of(attached.segment)) == b"over"
@@ -117,9 +117,9 @@ def test_a_name_means_its_latest_version_and_replacing_spares_other_agents(
 
 
 def test_a_replacement_in_a_local_bank_leaves_other_nodes_their_copy(agent, client, other):
-    client.push(agent, "w", b"far")
+    client.push(agent, "w", b"remote")
     other.publish("w", b"near", replace=True)
-    assert (client.pull(agent, 1, "w"), other.read(1, "w")) == (b"far", b"near")
+    assert (client.pull(agent, 1, "w"), other.read(1, "w")) == (b"remote", b"near")
 
 
 def test_a_client_cannot_choose_its_version(other):
@@ -176,19 +176,19 @@ def test_a_damaged_share_on_the_node_keeps_its_name(agent, start_daemon, connect
     assert (client.pull(agent, 1, "w"), names_in(ssd)) == (b"data", [])
 
 
-def test_a_name_taken_during_an_outage_hides_the_far_share_and_spares_it(
+def test_a_name_taken_during_an_outage_hides_the_remote_share_and_spares_it(
     start_agent, start_daemon, connect, tmp_path
 ):
     agent = start_agent(f"kind=disk,size=64MiB,path={tmp_path / 'ssd'}")
     client = connect(start_daemon(agent.bank_spec(), HOST))
-    client.push(agent, "w", b"far")
+    client.push(agent, "w", b"remote")
     agent.stop()
     client.publish("w", b"near", bank_id=1)
     agent.start()
     assert [share.bank for share in client.call("ListShares").shares] == ["near", "dpu"]
     assert client.read(1, "w") == b"near"
     client.unpublish("w")
-    assert client.pull(agent, 2, "w") == b"far"
+    assert client.pull(agent, 2, "w") == b"remote"
 
 
 def test_a_replacement_does_not_leave_an_agent_that_is_out_of_reach(
@@ -206,7 +206,7 @@ def test_a_replacement_does_not_leave_an_agent_that_is_out_of_reach(
     assert 'in bank "dpu"' in output(*push, "w")
 
 
-def test_a_node_sees_each_share_of_its_own_far_banks_once(start_agent, start_daemon, connect):
+def test_a_node_sees_each_share_of_its_own_remote_banks_once(start_agent, start_daemon, connect):
     small = "name=small,kind=host,size=4MiB,reserve=0,overflow=ram"
     agent = start_agent(small, RAM, "name=apart,kind=host,size=4MiB,reserve=0")
     for bank, name in enumerate(["s", "r", "a"]):

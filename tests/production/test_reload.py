@@ -11,7 +11,14 @@ import pytest
 import mtier
 from tests.agent.support import write_token
 from tests.daemon.disks import disk, fetch, publish
-from tests.daemon.wire import Code, assert_fails, open_descriptors, refused, run_mtierd, thread_statuses
+from tests.daemon.wire import (
+    Code,
+    assert_fails,
+    open_descriptors,
+    refused,
+    run_mtierd,
+    thread_statuses,
+)
 from tests.harness import MIB, until
 from tests.production.support import banks, host, toml
 
