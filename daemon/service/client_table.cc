@@ -66,6 +66,7 @@ ClientTable::PendingReports ClientTable::Ask(const std::vector<ClientId>& client
                                              const std::vector<BankId>& trim) {
   PendingReports pending{.sequence = ++last_sequence_};
   for (const ClientId id : clients) {
+    if (!clients_.contains(id)) continue;
     Client& client = clients_.at(id);
     if (IsSilent(client) && !client.reloaded) continue;
     client.asked = pending.sequence;

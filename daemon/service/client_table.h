@@ -1,8 +1,7 @@
 // The connected clients: who each is, and which notices it has yet to answer. Its owner serialises
 // access. Nothing here waits for a client.
 //
-// A client has at most one unanswered notice. What it is asked meanwhile merges into the next, so
-// that a hundred waiting leases cost each holder two notices and not a hundred.
+// A client has at most one unanswered notice. What it is asked meanwhile merges into the next.
 #pragma once
 
 #include <deque>

@@ -6,6 +6,8 @@ namespace mtier::daemon {
 namespace {
 
 constexpr size_t kMaxHeldByClient = 8192;
+// A stopped client holds up the next round of notices for no longer than this.
+constexpr std::chrono::milliseconds kLongestRound{250};
 
 }  // namespace
 
@@ -117,8 +119,20 @@ std::vector<ClientId> ServiceState::Holders(const std::vector<BankId>& banks) co
 void ServiceState::Reclaim(const CallContext& call, Deadline deadline,
                            const std::vector<ClientId>& holders, const std::vector<BankId>& banks,
                            const Monitor::Condition& enough) {
-  ClientTable::PendingReports pending = clients.Ask(holders, banks);
-  for (const BankId bank : banks) counters[bank].reclaims += pending.clients.empty() ? 0 : 1;
+  // The round in progress may have missed a cache that is newer, so this call needs the next. All
+  // the calls that come meanwhile share that one: a round for each would cost the square of them.
+  TrimRound& round = trim_rounds_[banks];
+  const uint64_t stale = round.pending.sequence;
+  mutex.Await(call, std::min(deadline, round.began + kLongestRound), [&]() REQUIRES(mutex) {
+    return enough() || round.pending.sequence != stale || !clients.Awaits(round.pending);
+  });
+  if (enough()) return;
+  if (round.pending.sequence == stale || !std::ranges::includes(round.holders, holders)) {
+    round = {Clock::now(), holders, clients.Ask(holders, banks)};
+    for (const BankId bank : banks)
+      counters[bank].reclaims += round.pending.clients.empty() ? 0 : 1;
+  }
+  ClientTable::PendingReports pending = round.pending;
   const auto ending = [&](BankId bank) REQUIRES(mutex) { return ledger.account(bank).ending > 0; };
   mutex.Await(call, deadline, [&]() REQUIRES(mutex) {
     return enough() || !(clients.Awaits(pending) || std::ranges::any_of(banks, ending));

@@ -39,7 +39,15 @@ struct RecoveredShare : StoredShare {
 void RequireParticipant(const Identity& client, std::string_view action);
 
 class ServiceState {
-  // First, since the banks must outlive every segment.
+  struct TrimRound {
+    Deadline began;
+    std::vector<ClientId> holders;
+    ClientTable::PendingReports pending;
+  };
+
+  /// The latest, for each set of banks.
+  std::map<std::vector<BankId>, TrimRound> trim_rounds_ GUARDED_BY(mutex);
+  // Early, since the banks must outlive every segment.
   mutable Mutex catalog_mutex_;
   std::shared_ptr<const Catalog> catalog_ GUARDED_BY(catalog_mutex_);
 
@@ -72,8 +80,8 @@ class ServiceState {
 
   /// The clients with a lease in any of `banks`.
   std::vector<ClientId> Holders(const std::vector<BankId>& banks) const REQUIRES(mutex);
-  /// Asks `holders` for what they cache in `banks`. Waits until that is `enough`, or all have
-  /// answered and what they released is free.
+  /// Asks `holders`, a sorted list, for what they cache in `banks`. Waits until that is `enough`,
+  /// or all have answered and what they released is free.
   void Reclaim(const CallContext& call, Deadline deadline, const std::vector<ClientId>& holders,
                const std::vector<BankId>& banks, const Monitor::Condition& enough) REQUIRES(mutex);
 
