@@ -22,7 +22,7 @@ UTILITIES = {
     f"mtier._{name}"
     for name in (
         *("aliases", "assign", "cuda", "dtypes", "dynamo"),
-        *("graphs", "layout", "lazy", "replace", "torch"),
+        *("graphs", "layout", "lazy", "replace", "torch", "weak"),
     )
 }
 PRIVATE = re.compile(r"_(?!_)\w+")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from mtier._weak import WeakSet, WeakValues
 from mtier.bank_info import BankRef
 from mtier.remote import RemoteTensor
 from mtier.training import _mapped_memory, _storage
@@ -52,7 +53,7 @@ class PagedStorage(BankedStorage):
         self.write_tried = False
         self.cast: Cast | None = None
         #: Those whose `cast` has this one as its source.
-        self.casts: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
+        self.casts: WeakSet[PagedStorage] = WeakSet()
         self._alias: weakref.ref[Storage] | None = None
 
     def start_loading(self) -> None:
@@ -126,7 +127,7 @@ class Pager:
         self.leaving: set[PagedStorage] = set()
         self._writes = WriteQueue(self.stats, self.warning)
         #: Those that have memory, by that memory, in the order of their last use.
-        self._resident = weakref.WeakValueDictionary[Storage, PagedStorage]()
+        self._resident = WeakValues[Storage, PagedStorage]()
 
     def add(self, remote: RemoteTensor, device: torch.device) -> PagedStorage:
         paged = PagedStorage(self, device, remote.size)
@@ -143,7 +144,7 @@ class Pager:
     def set_memory(self, paged: PagedStorage, memory: Storage) -> None:
         """From now on `memory` has its bytes, and may be written at any time."""
         with self.lock:
-            for cast in list(paged.casts):
+            for cast in paged.casts:
                 self.set_memory(cast, cast.get())
             if paged.cast is not None:
                 paged.cast.source.casts.discard(paged)
@@ -153,14 +154,14 @@ class Pager:
             paged.claim = _storage.flat(memory)
             paged.unload()
             if before is not None:
-                self._resident.pop(before, None)
+                self._resident.discard(before)
             self._resident[memory] = paged
 
     def release(self, paged: PagedStorage) -> None:
         """Drops its memory, whose bytes the bank has."""
         if paged.memory is not None:
             memory, paged.claim, paged.memory = paged.memory, None, None
-            self._resident.pop(memory, None)
+            self._resident.discard(memory)
 
     def use(self, used: Sequence[PagedStorage]) -> list[Storage]:
         """For one operation. Any may be written, since an optimizer's kernels do not declare it."""

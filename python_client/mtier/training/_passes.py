@@ -9,13 +9,13 @@ import collections
 import heapq
 import math
 import threading
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from mtier import _torch
+from mtier._weak import WeakValues
 from mtier.training._activation import Activation, ActivationWriter, Settings
 from mtier.training._fence import DeferredFrees
 from mtier.training._memory import HeapTrimmer
@@ -30,7 +30,7 @@ _MOST_AHEAD = 512
 # The step of backward that uses an activation is assumed to allocate so many times its size.
 _TEMPORARIES = 3
 
-_ByNumber = weakref.WeakValueDictionary[int, Activation]
+_ByNumber = WeakValues[int, Activation]
 
 
 class Profile(NamedTuple):
@@ -177,7 +177,7 @@ class ForwardPass:
 
     def _begin_backward(self, task: int) -> _BackwardPass:
         fits = self._profile.saved_count == self._count
-        order = list(self._profile.used_before) if fits else sorted(self._live, reverse=True)
+        order = list(self._profile.used_before) if fits else sorted(self._live.keys(), reverse=True)
         if self._backward is not None:  # it raised, or this one is nested in it
             self._backward.end()
         _torch.after_backward(self._end_backward)
@@ -225,7 +225,7 @@ class _BackwardPass:
 
     def end(self) -> None:
         """A graph that is retained keeps nothing that was loaded."""
-        for activation in list(self._live.values()):
+        for activation in self._live.values():
             activation.uses = 0
             activation.unload()
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from mtier import _aliases, _layout, _torch
 
@@ -40,12 +40,16 @@ class View(NamedTuple):
 
 
 class WeakStorage:
+    # PyTorch's StorageWeakRef has its `__del__` in Python, which can swallow a Ctrl-C.
+    __slots__ = ("__del__", "_pointer")
+
     def __init__(self, storage: Storage) -> None:
-        self._reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+        self._pointer = _torch.weak_pointer(storage)
+        self.__del__ = functools.partial(_torch.free_weak_pointer, self._pointer)
 
     def get(self) -> Storage | None:
         """The storage, for as long as anything else keeps it."""
-        return _torch.storage_from_weak(self._reference.cdata)
+        return _torch.storage_from_weak(self._pointer)
 
 
 def of(tensor: torch.Tensor) -> Storage | None:

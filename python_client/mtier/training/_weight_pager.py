@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 from mtier import _torch
+from mtier._weak import WeakSet
 from mtier.bank_info import BankRef
 from mtier.training import _mapped_memory, _memory
 from mtier.training._pager import PagedStorage, Pager
@@ -53,7 +54,7 @@ class WeightPager(Pager):
     def __init__(self, bank: BankRef) -> None:
         super().__init__(bank, "some weights stay resident")
         self.order = UseOrder()
-        self._loaded: weakref.WeakSet[PagedStorage] = weakref.WeakSet()
+        self._loaded: WeakSet[PagedStorage] = WeakSet()
 
     def use(self, used: Sequence[PagedStorage]) -> list[Storage]:
         """For one operation, to read. The weights of earlier operations leave memory."""
@@ -67,7 +68,7 @@ class WeightPager(Pager):
             coming = [paged for paged in guessed if paged not in needed]
             for paged in set(self._loaded).difference(needed, coming):
                 paged.unload()
-            self._loaded = weakref.WeakSet(needed + coming)
+            self._loaded = WeakSet(needed + coming)
             if self._resident:
                 self.trim(0, needed)
                 self._finish_writes()
@@ -89,6 +90,6 @@ class WeightPager(Pager):
 
     def flush(self) -> None:
         with self.lock:
-            while self._loaded:
-                self._loaded.pop().unload()
+            for paged in self._loaded:
+                paged.unload()
             super().flush()

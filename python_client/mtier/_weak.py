@@ -1,0 +1,58 @@
+"""Weak containers that run no Python code when an object goes.
+
+Those of `weakref` do, and a Ctrl-C that lands in that code is swallowed.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class WeakValues(Generic[K, V]):
+    """An entry goes when its value does."""
+
+    def __init__(self) -> None:
+        self._entries: dict[K, weakref.ref[V]] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._entries[key] = weakref.ref(value, functools.partial(self._entries.pop, key))
+
+    def get(self, key: K) -> V | None:
+        reference = self._entries.get(key)
+        return None if reference is None else reference()
+
+    def discard(self, key: K) -> None:
+        self._entries.pop(key, None)
+
+    def keys(self) -> list[K]:
+        return list(self._entries)
+
+    def values(self) -> list[V]:
+        return [value for each in self._entries.copy().values() if (value := each()) is not None]
+
+
+class WeakSet(Generic[V]):
+    """Its members are told apart by identity."""
+
+    def __init__(self, members: Iterable[V] = ()) -> None:
+        self._by_id: WeakValues[int, V] = WeakValues()
+        for member in members:
+            self.add(member)
+
+    def __iter__(self) -> Iterator[V]:
+        return iter(self._by_id.values())
+
+    def add(self, member: V) -> None:
+        self._by_id[id(member)] = member
+
+    def discard(self, member: V) -> None:
+        self._by_id.discard(id(member))
