@@ -10,11 +10,11 @@
 
 namespace mtier {
 
-/// Of a small file in /proc or /sys, or "" if it is not there. Throws Failure if this process is
-/// out of descriptors, which must not read as having no limit.
+/// The text of a small file in /proc or /sys, or "" if there is none. Throws Failure when out
+/// of descriptors, which must not read as having no limit.
 std::string ReadText(const std::filesystem::path& path);
 
-/// Empty for "max" and "unlimited" too, and for a number that is no real size.
+/// The number after `label`. Empty if there is none, as in "max", or it is too large for a size.
 std::optional<uint64_t> NumberAfter(const std::string& text, std::string_view label = "");
 
 struct Cgroup {
@@ -24,7 +24,7 @@ struct Cgroup {
   bool unified = false;
 };
 
-/// Its own and those above. `process` is a pid or "self", and `root` holds proc/ and sys/.
+/// A process's cgroup and its ancestors. `process` is a pid or "self"; `root` holds proc/ and sys/.
 std::vector<Cgroup> CgroupsOf(const std::string& process, const std::filesystem::path& root = "/");
 
 }  // namespace mtier

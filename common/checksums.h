@@ -22,12 +22,12 @@ inline uint64_t Hash(std::string_view text) { return Hash(std::as_bytes(std::spa
 /// `pages` holds as many whole pages as there are `checksums`.
 void ChecksumPages(const std::byte* pages, std::span<Checksum> checksums);
 
-/// Stands for many pages in a request.
+/// One hash for all the pages of a request to an agent.
 inline uint64_t Digest(std::span<const Checksum> checksums) {
   return Hash(std::as_bytes(checksums));
 }
 
-/// A share's segment ends with its checksums. Each of these undoes the other.
+/// A share's segment ends with its checksums. These give its size with them and without.
 uint64_t WithChecksums(uint64_t data_bytes);
 uint64_t WithoutChecksums(uint64_t segment_bytes);
 

@@ -9,7 +9,7 @@ namespace mtier {
 using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
 
-/// A caller that hangs up wakes no condition variable, so whoever waits for it looks this often.
+/// How often a waiting call checks whether its client has hung up, which signals nothing.
 inline constexpr std::chrono::milliseconds kWaitSlice{50};
 
 /// The time left, rounded up, as poll() takes it.

@@ -6,7 +6,7 @@
 
 namespace mtier {
 
-/// Between a client and its node's daemon.
+/// The version of the protocol between a client and its node's daemon.
 inline constexpr uint32_t kProtocolVersion = 1;
 inline constexpr char kSideSocketSuffix[] = ".fd";
 inline constexpr char kTokenHeader[] = "mtier-token";
@@ -20,18 +20,18 @@ inline constexpr size_t kMaxCommandBytes = 1024;
 inline constexpr size_t kMaxBankNameBytes = 64;
 inline constexpr size_t kMaxShareNameBytes = 255;
 inline constexpr size_t kMaxManifestBytes = size_t{32} << 20;
-/// Of each kind, in one DeclareRequest.
+/// The most declarations, and the most version ids, in one DeclareRequest.
 inline constexpr int kMaxDeclarations = 256;
 
-/// Of agent.proto. It changes apart from kProtocolVersion, so that agents are upgraded apart.
+/// The version of agent.proto. It is separate, so that agents can be upgraded separately.
 inline constexpr uint32_t kAgentProtocolVersion = 2;
 inline constexpr uint16_t kAgentPort = 18517;
 inline constexpr size_t kHolderIdBytes = 16;
-/// Of one read or write at an agent.
+/// The most page ranges in one read or write at an agent.
 inline constexpr size_t kMaxRanges = 1024;
 inline constexpr uint32_t kMaxGraceMs = 3'600'000;
 
-/// Of a bank, a segment or a block. Sums of a few such sizes cannot overflow.
+/// The largest bank, segment or block. Sums of a few such sizes cannot overflow.
 inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50;
 
 }  // namespace mtier

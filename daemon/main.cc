@@ -91,13 +91,13 @@ int Run(const Options& options) {
   const bool service =
       IsSystemdService() && !options.flags.temporary && !options.check && !options.reload;
   DescriptorStore store(service);
-  // The file may name another socket, but the file may be what is wrong.
+  // Checked before the file is read too, since reading it may be what fails.
   const std::string& flagged = options.flags.socket;
-  bool needed =
+  bool has_dependents =
       !store.was_empty() || SocketLock::IsLeftAt(flagged.empty() ? DefaultSocket() : flagged);
   try {
     const Config config = LoadConfig(options.flags);
-    needed |= SocketLock::IsLeftAt(config.socket);
+    has_dependents |= SocketLock::IsLeftAt(config.socket);
     if (options.reload) ReloadThroughCtl(config);
     options.check ? Check(config, options.flags)
                   : Serve(config, options.flags, store, options.supervisor);
@@ -106,8 +106,8 @@ int Run(const Options& options) {
     std::fprintf(stderr, "mtierd: %s\n", failure.what());
     // The unit gives up on this status, and so empties the store. With shares there, or jobs
     // waiting, it must go on trying until the configuration or the machine has been mended.
-    const bool hopeless = service && !needed && failure.code() == Code::kInvalidArgument;
-    return hopeless ? EX_CONFIG : kFailed;
+    const bool give_up = service && !has_dependents && failure.code() == Code::kInvalidArgument;
+    return give_up ? EX_CONFIG : kFailed;
   }
 }
 

@@ -124,7 +124,7 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-/// Both.
+/// A ContextScope and a RelaxedCapture.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) : context_(device) {}

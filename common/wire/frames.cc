@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint32_t kMagic = 0x3172746d;  // "mtr1"
 
-// The length is checked by itself, or a wrong one would be waited out.
+// The length has a check of its own, or a damaged one would make the reader wait for a time-out.
 struct [[gnu::packed]] Prefix {
   uint32_t magic;
   uint32_t length;

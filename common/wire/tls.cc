@@ -225,7 +225,8 @@ void TlsWire::Receive(std::span<std::byte> part) {
   }
 }
 
-// What is due takes at least as many bytes on the wire, less the record that has partly come.
+// Reads ahead, but never past the message: its ciphertext is at least as long as its plaintext,
+// less the one record that may have partly arrived.
 void TlsWire::Fill(size_t plain_bytes_due) {
   TlsSession::State& state = *session_.state_;
   const size_t certain = plain_bytes_due - std::min(plain_bytes_due, kMaxRecordBytes);

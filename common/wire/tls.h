@@ -14,7 +14,7 @@
 
 namespace mtier::wire {
 
-/// What a caller of an agent brings.
+/// The key and the settings with which a daemon or a client connects to an agent.
 struct Security {
   /// The token for a daemon, and its HolderKey for a holder.
   std::string key;

@@ -8,7 +8,7 @@ namespace mtier::daemon::agent {
 namespace {
 
 constexpr std::chrono::minutes kPeriod{1};
-constexpr size_t kLinesInPeriod = 10;
+constexpr size_t kLinesPerPeriod = 10;
 constexpr size_t kMaxLineBytes = 1024;
 
 }  // namespace
@@ -16,15 +16,15 @@ constexpr size_t kMaxLineBytes = 1024;
 void RateLimitedLog::Warn(std::string_view text) {
   const MutexLock lock(mutex_);
   if (const Deadline now = Clock::now(); now >= period_ends_) {
-    if (in_period_ > kLinesInPeriod) {
-      spdlog::warn("agent: {} warnings were left out", in_period_ - kLinesInPeriod);
+    if (in_period_ > kLinesPerPeriod) {
+      spdlog::warn("agent: {} warnings were left out", in_period_ - kLinesPerPeriod);
     }
     period_ends_ = now + kPeriod;
     in_period_ = 0;
   }
-  if (++in_period_ > kLinesInPeriod) return;
+  if (++in_period_ > kLinesPerPeriod) return;
   spdlog::warn("agent: {}{}", Printable(Prefix(text, kMaxLineBytes)),
-               in_period_ == kLinesInPeriod ? " (no more like this for up to a minute)" : "");
+               in_period_ == kLinesPerPeriod ? " (no more like this for up to a minute)" : "");
 }
 
 }  // namespace mtier::daemon::agent

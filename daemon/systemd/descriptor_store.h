@@ -50,8 +50,8 @@ class DescriptorStore {
 
   /// Whether the bank's segments can be had as descriptors.
   static bool CanKeep(const BankFacts& bank);
-  /// Keeps a sealed segment, if the bank's handles allow it, and returns what stands for it from
-  /// now on: its Unstore and End take it out again. Fills in the label's last three fields.
+  /// Keeps a sealed segment, if the bank's handles allow it, and returns a wrapper whose Unstore
+  /// and End take it out of the store again. Fills in the label's last three fields.
   std::shared_ptr<Segment> Keep(std::shared_ptr<Segment> segment, const BankFacts& bank,
                                 Label label);
   /// The same for one that was found there.

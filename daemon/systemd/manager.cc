@@ -12,8 +12,8 @@
 namespace mtier::daemon {
 namespace {
 
-// Of the watchdog's time-out, so that a late sign is not a missed one.
-constexpr int kWatchdogPart = 4;
+// The daemon pings this many times in each watchdog period, so that one late ping does no harm.
+constexpr int kPingsPerPeriod = 4;
 
 bool LogsToJournal() {
   struct stat stream {};
@@ -21,7 +21,7 @@ bool LogsToJournal() {
          Environment("JOURNAL_STREAM") == fmt::format("{}:{}", stream.st_dev, stream.st_ino);
 }
 
-class Priority final : public spdlog::custom_flag_formatter {
+class JournalPriority final : public spdlog::custom_flag_formatter {
  public:
   void format(const spdlog::details::log_msg& message, const std::tm&,
               spdlog::memory_buf_t& line) override {
@@ -33,7 +33,7 @@ class Priority final : public spdlog::custom_flag_formatter {
   }
 
   std::unique_ptr<custom_flag_formatter> clone() const override {
-    return std::make_unique<Priority>();
+    return std::make_unique<JournalPriority>();
   }
 };
 
@@ -49,15 +49,15 @@ bool IsSystemdService() {
 std::optional<std::chrono::microseconds> WatchdogInterval() {
   uint64_t timeout = 0;
   if (sd_watchdog_enabled(0, &timeout) <= 0) return std::nullopt;
-  return std::chrono::microseconds(timeout / kWatchdogPart + 1);
+  return std::chrono::microseconds(timeout / kPingsPerPeriod + 1);
 }
 
 void SetUpLog(const std::string& level) {
   spdlog::set_default_logger(spdlog::stderr_logger_mt("mtierd"));
   spdlog::set_level(spdlog::level::from_str(level));
   auto formatter = std::make_unique<spdlog::pattern_formatter>();
-  formatter->add_flag<Priority>('*').set_pattern(LogsToJournal() ? "%*%v"
-                                                                 : "%Y-%m-%d %T mtierd %l: %v");
+  formatter->add_flag<JournalPriority>('*').set_pattern(
+      LogsToJournal() ? "%*%v" : "%Y-%m-%d %T mtierd %l: %v");
   spdlog::set_formatter(std::move(formatter));
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -113,3 +114,10 @@ def test_unguarded_access_fails_under_the_projects_own_rules(project, monkeypatc
         findings = tidy(project)
         assert "reading variable 'count_' requires holding mutex" in findings
         assert "calling function 'Bump' requires holding mutex" in findings
+
+
+def test_every_mutex_of_the_daemon_is_one_that_lint_can_check():
+    plain = re.compile(r"std::\w*mutex\b|pthread_mutex|\.unlock\(\)")
+    sources = [*ROOT.glob("daemon/**/*.cc"), *ROOT.glob("daemon/**/*.h")]
+    assert sources
+    assert [path for path in sources if plain.search(path.read_text())] == []

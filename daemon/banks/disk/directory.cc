@@ -112,7 +112,7 @@ void Directory::Create() const {
       const int error = errno;
       FailErrno(error, "create " + Quote(made.native()));
     }
-    if (parent) fsync(parent.get());  // a share lasts only as long as the way to it
+    if (parent) fsync(parent.get());  // or a power cut could lose the path to a share
   }
 }
 

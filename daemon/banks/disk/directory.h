@@ -61,7 +61,7 @@ class Directory {
   NewFile CreateFile();
   /// Gives a file from Make a temporary name, which is returned.
   std::string Link(const Fd& file) const;
-  /// Renames a file, lastingly. If the drive fails at that, the file loses both names, and `to`
+  /// Renames a file, durably. If the drive fails at that, the file loses both names, and `to`
   /// goes back to the file that had it.
   void Install(const std::string& from, const std::string& to) const;
   /// Returns 0 or an errno.

@@ -24,7 +24,7 @@ constexpr auto kRetryPause = 20ms;
 
 enum class HandleChoice { kAuto, kFabric, kFd, kIpc };
 
-// Notes when its segment goes.
+// Records when its segment is freed, so that Create knows how long to retry.
 class TimedSegment final : public Segment {
  public:
   TimedSegment(std::unique_ptr<Segment> segment, std::atomic<Deadline>& ended_at)

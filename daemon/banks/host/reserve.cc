@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 
 // As large as the segments that clients ask for, short of a single larger tensor.
 constexpr uint64_t kMaxPieceBytes = kGiB;
-// What a lease cuts off a piece is thrown away, so one that needs under this part faults its own.
+// The rest of a piece is thrown away. So a lease under 1/16 of a piece faults its own pages.
 constexpr uint64_t kLeastUsefulPart = 16;
 // A lease is followed by copies into it, which should have the cores and the memory bus.
 constexpr auto kQuietTime = 250ms;
