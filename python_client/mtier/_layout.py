@@ -75,7 +75,7 @@ def _obstacle(tensor: torch.Tensor) -> str | None:
 
 def check_movable(tensor: torch.Tensor, name: str) -> None:
     if obstacle := _obstacle(tensor):
-        raise MTierInvalidArgumentError(f"{name} {obstacle}")
+        raise MTierInvalidArgumentError(f"{name} {obstacle}") from None
 
 
 def plain(value: object, name: str) -> torch.Tensor:
@@ -98,10 +98,7 @@ def writable(value: object, name: str) -> torch.Tensor:
 
 @functools.cache
 def item_size(dtype: torch.dtype) -> int:
-    """0 for a quantized type."""
-    return (
-        0 if is_quantized(dtype) else torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
-    )
+    return torch.empty(0, dtype=dtype, device=_cuda.CPU).element_size()
 
 
 def is_quantized(dtype: torch.dtype) -> bool:

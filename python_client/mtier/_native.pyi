@@ -11,9 +11,6 @@ import torch
 
 #: A cudaStream_t, and its GPU.
 Stream: TypeAlias = tuple[int, int]
-#: A block, an offset in it, an address and a length. Then counts and strides in the block, the
-#: outermost first, by which that run repeats.
-Span: TypeAlias = tuple[Block, int, int, int, list[tuple[int, int]]]
 
 def use_gpus(
     count: int, has_context: Callable[[int], bool], current_stream: Callable[[int], int], /
@@ -79,16 +76,54 @@ class Block:
     def free(self) -> None:
         """Now, whoever still refers to it. A second call does nothing."""
 
+def describe(given: object, tensor: torch.Tensor, /) -> Copy:
+    """Raises RuntimeError if the tensor has no bytes to move."""
+
+@final
+class Copy:
+    """One copy between a tensor of the program's and a stored one."""
+
+    #: What the program passed, and the plain tensor that stands for it.
+    given: Any
+    tensor: torch.Tensor
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    size: int
+    device: int
+    #: Whether it is contiguous, with no conjugate or negative bit.
+    is_plain: bool
+    #: Its other end, a `_copy.Stored`.
+    stored: Any
+    block: Block
+    #: What the transfer reads or writes: `tensor`, or a temporary. None until that is decided.
+    used: Any
+    casts: bool
+    is_blocking: bool
+    #: Copies that differ in this get different transfers.
+    after: Transfer | None
+    #: A `Pending`, if anything is left to do once it has started.
+    pending: Any
+    #: How a non-blocking write is sure of its values: it watches the tensor, or has copied it.
+    is_watched: bool
+    copied_bytes: int
+
+    def pair(self, stored: object, block: Block, /) -> bool:
+        """True, and it uses `tensor`, if both ends plainly have the same bytes."""
+
+    def use(
+        self, used: Any, length: int, repeats: list[tuple[int, int]], cast: tuple[int, int], /
+    ) -> None:
+        """A run of `length` bytes repeats in the block by these counts and strides."""
+
 def start(
-    copies: list[Any],
-    writes: bool,
-    blocking: bool,
-    device: int,
-    streams: list[Stream],
-    cast: tuple[int, int],
-    /,
-) -> Transfer | None:
-    """Starts each `Copy`'s span, and holds its tensors' memory. None if they are already done."""
+    copies: list[Copy], writes: bool, streams_for: Callable[..., list[Stream]], stream: object, /
+) -> list[tuple[Transfer, list[Copy]]]:
+    """Starts those that use a tensor, in batches that one transfer can carry.
+
+    If there is a `stream`, or a GPU in use, each follows `streams_for(batch, stream)`. Returns
+    the batches that are still under way. Their transfers hold the tensors' memory.
+    """
 
 def fence(client: Client, streams: list[Stream], held: object, /) -> Transfer:
     """A transfer of nothing, which ends with the work now on `streams`."""

@@ -15,12 +15,12 @@ import time
 
 import torch
 
-from mtier import _cuda, _in_use, _layout, _source, _torch
-from mtier._copy import Copy
+from mtier import _copy, _cuda, _in_use, _layout, _source
 from mtier._cuda import in_use
 from mtier._library import HOST, load_nvrtc, native
-from mtier._pending import DONE, Pending, convert_on_gpu
+from mtier._pending import Pending, convert_on_gpu
 from mtier._source import Source
+from mtier._torch import mark_written
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError
 
 # A source of up to so many bytes is quicker to copy than to watch.
@@ -44,10 +44,10 @@ def deadline_after(timeout: float | None) -> float:
     return time.monotonic() + float(min(timeout, _LONGEST))
 
 
-def _streams(batch: list[Copy], stream: _cuda.Stream | None) -> list[native.Stream]:
+def _streams(batch: list[native.Copy], stream: _cuda.Stream | None) -> list[native.Stream]:
     """What these copies follow."""
-    if batch[0].ordinal != HOST:
-        return [_cuda.raw_stream(batch[0].device, stream)]
+    if batch[0].device != HOST:
+        return [_cuda.raw_stream(batch[0].tensor.device, stream)]
     if stream is not None:
         return [_cuda.raw_stream(stream.device, stream)]
     if in_use():
@@ -58,60 +58,49 @@ def _streams(batch: list[Copy], stream: _cuda.Stream | None) -> list[native.Stre
     return []
 
 
-def _start(
-    batch: list[Copy], writes: bool, blocking: bool, stream: _cuda.Stream | None
-) -> native.Transfer | None:
-    first = batch[0]
-    if first.ordinal != HOST:
-        if first.cast[0]:
+def _prepare(batch: list[native.Copy], stream: _cuda.Stream | None) -> list[native.Stream]:
+    """Just before it starts. Returns what it follows."""
+    if batch[0].device != HOST:
+        if batch[0].casts:
             load_nvrtc()
-        if any(copy.block.mapped for copy in batch) or not any(c.size for c in batch):
+        if any(copy.block.mapped for copy in batch) or not any(copy.size for copy in batch):
             # libmtier would wait for these itself, but out of reach of Ctrl-C.
             for last in {copy.block.last for copy in batch}:
                 if last is not None and last.stream() is None:
                     last.settle(math.inf)
-    return native.start(batch, writes, blocking, first.ordinal, _streams(batch, stream), first.cast)
+    return _streams(batch, stream)
 
 
 def write(
-    copies: list[Copy], non_blocking: bool, stream: _cuda.Stream | None, hold: bool = False
+    copies: list[native.Copy], non_blocking: bool, stream: _cuda.Stream | None, hold: bool = False
 ) -> None:
     """With `hold`, the caller keeps its tensors unchanged until they are stored."""
-    batches: dict[tuple[bool, int, object, object], list[Copy]] = {}
     copied = 0
     for copy in copies:
-        blocking = not non_blocking
-        if copy.span is None:
-            _write_from_temporary(copy, stream)
-        elif non_blocking and not hold:
-            blocking = not _protect(copy, stream, copied)
+        if non_blocking:
+            copy.is_blocking = not (hold or copy.used is None or _protect(copy, stream, copied))
             copied += copy.copied_bytes
-        key = blocking, copy.ordinal, copy.cast, copy.block.client
-        batches.setdefault(key, []).append(copy)
-    awaited = []
-    for (blocking, _, _, _), batch in batches.items():
-        if (transfer := _start(batch, True, blocking, stream)) is None:
-            continue
-        if blocking:
-            awaited.append(transfer)
+        if copy.used is None:
+            _write_from_temporary(copy, stream)
+    for transfer, batch in native.start(copies, True, _prepare, stream):
+        if batch[0].is_blocking:  # these come last
+            transfer.wait()
             continue
         for copy in batch:
             copy.pending = Pending(reads=False)
             copy.pending.follow(transfer)
         if not hold:
             _watch(transfer, batch, stream)
-    for transfer in awaited:
-        transfer.wait()
 
 
-def _protect(copy: Copy, stream: _cuda.Stream | None, copied: int) -> bool:
+def _protect(copy: native.Copy, stream: _cuda.Stream | None, copied: int) -> bool:
     """Sees that a non-blocking write stores the values at the call. False if it must block.
 
     The call has already made temporaries of `copied` bytes.
     """
     streams, last = _streams([copy], stream), copy.block.last
     # With no wait, and ahead of the program's next write.
-    copies_at_once = not streams or (copy.ordinal != HOST and streams == _streams([copy], None))
+    copies_at_once = not streams or (copy.device != HOST and streams == _streams([copy], None))
     is_small = copy.size <= _SMALL_BYTES and copies_at_once
     # A part's source is not watched: a change to it would make the whole block unreadable.
     if not (is_small or copy.stored._is_part) and _source.can_watch(copy.given, copy.tensor):
@@ -127,22 +116,24 @@ def _protect(copy: Copy, stream: _cuda.Stream | None, copied: int) -> bool:
     return False
 
 
-def _write_from_temporary(copy: Copy, stream: _cuda.Stream | None) -> None:
-    on_host = copy.ordinal == HOST
+def _write_from_temporary(copy: native.Copy, stream: _cuda.Stream | None) -> None:
+    on_host = copy.device == HOST
     if on_host and (streams := _streams([copy], stream)):  # which may still be writing the tensor
         native.fence(copy.block.client, streams, None).wait()
-    with _cuda.working_on(copy.device, stream):
-        strides, dtype = copy.stored.stride(), copy.temporary_dtype()
-        temporary = torch.empty_strided(copy.shape, strides, dtype=dtype, device=copy.device)
+    with _cuda.working_on(copy.tensor.device, stream):
+        strides, dtype = copy.stored.stride(), _copy.temporary_dtype(copy)
+        temporary = torch.empty_strided(copy.shape, strides, dtype=dtype, device=copy.tensor.device)
         _layout.copy(temporary, copy.tensor.detach())
-    copy.use(temporary)
+    _copy.use(copy, temporary)
     if on_host:
         copy.tensor = temporary
 
 
-def _watch(transfer: native.Transfer, batch: list[Copy], stream: _cuda.Stream | None) -> None:
+def _watch(
+    transfer: native.Transfer, batch: list[native.Copy], stream: _cuda.Stream | None
+) -> None:
     """Gives each write its `Source`."""
-    if size := sum([copy.copied_bytes for copy in batch]):
+    if size := sum(copy.copied_bytes for copy in batch):
         _copied_bytes[transfer] = size
         transfer.then(functools.partial(_copied_bytes.pop, transfer))
     fallible = not all(copy.block.mapped for copy in batch)
@@ -157,7 +148,7 @@ def _watch(transfer: native.Transfer, batch: list[Copy], stream: _cuda.Stream | 
         transfer.then(source.note_end)
 
 
-def _leave_to_allocator(transfer: native.Transfer, batch: list[Copy]) -> bool:
+def _leave_to_allocator(transfer: native.Transfer, batch: list[native.Copy]) -> bool:
     """PyTorch can wait for a tensor that it frees in stream order, when it runs out of memory."""
     carrier = transfer.stream()
     tensors = {tensor for copy in batch for tensor in (copy.tensor, copy.used)}
@@ -169,49 +160,52 @@ def _leave_to_allocator(transfer: native.Transfer, batch: list[Copy]) -> bool:
     return True
 
 
-def read(copies: list[Copy], non_blocking: bool, stream: _cuda.Stream | None) -> None:
-    batches: dict[object, list[Copy]] = {}
-    written = []
+def read(copies: list[native.Copy], non_blocking: bool, stream: _cuda.Stream | None) -> None:
+    written, converting = [], []
     for copy in copies:
         written.append(copy.tensor)
-        # A write that may fail, which must not fail the other reads of the call.
-        after = None
-        if (source := copy.block.source) is not None and not source.is_stored():
-            if not _follow_source(copy, source, non_blocking):
-                continue
-            after = source.transfer if source.may_fail() else None
-        if copy.span is None:
-            _read_into_temporary(copy, stream)
-        batches.setdefault((after, copy.ordinal, copy.cast, copy.block.client), []).append(copy)
-    _torch.mark_written(written)
-    awaited = []
-    for batch in batches.values():
+        copy.is_blocking = not non_blocking
+        source = copy.block.source
+        if not (source is None or source.is_stored() or _follow_source(copy, source)):
+            copy.used = None  # which leaves it out of the batches
+        elif copy.used is None:
+            converting.append(_read_into_temporary(copy, stream))
+    mark_written(written)
+    while True:
         try:
-            transfer = _start(batch, False, not non_blocking, stream)
+            started = native.start(copies, False, _prepare, stream)
+            break
         except MTierDataLossError:
-            # The write that they follow may have failed just now.
-            if not all(copy.pending.fill_from_source() for copy in batch):
+            if not _fill_failed(copies):
                 raise
-            continue
-        if transfer is not None:
-            _follow_reads(transfer, batch, non_blocking)
-            awaited.append(transfer)
-    if not non_blocking:
-        for transfer in awaited:
+    for transfer, batch in started:
+        _follow_reads(transfer, batch)
+        if not non_blocking:
             transfer.wait()
-        for copy in copies:
-            if copy.pending is not DONE:
-                copy.pending.wait()
+    if not non_blocking:
+        for pending in converting:
+            pending.wait()
 
 
-def _follow_source(copy: Copy, source: Source, non_blocking: bool) -> bool:
+def _fill_failed(copies: list[native.Copy]) -> bool:
+    """Does the reads whose writes have failed just now. The others can then be started again."""
+    filled = False
+    for copy in copies:
+        if copy.after is not None and copy.after.ended() and copy.pending.fill_from_source():
+            copy.used, filled = None, True
+    return filled
+
+
+def _follow_source(copy: native.Copy, source: Source) -> bool:
     """For a block whose write is not known to have succeeded. False if that leaves no read."""
     fill = functools.partial(
         _fill, copy.tensor.detach(), copy.stored._place(), copy.stored._stored_dtype
     )
-    if non_blocking and not source.is_over():
+    if not (copy.is_blocking or source.is_over()):
         copy.pending = Pending(reads=True)
         copy.pending.source, copy.pending.fill = source, fill
+        # If that write fails, it must not fail the other reads of the call.
+        copy.after = source.transfer if source.may_fail() else None
         source.allow_read_into(copy.tensor)
     elif (values := source.finish()) is not None:
         fill(values)
@@ -225,26 +219,25 @@ def _fill(target: torch.Tensor, place: _layout.Place, stored: object, values: to
     _source.copy_now(target, part.to(stored) if isinstance(stored, torch.dtype) else part)
 
 
-def _read_into_temporary(copy: Copy, stream: _cuda.Stream | None) -> None:
-    strides, dtype = copy.stored.stride(), copy.temporary_dtype()
-    copy.use(_cuda.empty(copy.shape, strides, dtype, copy.device, stream))
-    if copy.pending is DONE:
-        copy.pending = Pending(reads=True)
-    copy.pending.converts = True
-    copy.pending.conversion = copy.block.client, (copy.tensor.detach(), copy.used)
+def _read_into_temporary(copy: native.Copy, stream: _cuda.Stream | None) -> Pending:
+    strides, dtype = copy.stored.stride(), _copy.temporary_dtype(copy)
+    _copy.use(copy, _cuda.empty(copy.shape, strides, dtype, copy.tensor.device, stream))
+    pending = copy.pending = copy.pending or Pending(reads=True)
+    pending.converts = True
+    pending.conversion = copy.block.client, (copy.tensor.detach(), copy.used)
+    return pending
 
 
-def _follow_reads(transfer: native.Transfer, batch: list[Copy], non_blocking: bool) -> None:
+def _follow_reads(transfer: native.Transfer, batch: list[native.Copy]) -> None:
     converting = []
     for copy in batch:
-        if non_blocking and copy.pending is DONE:
-            copy.pending = Pending(reads=True)
-        if copy.pending is not DONE:
-            copy.pending.follow(transfer)
-        if copy.pending.conversion is not None:
-            converting.append((copy.pending, copy.pending.conversion[1]))
+        if copy.pending is not None or not copy.is_blocking:
+            pending = copy.pending = copy.pending or Pending(reads=True)
+            pending.follow(transfer)
+            if pending.conversion is not None:
+                converting.append((pending, pending.conversion[1]))
     if converting and transfer.stream() is not None:  # so a stream can follow it, with no wait here
-        device = batch[0].device
+        device = batch[0].tensor.device
         transfer.precede(_cuda.raw_stream(device, _cuda.side_stream(device)))
         done = convert_on_gpu(batch[0].block.client, [conversion for _, conversion in converting])
         for pending, _ in converting:

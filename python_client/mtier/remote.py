@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, overload
 import torch
 
 from mtier import _autograd, _cuda, _dtypes, _in_use, _layout, _transfer
-from mtier._copy import Copy, Stored
+from mtier._copy import TARGET, Stored, describe, reconcile, writing
 from mtier._library import native
 from mtier._pending import DONE, Pending
 from mtier._views import Viewer
@@ -165,25 +165,24 @@ class RemoteTensor(Stored):
         history = self._live_block().history
         return result if history is None else _autograd.attached(result, history, self._place())
 
-    def _note_write(self, copy: Copy) -> None:
+    def _note_write(self, copy: native.Copy) -> None:
         """Once it has started."""
         block, given, count = copy.block, copy.given, self._shape.numel()
+        pending = copy.pending or DONE
         if self._is_part:
             count = block.size // _layout.item_size(self._element_dtype())
         else:
-            block.source = copy.pending.source
+            block.source = pending.source
         if given.requires_grad or block.history is not None:
             block.history = _autograd.after_write(block.history, given, self._place(), count)
-        self._leave_to_whole(copy.pending)
-        self._expect(copy.pending)
+        self._leave_to_whole(pending)
+        self._expect(pending)
 
     def _repeat_failed_write(self, block: native.Block) -> None:
         """For a use that needs the block itself to be whole. Waits for the latest whole write."""
         if block.source is not None and (values := block.source.finish()) is not None:
-            copy = Copy(values, "the tensor")
-            form = self._stored_dtype
-            copy.pair(Stored(block, copy.shape, copy.strides, copy.dtype, form, copy.device), block)
-            _transfer.write([copy], False, None)
+            layout = values.shape, values.stride(), values.dtype, self._stored_dtype, values.device
+            _transfer.write([writing(Stored(block, *layout), block, values)], False, None)
             block.source = None
 
     def _expect(self, pending: Pending, result: torch.Tensor | None = None) -> None:
@@ -197,9 +196,9 @@ class RemoteTensor(Stored):
         if result is not None or not isinstance(self._result, torch.Tensor):
             self._result = result
 
-    def _note_read(self, copy: Copy, is_programs: bool, reuse: bool) -> None:
+    def _note_read(self, copy: native.Copy, is_programs: bool, reuse: bool) -> None:
         """Once a non-blocking one has started, perhaps into a tensor of the program's."""
-        pending = copy.pending
+        pending = copy.pending or DONE
         if is_programs and pending is not DONE:
             self._leave_to_whole(pending)
             _in_use.add(pending, copy.tensor)
@@ -226,8 +225,8 @@ class RemoteTensor(Stored):
 
         `non_blocking` and `stream` are as for `offload`.
         """
-        block, copy = self._live_block(), Copy(tensor, "the tensor")
-        copy.pair(self, block)
+        block = self._live_block()
+        copy = writing(self, block, tensor)
         if self._is_part and block.source is not None and block.source.may_fail():
             self._repeat_failed_write(block)
         _transfer.write(
@@ -399,16 +398,13 @@ def fetch(
         if (block := remote._block) is None or remote._unusable:
             remote._refuse()
         target = remote._new_target(device, own_stream) if given is None else given
-        copy = Copy(target, "dst_tensor")
-        if device is not None and given is not None and not _cuda.names(device, copy.device):
+        copy = describe(target, TARGET)
+        if not (device is None or given is None or _cuda.names(device, own := copy.tensor.device)):
             raise MTierInvalidArgumentError(
-                f"dst_tensor is on {copy.device}, but device is {device}. Give one or the other"
+                f"dst_tensor is on {own}, but device is {device}. Give one or the other"
             )
-        copy.pair(remote, block)
-        if not copy.is_dense and _layout.overlaps_itself(copy.tensor):
-            raise MTierInvalidArgumentError(
-                "several elements of dst_tensor share memory, as after expand(). Give a clone"
-            )
+        if not copy.pair(remote, block):
+            reconcile(copy, TARGET)
         copies.append(copy)
         targets.append(target)
     _transfer.read(copies, non_blocking, own_stream)

@@ -11,10 +11,9 @@ import torch
 
 from mtier import _client, _cuda, _dtypes, _layout, _transfer
 from mtier._client import BankRef
-from mtier._copy import Copy
+from mtier._copy import SOURCE, describe, reconcile, writing
 from mtier._dtypes import StoredDtype
-from mtier._library import ADDRESSABLE, MAX_BYTES
-from mtier._pending import DONE
+from mtier._library import ADDRESSABLE, MAX_BYTES, native
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
 from mtier.remote import RemoteTensor, fetch
 
@@ -57,27 +56,27 @@ def _offload(
 ) -> list[RemoteTensor]:
     bank = None if bank_id is None else _client.bank_text(bank_id)
     own_stream = None if stream is None else _cuda.checked_stream(stream)
-    copies: list[Copy] = []
+    copies: list[native.Copy] = []
     remotes = []
     try:
         # All the room is found first, so that a full bank is met before any work is done.
         for tensor in tensors:
-            copy = Copy(tensor, "the tensor")
-            stored: StoredDtype = copy.dtype
-            size = copy.size
+            copy = describe(tensor, SOURCE)
+            shape, own, size = copy.shape, copy.dtype, copy.size
+            strides = copy.strides if copy.is_plain else _layout.dense(shape, copy.strides)
+            stored: StoredDtype = own
             if dtype is not None:
-                stored = _dtypes.narrowed(copy.dtype, dtype)
-                size = _dtypes.stored_bytes(copy.shape.numel(), stored)
-            block = _client.current().allocate(bank, size, copy.ordinal, 0)
-            # A paged tensor's values may come from another device.
-            device = copy.device if tensor is copy.tensor else tensor.device
-            remote = RemoteTensor(block, copy.shape, copy.strides, copy.dtype, stored, device)
-            copy.pair(remote, block)
+                stored = _dtypes.narrowed(own, dtype)
+                size = _dtypes.stored_bytes(shape.numel(), stored)
+            block = _client.current().allocate(bank, size, copy.device, 0)
+            remote = RemoteTensor(block, shape, strides, own, stored, tensor.device)
+            if not copy.pair(remote, block):
+                reconcile(copy, SOURCE)
             copies.append(copy)
             remotes.append(remote)
         _transfer.write(copies, non_blocking, own_stream, hold)
         for copy in copies:
-            if copy.pending is not DONE or copy.given.grad_fn is not None:
+            if copy.pending is not None or copy.given.grad_fn is not None:
                 _note_offload(copy, hold)
         return remotes
     except BaseException as error:
@@ -90,20 +89,16 @@ def _offload(
     return _offload(tensors, bank_id, non_blocking, stream, dtype, hold, may_retry=False)
 
 
-def _note_offload(copy: Copy, hold: bool) -> None:
-    remote = copy.stored
-    assert isinstance(remote, RemoteTensor)
-    remote._note_write(copy)
-    if hold and copy.pending.transfer is not None:
-        remote._held = held = [copy.given.detach()]
+def _note_offload(copy: native.Copy, hold: bool) -> None:
+    copy.stored._note_write(copy)
+    if hold and copy.pending is not None:
+        copy.stored._held = held = [copy.given.detach()]
         copy.pending.transfer.then(lambda succeeded: held.clear() if succeeded else None)
 
 
 def copy_many(remotes: Iterable[RemoteTensor], tensors: Iterable[torch.Tensor]) -> None:
     """Fills new remote tensors, outside autograd, as one blocking transfer for each device."""
-    copies = [Copy(tensor, "the tensor") for tensor in tensors]
-    for remote, copy in zip(remotes, copies):
-        copy.pair(remote, remote._live_block())
+    copies = [writing(each, each._live_block(), tensor) for each, tensor in zip(remotes, tensors)]
     _transfer.write(copies, False, None)
 
 

@@ -4,6 +4,7 @@ add_library(mtier_python MODULE
   binding.cc
   block.cc
   client.cc
+  copy.cc
   kernels.cc
   module.cc
   releaser.cc

@@ -39,6 +39,10 @@ void RefuseArgument(const char* wanted) {
   throw PythonError();
 }
 
+void Append(const Ref& list, const Ref& item) {
+  if (PyList_Append(list.get(), item.get()) != 0) throw PythonError();
+}
+
 Ref Import(const char* module, const char* name) {
   return Ref::Own(PyObject_GetAttrString(Ref::Own(PyImport_ImportModule(module)).get(), name));
 }

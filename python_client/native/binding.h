@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <structmember.h>
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <future>
@@ -53,19 +54,9 @@ class Ref {
   PyObject* object_;
 };
 
-/// Python can be called while this lives, though an exception is being raised.
-class ErrorSetAside {
- public:
-  ErrorSetAside() { PyErr_Fetch(&type_, &value_, &traceback_); }
-  ErrorSetAside(const ErrorSetAside&) = delete;
-  ErrorSetAside& operator=(const ErrorSetAside&) = delete;
-  ~ErrorSetAside() { PyErr_Restore(type_, value_, traceback_); }
-
- private:
-  PyObject *type_, *value_, *traceback_;
-};
-
 [[noreturn]] void RefuseArgument(const char* wanted);
+
+void Append(const Ref& list, const Ref& item);
 
 template <typename T, template <typename...> typename Template>
 inline constexpr bool kIsA = false;
@@ -81,6 +72,8 @@ decltype(auto) FromPython(PyObject* object) {
   };
   if constexpr (std::is_same_v<T, PyObject*>) {
     return object;
+  } else if constexpr (std::is_same_v<T, Ref>) {
+    return Ref(object);
   } else if constexpr (std::is_same_v<T, bool>) {
     return checked(PyObject_IsTrue(object));
   } else if constexpr (std::is_same_v<T, double>) {
@@ -149,9 +142,7 @@ Ref ToPython(T value) {
     return std::apply(pack, value);
   } else {
     Ref list = Ref::Own(PyList_New(0));
-    for (const auto& item : value) {
-      if (PyList_Append(list.get(), ToPython(item).get()) != 0) throw PythonError();
-    }
+    for (const auto& item : value) Append(list, ToPython(item));
     return list;
   }
 }
@@ -159,6 +150,27 @@ Ref ToPython(T value) {
 template <typename... Arguments>
 Ref Call(const Ref& function, Arguments... arguments) {
   return Ref::Own(PyObject_CallFunctionObjArgs(function.get(), ToPython(arguments).get()..., NULL));
+}
+
+/// A string literal as a template's argument, so that Python's string for it is made only once.
+template <size_t kSize>
+struct Name {
+  constexpr Name(const char (&given)[kSize]) { std::copy_n(given, kSize, text); }
+  char text[kSize] = {};
+};
+
+/// An attribute.
+template <Name kName, typename T = Ref>
+T Get(const Ref& object) {
+  static PyObject* const name = PyUnicode_InternFromString(kName.text);
+  return FromPython<T>(Ref::Own(PyObject_GetAttr(object.get(), name)).get());
+}
+
+/// The result of a method that takes no arguments.
+template <Name kName, typename T = Ref>
+T Ask(const Ref& object) {
+  static PyObject* const name = PyUnicode_InternFromString(kName.text);
+  return FromPython<T>(Ref::Own(PyObject_CallMethodObjArgs(object.get(), name, NULL)).get());
 }
 
 /// A name in a module, which this imports.

@@ -72,7 +72,6 @@ void ReleaseForever() {
 // Without one, tensors are let go when their transfers are waited for.
 void StartThread() {
   static PyMethodDef body = Function<ReleaseForever>("release_forever");
-  const ErrorSetAside earlier;
   try {
     // Unlike `threading`, this runs no Python code, in which Ctrl-C could leave a lock held.
     Call(Ref(start_new_thread), Ref::Own(PyCFunction_New(&body, nullptr)), std::tuple());

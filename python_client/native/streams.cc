@@ -20,7 +20,8 @@ void UseGpus(int count, PyObject* context_test, PyObject* stream_getter) {
 }  // namespace
 
 std::vector<mtier_stream> CurrentStreams() {
-  const ErrorSetAside earlier;
+  PyObject* raised[3];
+  PyErr_Fetch(&raised[0], &raised[1], &raised[2]);
   std::vector<mtier_stream> streams;
   for (int gpu = 0; gpu < gpu_count; ++gpu) {
     try {
@@ -30,8 +31,11 @@ std::vector<mtier_stream> CurrentStreams() {
       PyErr_Clear();  // a GPU that has failed runs nothing more
     }
   }
+  PyErr_Restore(raised[0], raised[1], raised[2]);
   return streams;
 }
+
+bool UsesGpus() { return gpu_count > 0; }
 
 void AddStreams(PyObject* module) {
   pthread_atfork(nullptr, nullptr, [] { gpu_count = 0; });

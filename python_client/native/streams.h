@@ -8,6 +8,9 @@ namespace mtier::python {
 /// any exception that is being raised, so a destructor may call it.
 std::vector<mtier_stream> CurrentStreams();
 
+/// Whether PyTorch has started CUDA in this process.
+bool UsesGpus();
+
 void AddStreams(PyObject* module);
 
 }  // namespace mtier::python

@@ -1,21 +1,18 @@
 #include "python_client/native/transfer.h"
 
+#include <map>
 #include <span>
 
 #include "python_client/native/block.h"
+#include "python_client/native/copy.h"
 #include "python_client/native/releaser.h"
+#include "python_client/native/streams.h"
 
 namespace mtier::python {
 namespace {
 
-// Copy.span: a block, an offset in it, an address, a length, and how that run repeats.
-using Repeats = std::vector<std::tuple<uint64_t, uint64_t>>;
-using Span = std::tuple<Block&, uint64_t, void*, uint64_t, Repeats>;
-
-Ref Attribute(PyObject* object, PyObject* name) { return Ref::Own(PyObject_GetAttr(object, name)); }
-
 // The runs lie side by side in the program's memory, and apart in the block.
-void AddRuns(mtier_span& next, std::span<const Repeats::value_type> repeats,
+void AddRuns(mtier_span& next, std::span<const Copy::Repeats::value_type> repeats,
              std::vector<mtier_span>& spans) {  // NOLINT(misc-no-recursion): once for a dimension
   if (repeats.empty()) {
     spans.push_back(next);
@@ -38,46 +35,25 @@ Ref Track(mtier_transfer* handle, std::vector<Ref> held) {
   return made;
 }
 
-// Their storages, since the program may give a tensor another. No Python code runs before this has
-// them, so Ctrl-C cannot come between.
-std::vector<Ref> MemoryOf(const std::vector<PyObject*>& copies) {
-  static PyObject* const names[] = {PyUnicode_InternFromString("tensor"),
-                                    PyUnicode_InternFromString("used")};
-  static PyObject* const method = PyUnicode_InternFromString("untyped_storage");
-  std::vector<Ref> memory;
-  for (PyObject* copy : copies) {
-    for (PyObject* name : names) {
-      const Ref tensor = Attribute(copy, name);
-      // It can fail only within a function mode. Start raises that, once the tensor is held.
-      PyObject* storage =
-          PyErr_Occurred() ? nullptr : PyObject_CallMethodObjArgs(tensor.get(), method, NULL);
-      memory.push_back(storage != nullptr ? Ref::Own(storage) : tensor);
-    }
-  }
-  return memory;
-}
-
-Ref Start(const std::vector<PyObject*>& copies, bool writes, bool blocking, int32_t device,
-          const std::vector<mtier_stream>& streams, std::tuple<uint32_t, uint32_t> cast) {
-  static PyObject* const name = PyUnicode_InternFromString("span");
+// None if it is done already.
+Ref StartBatch(const std::vector<PyObject*>& batch, bool writes,
+               const std::vector<mtier_stream>& streams) {
   std::vector<mtier_span> spans;
-  std::vector<Block*> blocks;  // which the copies keep alive
-  spans.reserve(copies.size());
-  for (PyObject* copy : copies) {
-    const auto [block, offset, address, length, repeats] =
-        FromPython<Span>(Attribute(copy, name).get());
-    mtier_span first = {block.id, offset, address, length};
-    AddRuns(first, repeats, spans);
-    blocks.push_back(&block);
+  spans.reserve(batch.size());
+  for (PyObject* each : batch) {
+    const Copy& copy = FromPython<Copy>(each);
+    mtier_span run = copy.span;
+    AddRuns(run, copy.repeats, spans);
   }
-  mtier_client* client = blocks.at(0)->owner().get();
+  const Copy& first = FromPython<Copy>(batch.at(0));
+  mtier_client* client = FromPython<Block>(first.block.get()).owner().get();
   const mtier_transfer_options options = {.size = sizeof options,
-                                          .flags = blocking ? MTIER_INLINE : 0,
+                                          .flags = first.is_blocking ? MTIER_INLINE : 0,
                                           .streams = streams.data(),
                                           .stream_count = static_cast<uint32_t>(streams.size()),
-                                          .device = device,
-                                          .dtype = std::get<0>(cast),
-                                          .stored_dtype = std::get<1>(cast)};
+                                          .device = first.device,
+                                          .dtype = std::get<0>(first.cast),
+                                          .stored_dtype = std::get<1>(first.cast)};
   mtier_transfer* handle = nullptr;
   {
     const GilReleased released;
@@ -85,10 +61,45 @@ Ref Start(const std::vector<PyObject*>& copies, bool writes, bool blocking, int3
         (writes ? mtier_write : mtier_read)(client, spans.data(), spans.size(), &options, &handle));
   }
   if (handle == nullptr) return {};
-  Ref transfer = Track(handle, MemoryOf(copies));
-  for (Block* block : blocks) block->last = transfer;
-  if (PyErr_Occurred()) throw PythonError();
-  return transfer;
+  Ref made = Track(handle, {batch.begin(), batch.end()});
+  // It is the storages that count, since the program may give a tensor another. They are taken
+  // here, where Ctrl-C cannot come between. Should that fail, the copies still hold the tensors.
+  std::vector<Ref> storages;
+  for (PyObject* each : batch) FromPython<Block>(FromPython<Copy>(each).block.get()).last = made;
+  for (PyObject* each : batch) {
+    const Copy& copy = FromPython<Copy>(each);
+    storages.push_back(Ask<"untyped_storage">(copy.used));
+    if (copy.tensor.get() != copy.used.get())
+      storages.push_back(Ask<"untyped_storage">(copy.tensor));
+  }
+  if (Transfer& transfer = FromPython<Transfer>(made.get()); !transfer.succeeded) {
+    transfer.held.swap(storages);
+  }
+  return made;
+}
+
+Ref Start(const std::vector<PyObject*>& copies, bool writes, PyObject* streams_for,
+          PyObject* stream) {
+  // In this order, so that what this thread copies itself comes last.
+  using Key = std::tuple<bool, int32_t, PyObject*, PyObject*, decltype(Copy::cast)>;
+  std::map<Key, std::vector<PyObject*>> batches;
+  for (PyObject* each : copies) {
+    const Copy& copy = FromPython<Copy>(each);
+    if (copy.used.get() == Py_None) continue;
+    PyObject* client = FromPython<Block>(copy.block.get()).client.get();
+    batches[{copy.is_blocking, -copy.device, client, copy.after.get(), copy.cast}].push_back(each);
+  }
+  Ref started = Ref::Own(PyList_New(0));
+  for (const auto& [key, batch] : batches) {
+    const auto listed = [&batch = batch] { return std::vector<Ref>(batch.begin(), batch.end()); };
+    std::vector<mtier_stream> streams;
+    if (stream != Py_None || UsesGpus()) {
+      streams = FromPython<decltype(streams)>(Call(Ref(streams_for), listed(), Ref(stream)).get());
+    }
+    const Ref transfer = StartBatch(batch, writes, streams);
+    if (transfer.get() != Py_None) Append(started, ToPython(std::tuple(transfer, listed())));
+  }
+  return started;
 }
 
 Ref Fence(const Client& client, const std::vector<mtier_stream>& streams, PyObject* held) {

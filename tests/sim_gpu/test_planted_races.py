@@ -54,8 +54,8 @@ RACES = [
     ),
     (
         "_transfer.py",
-        "            transfer.wait()",
-        "            pass",
+        "# these come last\n            transfer.wait()",
+        "",
         "python/test_cuda.py::test_data_crosses_between_cpu_and_gpu",
     ),
     (

@@ -133,13 +133,20 @@ class LateCopies:
         self._gates = {}
         start = native.start
 
-        def start_held(copies, writes, blocking, device, streams, cast):
-            if blocking or device != HOST:
-                return start(copies, writes, blocking, device, streams, cast)
-            gate = gpus.FakeGate(handle.value)
-            transfer = start(copies, writes, blocking, device, [(handle.value, 0)], cast)
-            self._gates[transfer] = gate
-            return transfer
+        def start_held(copies, writes, streams_for, stream):
+            gates = {}
+
+            def held_streams(batch, _):
+                if batch[0].is_blocking or batch[0].device != HOST:
+                    return streams_for(batch, stream)
+                gates[batch[0]] = gpus.FakeGate(handle.value)
+                return [(handle.value, 0)]
+
+            started = start(copies, writes, held_streams, "any")
+            self._gates.update(
+                (each, gates[batch[0]]) for each, batch in started if batch[0] in gates
+            )
+            return started
 
         def open_up_to(transfer):
             while not transfer.ended() and self._gates:

@@ -1,0 +1,106 @@
+#include "python_client/native/copy.h"
+
+#include <map>
+
+#include "python_client/native/block.h"
+
+namespace mtier::python {
+namespace {
+
+struct Element {
+  uint64_t bytes = 0;  // 0 if it is quantized
+  bool is_complex = false;
+};
+
+const Element& ElementOf(const Copy& copy) {
+  static auto* const known = new std::map<PyObject*, Element>;  // a dtype lives for good
+  if (const auto found = known->find(copy.dtype.get()); found != known->end()) return found->second;
+  const Ref& tensor = copy.tensor;
+  const Element element = {
+      Get<"is_quantized", bool>(tensor) ? 0 : Ask<"element_size", uint64_t>(tensor),
+      Ask<"is_complex", bool>(tensor)};
+  return (*known)[copy.dtype.get()] = element;
+}
+
+Ref DescribeTensor(const Ref& given, const Ref& tensor) {
+  Ref made = New<Copy>();
+  Copy& copy = FromPython<Copy>(made.get());
+  copy.given = given;
+  copy.tensor = tensor;
+  copy.address = Ask<"data_ptr", void*>(tensor);
+  copy.shape = Get<"shape">(tensor);
+  copy.strides = Ask<"stride">(tensor);
+  copy.dtype = Get<"dtype">(tensor);
+  const auto [bytes, is_complex] = ElementOf(copy);
+  uint64_t count = 1;
+  for (Py_ssize_t place = PyTuple_Size(copy.shape.get()); place-- > 0;) {
+    const auto length = FromPython<uint64_t>(PyTuple_GetItem(copy.shape.get(), place));
+    const auto stride = FromPython<uint64_t>(PyTuple_GetItem(copy.strides.get(), place));
+    copy.is_plain &= length == 1 || stride == count;
+    count *= length;
+  }
+  copy.size = count * bytes;
+  copy.is_plain &= !Ask<"is_neg", bool>(tensor) && !(is_complex && Ask<"is_conj", bool>(tensor));
+  const bool on_cpu = Get<"is_cpu", bool>(tensor);
+  if (!on_cpu) copy.device = Ask<"get_device", int32_t>(tensor);
+  const auto with_no_storage = Ask<"storage_offset", uintptr_t>(tensor) * bytes;
+  if (bytes == 0 || !(on_cpu || Get<"is_cuda", bool>(tensor)) ||
+      (count > 0 && reinterpret_cast<uintptr_t>(copy.address) == with_no_storage)) {
+    throw Error(MTIER_INVALID_ARGUMENT, "the tensor has no bytes to move");
+  }
+  return made;
+}
+
+bool Pair(Copy& copy, const Ref& stored, Block& block) {
+  const auto equal = [](const Ref& one, const Ref& other) {
+    const int result = PyObject_RichCompareBool(one.get(), other.get(), Py_EQ);
+    if (result < 0) throw PythonError();
+    return result == 1;
+  };
+  copy.stored = stored;
+  copy.block = Ref(&block);
+  copy.span = {block.id, Get<"_offset", uint64_t>(stored), copy.address, copy.size};
+  const bool same_bytes =
+      copy.is_plain && !block.viewed && equal(copy.dtype, Get<"_dtype">(stored)) &&
+      equal(copy.dtype, Get<"_stored_dtype">(stored)) && equal(copy.shape, Get<"_shape">(stored)) &&
+      equal(copy.strides, Get<"_strides">(stored));
+  if (same_bytes) copy.used = copy.tensor;
+  return same_bytes;
+}
+
+void Use(Copy& copy, const Ref& tensor, uint64_t length, Copy::Repeats repeats,
+         std::tuple<uint32_t, uint32_t> cast) {
+  copy.used = tensor;
+  copy.span.pointer = Ask<"data_ptr", void*>(tensor);
+  copy.span.length = length;
+  copy.repeats = std::move(repeats);
+  copy.cast = cast;
+}
+
+bool Casts(const Copy& copy) { return std::get<0>(copy.cast) != MTIER_OPAQUE; }
+
+}  // namespace
+
+void AddCopy(PyObject* module) {
+  AddFunctions(module, {Function<DescribeTensor>("describe")});
+  AddType<Copy>(module, {.methods = {Method<Pair>("pair"), Method<Use>("use")},
+                         .fields = {{"given", T_OBJECT_EX, offsetof(Copy, given), READONLY},
+                                    {"tensor", T_OBJECT_EX, offsetof(Copy, tensor)},
+                                    {"shape", T_OBJECT_EX, offsetof(Copy, shape), READONLY},
+                                    {"strides", T_OBJECT_EX, offsetof(Copy, strides), READONLY},
+                                    {"dtype", T_OBJECT_EX, offsetof(Copy, dtype), READONLY},
+                                    {"size", T_ULONG, offsetof(Copy, size), READONLY},
+                                    {"device", T_INT, offsetof(Copy, device), READONLY},
+                                    {"is_plain", T_BOOL, offsetof(Copy, is_plain), READONLY},
+                                    {"stored", T_OBJECT_EX, offsetof(Copy, stored), READONLY},
+                                    {"block", T_OBJECT_EX, offsetof(Copy, block), READONLY},
+                                    {"used", T_OBJECT_EX, offsetof(Copy, used)},
+                                    {"pending", T_OBJECT_EX, offsetof(Copy, pending)},
+                                    {"after", T_OBJECT_EX, offsetof(Copy, after)},
+                                    {"copied_bytes", T_ULONG, offsetof(Copy, copied_bytes)},
+                                    {"is_blocking", T_BOOL, offsetof(Copy, is_blocking)},
+                                    {"is_watched", T_BOOL, offsetof(Copy, is_watched)}},
+                         .properties = {Property<Casts>("casts")}});
+}
+
+}  // namespace mtier::python
