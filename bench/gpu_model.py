@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -46,6 +47,27 @@ def _driver_calls() -> Iterator[Result]:
             yield Result(f"a warm {name}", statistics.median(counts), "driver calls", detail, 12)
 
 
+def _host_times() -> Iterator[Result]:
+    """These are measured, and include the fake driver's own time."""
+    with mtier.local_daemon("kind=host,size=64MiB"):
+        tensor = torch.empty(4 * MIB, dtype=torch.uint8, device="cuda")
+        remote = mtier.offload(tensor)
+        starts: dict[str, Callable[[], mtier.RemoteTensor]] = {
+            "offload": lambda: mtier.offload(tensor, non_blocking=True),
+            "prefetch": lambda: remote.prefetch(tensor, reuse=True, non_blocking=True),
+        }
+        for name, start in starts.items():
+            seconds = []
+            for _ in range(300):
+                before = time.thread_time()
+                started = start()
+                seconds.append(time.thread_time() - before)
+                started.wait()
+            detail = "the calling thread's CPU time, with the fake driver's calls"
+            title = f"the host's time to start a CUDA {name}"
+            yield Result(title, 1e6 * statistics.median(seconds), "us", detail)
+
+
 def modelled(effort: Effort) -> Iterator[Result]:
     for link in ("50GB", "25GB"):
         command = [sys.executable, str(_SIM_GPU), "--shapes-only", "--link", link, "--"]
@@ -62,7 +84,7 @@ def _main(link: str, quick: str) -> None:
 
     for result in gpu_training.helpers(Effort(quick == "1")):
         send(dataclasses.replace(result, detail=f"modelled at {link}/s: {result.detail}"))
-    for result in _driver_calls() if link == "25GB" else ():
+    for result in (*_driver_calls(), *_host_times()) if link == "25GB" else ():
         send(result)
 
 

@@ -25,7 +25,8 @@ from bench.measure import (
     size_text,
 )
 
-_BOUNDS = {256 * MIB: 1.05, MIB: 1.3, 4 * KIB: 4.0}
+# Blocking, and non-blocking.
+_BOUNDS = {256 * MIB: (1.05, 1.05), MIB: (1.3, None), 4 * KIB: (2.5, 5.0)}
 
 # The first includes loading libmtier, connecting, leasing and mapping.
 _NEW_PROCESS = """
@@ -43,7 +44,10 @@ print(seconds)
 
 
 def _compare(
-    size: int, bound: float, others: dict[str, rivals.RoundTrip], effort: Effort
+    size: int,
+    bounds: tuple[float, float | None],
+    others: dict[str, rivals.RoundTrip],
+    effort: Effort,
 ) -> Iterator[Result]:
     source = torch.randint(0, 256, (size,), dtype=torch.uint8)
     target, middle = torch.zeros_like(source), torch.zeros_like(source)
@@ -55,29 +59,31 @@ def _compare(
     def round_trip() -> None:
         mtier.offload(source).prefetch(dst_tensor=target)
 
+    def non_blocking() -> None:
+        remote = mtier.offload(source, non_blocking=True)
+        remote.prefetch(dst_tensor=target, non_blocking=True).wait()
+
     contenders: dict[str, Callable[[], None]] = {
         name: functools.partial(other, source, target) for name, other in others.items()
     }
-    for call in (round_trip, *contenders.values()):
+    for call in (round_trip, non_blocking, *contenders.values()):
         target.zero_()
         call()
         if not torch.equal(target, source):
             raise AssertionError("a round trip changed the tensor")
-    timings = alternate({"mtier": round_trip, "limit": limit, **contenders}, effort)
-    for name in ("mtier", *others):
-        yield Result(
-            f"round trip, {size_text(size)}" if name == "mtier" else f"  through {name}",
-            timings.ratio(name, "limit"),
-            "x the limit",
-            timings.compare(name, "limit"),
-            at_most=bound if name == "mtier" else None,
-        )
+    ours = {"blocking": round_trip, "non-blocking": non_blocking}
+    timings = alternate({**ours, "limit": limit, **contenders}, effort)
+    title = f"round trip, {size_text(size)}"
+    rows = [("blocking", title, bounds[0]), ("non-blocking", f"{title}, non-blocking", bounds[1])]
+    for name, label, bound in rows + [(name, f"  through {name}", None) for name in others]:
+        ratio, detail = timings.ratio(name, "limit"), timings.compare(name, "limit")
+        yield Result(label, ratio, "x the limit", detail, at_most=bound)
 
 
 def warm(effort: Effort) -> Iterator[Result]:
     with mtier.local_daemon("kind=host,size=1GiB,reserve=0"), rivals.installed(GIB) as others:
-        for size, bound in _BOUNDS.items():
-            yield from _compare(effort.size(size), bound, others, effort)
+        for size, bounds in _BOUNDS.items():
+            yield from _compare(effort.size(size), bounds, others, effort)
 
 
 def first_offload(effort: Effort) -> Iterator[Result]:
