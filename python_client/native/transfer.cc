@@ -93,7 +93,8 @@ Ref Start(const std::vector<PyObject*>& copies, bool writes, PyObject* streams_f
   for (const auto& [key, batch] : batches) {
     const auto listed = [&batch = batch] { return std::vector<Ref>(batch.begin(), batch.end()); };
     std::vector<mtier_stream> streams;
-    if (stream != Py_None || UsesGpus()) {
+    const bool on_gpu = FromPython<Copy>(batch.front()).device != MTIER_HOST;
+    if (on_gpu || stream != Py_None || UsesGpus()) {
       streams = FromPython<decltype(streams)>(Call(Ref(streams_for), listed(), Ref(stream)).get());
     }
     const Ref transfer = StartBatch(batch, writes, streams);
