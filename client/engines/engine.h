@@ -32,11 +32,13 @@ struct Batch {
   std::vector<TransferPtr> sources;
 
   void CheckSources() const {
+    constexpr std::string_view kHalfWritten = "the data was left half written";
     for (const TransferPtr& source : sources) {
-      if (const Failure* failure = source->failure()) {
-        Fail(Code::kDataLoss, "the data was left half written ({}). Write all of it again",
-             failure->what());
-      }
+      const Failure* failure = source->failure();
+      if (failure == nullptr) continue;
+      // Or the message would grow with each transfer of a chain.
+      if (std::string_view(failure->what()).starts_with(kHalfWritten)) throw Failure(*failure);
+      Fail(Code::kDataLoss, "{} ({}). Write all of it again", kHalfWritten, failure->what());
     }
   }
 };

@@ -1,6 +1,7 @@
 // A daemon that is absent, stopped, restarted or short of room.
 #include <poll.h>
-#include <sys/resource.h>
+
+#include <fstream>
 
 #include "common/protocol.h"
 #include "common/unix_socket.h"
@@ -142,11 +143,16 @@ TEST(Connection, AnIdleClientSleeps) {
   Client client = daemon.Connect();
   client.Allocate(kMiB).WriteAsync(Pattern(kMiB, 1).data()).Wait();
   const auto wake_ups = [] {
-    rusage all{};
-    rusage own{};
-    getrusage(RUSAGE_THREAD, &own);
-    getrusage(RUSAGE_SELF, &all);
-    return all.ru_nvcsw - own.ru_nvcsw;
+    std::string counts;  // of the library's threads, since a sanitizer's never sleeps
+    for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::ifstream status(thread.path() / "status");
+      std::string line;
+      if (!std::getline(status, line) || !line.starts_with("Name:\tmtier-")) continue;
+      while (std::getline(status, line))
+        counts += line.find("ctxt") != std::string::npos ? line : "";
+    }
+    EXPECT_NE(counts, "");
+    return counts;
   };
   EXPECT_TRUE(Eventually([&] {
     const auto before = wake_ups();

@@ -23,6 +23,14 @@ pid_t Fork(const std::function<bool()>& body) {
   }
 }
 
+// TSan ends a forked child whose new thread gets the id of a joinable thread of its parent's.
+std::future<void> Detached(std::function<void()> action) {
+  std::packaged_task<void()> task(std::move(action));
+  std::future<void> ended = task.get_future();
+  std::thread(std::move(task)).detach();
+  return ended;
+}
+
 int StatusOf(pid_t child) {
   int status = -1;
   waitpid(child, &status, 0);
@@ -59,13 +67,13 @@ class Process : public testing::Test {
 TEST_F(Process, ForksWithCallsAndTransfersInFlightHarmNobody) {
   const Block kept = Stored(client_, kMiB, 1);
   std::atomic<bool> done = false;
-  auto calls = InBackground([&] {
+  auto calls = Detached([&] {
     while (!done) {
       client_.Reserve(8 * kMiB);
       client_.Trim();
     }
   });
-  auto transfers = InBackground([&] {
+  auto transfers = Detached([&] {
     std::string bytes(kMiB, '\0');
     while (!done) kept.ReadAsync(bytes.data()).Wait();
   });

@@ -234,7 +234,8 @@ TEST_F(Staged, AFailureRunsDownALongChain) {
   }
   gate->MarkFailed(Failure(Code::kInternal, "no"));
   gate->Open();
-  EXPECT_EQ(Outcome(last), Code::kDataLoss);
+  ASSERT_EQ(Outcome(last), Code::kDataLoss);
+  EXPECT_LT(std::strlen(last->failure()->what()), 100U);
   EXPECT_EQ(drive_.requests, 0);
 }
 
