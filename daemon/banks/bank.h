@@ -181,13 +181,13 @@ class Bank {
   /// Fills in `detail`, `fallbacks` and `reserve_bytes`, and may correct the rest.
   virtual void Describe(v1::Bank& bank) const = 0;
 
-  // The rest do nothing in a bank on this node. Only AwaitRefresh may be slow.
+  // The rest do nothing in a bank on this node. Only a refresh may be slow.
 
   virtual std::optional<RemoteUsage> remote_usage() const { return std::nullopt; }
   /// Null where this daemon keeps the names of the bank's shares.
   virtual const RemoteShareStore* remote_shares() const { return nullptr; }
   /// Brings the figures up to date in two steps, so that several agents are asked at once.
-  virtual void BeginRefresh() const {}
+  virtual void BeginRefresh(Deadline /*began*/) const {}
   virtual void AwaitRefresh(Deadline /*began*/) const {}
   /// The client has gone, and all that it has at the agent is to end.
   virtual void ForgetClient(ClientId /*client*/) {}

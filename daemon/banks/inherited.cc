@@ -12,6 +12,12 @@
 namespace mtier::daemon {
 namespace {
 
+[[noreturn]] void FailInherited() {
+  Fail(Code::kUnavailable,
+       "this lease is from before mtierd restarted, so it can be used but not exported or "
+       "published. Copy it into a new one");
+}
+
 class CountedSegment : public Segment {
  public:
   CountedSegment(Bank& bank, uint64_t size) : bank_(bank), size_(size) { bank.Count(size); }
@@ -121,12 +127,6 @@ std::unique_ptr<Bank> NewAbsentBank(v1::BankKind kind, v1::HandleType type, std:
                                                 .handle_types = {type},
                                                 .gpu_uuid = std::move(gpu_uuid),
                                                 .addressable = kind != v1::BANK_KIND_DISK});
-}
-
-void FailInherited() {
-  Fail(Code::kUnavailable,
-       "this lease is from before mtierd restarted, so it can be used but not exported or "
-       "published. Copy it into a new one");
 }
 
 }  // namespace mtier::daemon

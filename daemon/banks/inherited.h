@@ -14,9 +14,6 @@ std::unique_ptr<Segment> InheritSegment(Bank& bank, uint64_t size);
 std::unique_ptr<Segment> InheritSegment(Bank& bank, uint64_t size, v1::HandleType type,
                                         const Fd& exported);
 
-/// For what only a segment of this run can do.
-[[noreturn]] void FailInherited();
-
 /// Stands for a bank that has left the configuration, so that its shares can still be read.
 std::unique_ptr<Bank> NewAbsentBank(v1::BankKind kind, v1::HandleType type, std::string gpu_uuid);
 

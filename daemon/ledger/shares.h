@@ -21,10 +21,7 @@ struct ShareKey {
   UserId user = 0;
   std::string name;
 
-  bool operator==(const ShareKey&) const = default;
-  bool operator<(const ShareKey& other) const {
-    return user != other.user ? user < other.user : name < other.name;
-  }
+  auto operator<=>(const ShareKey&) const = default;
 };
 
 class Shares {

@@ -25,10 +25,10 @@ std::string Argument(const Refusal::Shortage& shortage) {
   return plain && !name.starts_with('-') ? name : std::to_string(shortage.id);
 }
 
-// A round size with room for `least`, half as large again if the machine has that much; or "".
-std::string SuggestSize(const Refusal::Shortage& shortage, uint64_t least) {
+// A round size with room for the lease, half as large again if the machine has that much; or "".
+std::string SuggestSize(const Refusal::Shortage& shortage) {
   const Ledger::Account& account = shortage.account;
-  const uint64_t needed = account.leased + RoundUp(least, account.granularity);
+  const uint64_t needed = account.leased + RoundUp(shortage.least, account.granularity);
   const uint64_t wanted = std::max(needed, account.capacity + account.capacity / 2);
   const uint64_t unit = wanted >= 2 * kGiB ? kGiB : std::max(kMiB, account.granularity);
   const uint64_t size = std::min(RoundUp(wanted, unit), RoundDown(shortage.most_capacity, unit));
@@ -41,7 +41,7 @@ std::string SuggestSize(const Refusal::Shortage& shortage, uint64_t least) {
 void Refusal::Add(const Shortage& shortage) {
   // A larger bank would not help while a quota is in the way.
   const Ledger::Room room = shortage.account.RoomFor(shortage.usage);
-  const bool quota = Least(shortage) > std::min(room.client, room.user);
+  const bool quota = shortage.least > std::min(room.client, room.user);
   Add(shortage.name, quota ? OverQuota(shortage, room.user < room.client) : Full(shortage));
 }
 
@@ -60,11 +60,10 @@ void Refusal::AddOffline(const std::string& bank, const std::string& reason, boo
 
 std::string Refusal::Full(const Shortage& shortage) {
   const Ledger::Account& account = shortage.account;
-  const uint64_t least = Least(shortage);
-  if (const std::string size = SuggestSize(shortage, least); remedy_.empty() && !size.empty()) {
+  if (const std::string size = SuggestSize(shortage); remedy_.empty() && !size.empty()) {
     remedy_ = fmt::format("run: mtierctl resize {} {}", Argument(shortage), size);
   }
-  if (least > account.capacity) return "its whole size is " + FormatSize(account.capacity);
+  if (shortage.least > account.capacity) return "its whole size is " + FormatSize(account.capacity);
   std::string text =
       fmt::format("{} of {} are leased", FormatSize(account.leased), FormatSize(account.capacity));
   if (!shortage.largest.empty()) text += fmt::format(" (largest: {})", shortage.largest);

@@ -1,8 +1,6 @@
 // Puts a refused lease into words: why each bank tried said no, and what would help.
 #pragma once
 
-#include <algorithm>
-#include <optional>
 #include <string>
 
 #include "daemon/ledger/ledger.h"
@@ -15,7 +13,7 @@ class Refusal {
   struct Shortage {
     BankId id = 0;
     std::string name;
-    uint64_t least = 0;          // in this bank, if more than was asked
+    uint64_t least = 0;          // in this bank, which may be more than was asked
     uint64_t most_capacity = 0;  // that a resize could give it
     Ledger::Account account;
     Ledger::Usage usage;
@@ -34,7 +32,6 @@ class Refusal {
   std::string Text() const;
 
  private:
-  uint64_t Least(const Shortage& shortage) const { return std::max(least_, shortage.least); }
   std::string Full(const Shortage& shortage);
   std::string OverQuota(const Shortage& shortage, bool of_user);
 

@@ -134,7 +134,7 @@ std::vector<BankId> Catalog::SharingMemoryWith(BankId id) const {
 
 void Catalog::Refresh(const std::vector<BankId>& banks) const {
   const Deadline began = Clock::now();
-  for (const BankId id : banks) bank(id).BeginRefresh();
+  for (const BankId id : banks) bank(id).BeginRefresh(began);
   for (const BankId id : banks) bank(id).AwaitRefresh(began);
 }
 

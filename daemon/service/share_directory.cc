@@ -15,6 +15,7 @@ namespace {
 
 // As many as a client can have calls in progress.
 constexpr size_t kMaxPublishedKept = 64;
+constexpr size_t kMaxRemoteHoldsOfClient = 8192;
 
 [[noreturn]] void FailExists(const FoundShare& found) {
   Fail(Code::kAlreadyExists,
@@ -318,13 +319,16 @@ void ShareDirectory::TakeHold(const CallContext& call, const v1::AttachRequest& 
   if (const RemoteShareStore* store = catalog->bank(remote.bank).remote_shares()) {
     const MutexUnlock unlock(state_.mutex);
     remote.segment = store->NewHold(call.client);
-  }
-  state_.RequireRoomToHold(client);
-  if (remote.segment) {
-    state_.clients.Get(client).remote_holds[lease] = std::move(remote);
   } else {
-    state_.shares.Hold(client, lease, *state_.shares.Find(key));
+    state_.RequireRoomToHold(client);
+    return state_.shares.Hold(client, lease, *state_.shares.Find(key));
   }
+  std::map<LeaseId, RemoteHold>& holds = state_.clients.Get(client).remote_holds;
+  if (holds.size() >= kMaxRemoteHoldsOfClient) {
+    Fail(Code::kOutOfMemory, "this client is at the limit of {} attached shares in dpu banks",
+         kMaxRemoteHoldsOfClient);
+  }
+  holds[lease] = std::move(remote);
 }
 
 void ShareDirectory::Unpublish(const CallContext& call, const std::string& name) {

@@ -73,12 +73,12 @@ bool ServiceState::IsHold(ClientId client, LeaseId lease) {
   return clients.Get(client).remote_holds.contains(lease) || shares.FindHold(client, lease);
 }
 
-size_t ServiceState::CountHeld(ClientId client) {
-  return ledger.LeaseCount(client) + shares.HoldCount(client) +
-         clients.Get(client).remote_holds.size();
+size_t ServiceState::CountHeld(ClientId client) const {
+  return ledger.LeaseCount(client) + shares.HoldCount(client);
 }
 
 void ServiceState::RequireRoomToHold(ClientId client) {
+  clients.Get(client);  // throws if it has gone
   if (CountHeld(client) < kMaxHeldByClient) return;
   Fail(Code::kOutOfMemory, "this client is at the limit of {} leases and attached shares",
        kMaxHeldByClient);

@@ -69,8 +69,8 @@ class ServiceState {
   BankSegment Locate(SegmentId id) const REQUIRES(mutex);
   /// Whether the id names a hold on a share, local or remote. Throws if the client has gone.
   bool IsHold(ClientId client, LeaseId lease) REQUIRES(mutex);
-  /// Its leases and its holds.
-  size_t CountHeld(ClientId client) REQUIRES(mutex);
+  /// Its leases, and its holds on this node's shares.
+  size_t CountHeld(ClientId client) const REQUIRES(mutex);
   /// Throws Failure if the client may have no more of them, or has gone.
   void RequireRoomToHold(ClientId client) REQUIRES(mutex);
   /// Ends a lease or a hold, if there is one.

@@ -3,6 +3,7 @@
 import os
 import pwd
 
+import grpc
 import pytest
 
 from tests.agent.support import RAM
@@ -73,6 +74,32 @@ def test_a_hold_keeps_its_version_until_release_or_death(agent, client, other, w
     wire(agent).await_leased(2 * MIB)
     other.close()
     wire(agent).await_leased(0)
+
+
+@pytest.mark.parametrize("encrypt", [False])
+def test_the_room_of_a_released_hold_can_be_leased_at_once(agent, relay, start_daemon, connect):
+    client = connect(start_daemon(agent.bank_spec(address=relay.address, size="16MiB")))
+    client.push(agent, "w", size=12 * MIB)
+    client.await_leased(12 * MIB)
+    ticket = ticket_of(client.attach(1, "w").segment)
+    client.unpublish("w")
+    _, pass_release_on = relay.hold(ticket.holder_id, lambda: client.release(1))
+    lease = client.ask(2, 16 * MIB)
+    with pytest.raises(grpc.FutureTimeoutError):
+        lease.result(timeout=0.1)
+    pass_release_on()
+    assert lease.result().size_bytes == 16 * MIB
+
+
+def test_holds_at_an_agent_and_leases_have_separate_limits(agent, other):
+    other.push(agent, "w", bank_id=1)
+    other.attach(9000, "w")
+    page = {"bank": "near", "kind": other.bank().kind, "size_bytes": PAGE}
+    for first in range(1, 8193, 256):
+        other.call("Declare", declarations=[{**page, "lease_id": first + i} for i in range(256)])
+    assert other.pull(agent, 9001, "w") == b"data"
+    with refused(Code.RESOURCE_EXHAUSTED, "limit of 8192 leases"):
+        other.lease(9002, PAGE, bank_id=1)
 
 
 def test_an_id_names_one_thing(agent, other):

@@ -17,6 +17,8 @@ namespace {
 constexpr std::chrono::milliseconds kReturnWait{250};
 // For the space that has just been released, before more is asked for.
 constexpr std::chrono::seconds kFlushWait{1};
+// Likewise, before the figures or the shares are looked at.
+constexpr std::chrono::milliseconds kFlushWaitToList{250};
 
 wire::HostPort ReadAddress(const Table& settings) {
   const Setting address =
@@ -239,12 +241,17 @@ class DpuBank final : public Bank, RemoteShareStore {
     agent().Start();
   }
   void Stop() override { agent().Stop(); }
-  void BeginRefresh() const override { agent().watch().RequestPoll(); }
+  void BeginRefresh(Deadline began) const override {
+    agent().AwaitReleases(began + kFlushWaitToList);
+    agent().watch().RequestPoll();
+  }
   void AwaitRefresh(Deadline began) const override { agent().watch().AwaitPoll(began); }
   void ForgetClient(ClientId client) override { agent().ForgetClient(client); }
 
   std::string CheckReady(const CallContext& call) const override {
     agent().watch().AwaitEndOfSilence(Clock::now() + kReturnWait);
+    // A hold that has been released may be all that keeps a share in the agent's figures.
+    agent().AwaitReleases(Clock::now() + kFlushWait);
     agent().Refresh(call);
     return WhyUnusable(remote_.RequireReady());
   }
