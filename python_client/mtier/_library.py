@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -21,6 +22,7 @@ _SONAME = "libmtier.so.0"
 _MODULE = "mtier_python.abi3.so"
 _IN_WHEEL = Path(__file__).parents[1] / "mtier_native" / "lib"
 _IN_ENVIRONMENT = Path(sys.prefix, "lib")
+_RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 
 # From <mtier/mtier.h>.
 HOST = -1
@@ -42,12 +44,18 @@ def _find(name: str, *directories: Path) -> str | None:
     return str(found[0]) if found else None
 
 
+def _directory_of(library: ctypes.CDLL) -> Path:
+    """Where the loader found it."""
+    found = ctypes.create_string_buffer(_PATH_MAX)
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_ORIGIN, found)
+    return Path(os.fsdecode(found.value))
+
+
 def _load() -> types.ModuleType:
-    library = library_path()
-    beside = [Path(library).parent] if os.sep in library else []
-    path = _find(_MODULE, _IN_WHEEL, *beside, _IN_ENVIRONMENT) or str(_IN_WHEEL / _MODULE)
     try:
-        ctypes.CDLL(library)  # the module then links to this one, whatever its own paths say
+        # The module then links to this one, whatever its own paths say.
+        beside = _directory_of(ctypes.CDLL(library_path()))
+        path = _find(_MODULE, _IN_WHEEL, beside, _IN_ENVIRONMENT) or beside / _MODULE
         spec = importlib.util.spec_from_file_location("mtier._native", path)
         assert spec is not None
         return importlib.util.module_from_spec(spec)
@@ -73,10 +81,23 @@ def load_nvrtc() -> None:
                 return
 
 
+_is_exiting = False
+
+
+@atexit.register  # here, since one that an exit handler registers is never run
+def _at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
+    if "stop_releasing" in vars(native):
+        native.stop_releasing()
+
+
 def _first_use(name: str) -> object:
     if name.startswith("_"):  # Python's own tools look for these
         raise AttributeError(name)
     module = _load()
+    if _is_exiting:
+        module.stop_releasing()
     gpus = _torch.has_context, _torch.current_raw_stream
     _torch.when_cuda_starts(lambda: module.use_gpus(torch.cuda.device_count(), *gpus))
     vars(native).update(vars(module))

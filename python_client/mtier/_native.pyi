@@ -133,6 +133,9 @@ def fence_device(stream: Stream, /) -> Transfer:
 
 def note_capture(begins: bool, /) -> None: ...
 def transfers_under_way() -> int: ...
+def stop_releasing() -> None:
+    """Before Python exits. From then on, a transfer lets go only when it is waited for."""
+
 def call_on_main_thread(function: Callable[[], object], /) -> None:
     """Between two of its instructions, like a signal handler, unless many calls are due."""
 
@@ -192,7 +195,9 @@ def publish(
     public: bool,
     keep: bool,
     /,
-) -> int: ...
+) -> int:
+    """The block is gone afterwards, even if this raises."""
+
 def attach(
     client: Client, name: bytes, device: int, wait_ms: int, newer_than: int, /
 ) -> tuple[Block, list[TensorOut], list[tuple[str, str]]]: ...

@@ -134,8 +134,9 @@ def _watch(
 ) -> None:
     """Gives each write its `Source`."""
     if size := sum(copy.copied_bytes for copy in batch):
-        _copied_bytes[transfer] = size
-        transfer.then(functools.partial(_copied_bytes.pop, transfer))
+        forget = functools.partial(_copied_bytes.pop, transfer)
+        _copied_bytes[transfer] = size  # no call returns before the next, so Ctrl-C cannot come
+        transfer.then(forget)
     fallible = not all(copy.block.mapped for copy in batch)
     left_to_allocator = _leave_to_allocator(transfer, batch)
     for copy in batch:

@@ -24,10 +24,15 @@ auto DescribeBank(const Client& client, const BankRef& bank) {
   return BankFields(Ask<&mtier::Client::Bank>(client, bank));
 }
 
+// Only the look-up of a bank needs the daemon.
+mtier_usage TotalUsage(const Client& client) {
+  const GilReleased released;  // past the cache limit, it unpins segments
+  return client.connection->Usage();
+}
+
 auto GetUsage(const Client& client, const BankRef& bank) {
-  // Only the look-up of a bank needs the daemon.
-  const mtier_usage usage = bank.c_str() == nullptr ? client.connection->Usage()
-                                                    : Ask<&mtier::Client::Usage>(client, bank);
+  const mtier_usage usage =
+      bank.c_str() == nullptr ? TotalUsage(client) : Ask<&mtier::Client::Usage>(client, bank);
   return std::tuple(usage.active_bytes, usage.peak_bytes, usage.cached_bytes, usage.leased_bytes,
                     usage.wired_bytes, usage.memory_limit, usage.cache_limit, usage.wired_limit,
                     usage.leases_taken);

@@ -14,6 +14,10 @@ struct Client : PyObject {
   static inline PyTypeObject* type = nullptr;
 
   explicit Client(std::shared_ptr<mtier::Client> own) : connection(std::move(own)) {}
+  ~Client() {
+    const GilReleased released;  // disconnecting unpins segments, which waits for the GPU
+    connection.reset();
+  }
   mtier_client* get() const { return connection->get(); }
 
   /// Work that is run by Interruptibly takes a copy.

@@ -20,12 +20,11 @@ struct Releaser {
   std::set<void*> ended;
   bool busy = false;  // its thread has the GIL, or is about to take it
   bool exiting = false;
-  bool has_thread = false;  // guarded by the GIL
+  bool has_thread = false;
 };
 
 // Never destroyed, since libmtier's threads outlive main. A forked child makes its own.
 Releaser* releaser = new Releaser;
-PyObject* start_new_thread = nullptr;
 
 // Without the GIL. The transfer may have gone, and another may have its address.
 void OnEnd(void* transfer, mtier_status) {
@@ -56,6 +55,7 @@ std::optional<Ref> TakeEnded() {
 
 void ReleaseForever() {
   pthread_setname_np(pthread_self(), "mtier-release");
+  PyGILState_Ensure();
   while (true) {
     AwaitEnded();
     while (const std::optional<Ref> next = TakeEnded()) {
@@ -69,16 +69,14 @@ void ReleaseForever() {
   }
 }
 
-// Without one, tensors are let go when their transfers are waited for.
-void StartThread() {
-  static PyMethodDef body = Function<ReleaseForever>("release_forever");
-  try {
-    // Unlike `threading`, this runs no Python code, in which Ctrl-C could leave a lock held.
-    Call(Ref(start_new_thread), Ref::Own(PyCFunction_New(&body, nullptr)), std::tuple());
-    releaser->has_thread = true;
-  } catch (const PythonError&) {
-    PyErr_Clear();
-  }
+// Not one of Python's, which gevent would make a greenlet that never yields.
+void StartThread() try {
+  const std::lock_guard lock(releaser->mutex);
+  if (releaser->has_thread || releaser->exiting) return;
+  std::thread(ReleaseForever).detach();
+  releaser->has_thread = releaser->busy = true;
+} catch (const std::system_error&) {
+  return;  // tensors are then let go when their transfers are waited for
 }
 
 // A thread that frees a tensor while the interpreter exits would abort the process.
@@ -114,7 +112,7 @@ void KeepUntilEnded(Transfer& transfer) {
     Py_INCREF(&transfer);
   }
   mtier_transfer_then(transfer.handle, OnEnd, &transfer);
-  if (!releaser->has_thread) StartThread();
+  StartThread();
 }
 
 void StopKeeping(Transfer& transfer) {
@@ -124,11 +122,9 @@ void StopKeeping(Transfer& transfer) {
 }
 
 void AddReleaser(PyObject* module) {
-  static PyMethodDef stop = Function<StopReleasing>("stop_releasing");
-  Call(Import("atexit", "register"), Ref::Own(PyCFunction_New(&stop, nullptr)));
-  start_new_thread = Import("_thread", "start_new_thread").release();
   pthread_atfork(nullptr, nullptr, [] { releaser = new Releaser; });
   AddFunctions(module, {Function<CountKept>("transfers_under_way"),
+                        Function<StopReleasing>("stop_releasing"),
                         Function<CallOnMainThread>("call_on_main_thread")});
 }
 

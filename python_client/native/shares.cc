@@ -28,7 +28,7 @@ std::optional<int> FindShareBank(const Client& client, const std::string& name) 
   return bank.c_str() == nullptr ? std::nullopt : std::optional(std::stoi(bank.c_str()));
 }
 
-uint64_t PublishBlock(const Block& block, const std::string& name,
+uint64_t PublishBlock(Block& block, const std::string& name,
                       const std::vector<TensorFields>& tensors,
                       const std::vector<MetadataItem>& metadata, bool replace, bool is_public,
                       bool keep) {
@@ -37,10 +37,15 @@ uint64_t PublishBlock(const Block& block, const std::string& name,
     manifest.tensors.push_back({key, dtype, item_bytes, shape, offset, strides});
   }
   for (const auto& [key, value] : metadata) manifest.metadata[key] = value;
-  return Interruptibly(
-      [=, connection = block.owner().connection, id = block.id, manifest = std::move(manifest)] {
-        return detail::Publish(connection->get(), name, id, manifest, {replace, is_public, keep});
-      });
+  // The work takes the block, or after Ctrl-C the caller would free it under mtier_publish.
+  auto slot = NewBlockSlot(block.owner());
+  *slot = block.id;
+  block.freed = true;
+  return Interruptibly([=, connection = block.owner().connection, slot = std::move(slot),
+                        manifest = std::move(manifest)]() mutable {
+    const auto id = std::move(slot);  // so that a refused block is freed before the caller hears
+    return detail::Publish(connection->get(), name, *id, manifest, {replace, is_public, keep});
+  });
 }
 
 auto AttachShare(Client& client, const std::string& name, int32_t device, uint64_t wait_ms,

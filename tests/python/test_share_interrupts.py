@@ -65,6 +65,13 @@ def test_an_interrupted_publish_leaves_a_whole_share_or_nothing(interrupt, step)
     until(lambda: mtier.banks()[0].leased_bytes == 0)
 
 
+def test_an_interrupted_publish_is_left_the_block_that_it_is_using(interrupt):
+    mtier.publish("s", {"w": torch.zeros(MIB)})
+    # It asks where the earlier version is, and only then hands the block over.
+    interrupt("publish", lambda: mtier.publish("s", {"w": torch.ones(MIB)}, replace=True))
+    assert mtier.attach("s")["w"].all()
+
+
 def test_an_interrupted_acquire_leaves_the_pool_as_it_was(interrupt):
     pool = mtier.PinnedMemoryPool(MIB)
     interrupt("allocate", pool.acquire, MIB)
