@@ -168,7 +168,7 @@ T Get(const Ref& object) {
 
 /// The result of a method that takes no arguments.
 template <Name kName, typename T = Ref>
-T Ask(const Ref& object) {
+T CallMethod(const Ref& object) {
   static PyObject* const name = PyUnicode_InternFromString(kName.text);
   return FromPython<T>(Ref::Own(PyObject_CallMethodObjArgs(object.get(), name, NULL)).get());
 }

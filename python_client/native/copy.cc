@@ -17,8 +17,8 @@ const Element& ElementOf(const Copy& copy) {
   if (const auto found = known->find(copy.dtype.get()); found != known->end()) return found->second;
   const Ref& tensor = copy.tensor;
   const Element element = {
-      Get<"is_quantized", bool>(tensor) ? 0 : Ask<"element_size", uint64_t>(tensor),
-      Ask<"is_complex", bool>(tensor)};
+      Get<"is_quantized", bool>(tensor) ? 0 : CallMethod<"element_size", uint64_t>(tensor),
+      CallMethod<"is_complex", bool>(tensor)};
   return (*known)[copy.dtype.get()] = element;
 }
 
@@ -27,9 +27,9 @@ Ref DescribeTensor(const Ref& given, const Ref& tensor) {
   Copy& copy = FromPython<Copy>(made.get());
   copy.given = given;
   copy.tensor = tensor;
-  copy.address = Ask<"data_ptr", void*>(tensor);
+  copy.address = CallMethod<"data_ptr", void*>(tensor);
   copy.shape = Get<"shape">(tensor);
-  copy.strides = Ask<"stride">(tensor);
+  copy.strides = CallMethod<"stride">(tensor);
   copy.dtype = Get<"dtype">(tensor);
   const auto [bytes, is_complex] = ElementOf(copy);
   uint64_t count = 1;
@@ -40,10 +40,11 @@ Ref DescribeTensor(const Ref& given, const Ref& tensor) {
     count *= length;
   }
   copy.size = count * bytes;
-  copy.is_plain &= !Ask<"is_neg", bool>(tensor) && !(is_complex && Ask<"is_conj", bool>(tensor));
+  copy.is_plain &=
+      !CallMethod<"is_neg", bool>(tensor) && !(is_complex && CallMethod<"is_conj", bool>(tensor));
   const bool on_cpu = Get<"is_cpu", bool>(tensor);
-  if (!on_cpu) copy.device = Ask<"get_device", int32_t>(tensor);
-  const auto with_no_storage = Ask<"storage_offset", uintptr_t>(tensor) * bytes;
+  if (!on_cpu) copy.device = CallMethod<"get_device", int32_t>(tensor);
+  const auto with_no_storage = CallMethod<"storage_offset", uintptr_t>(tensor) * bytes;
   if (bytes == 0 || !(on_cpu || Get<"is_cuda", bool>(tensor)) ||
       (count > 0 && reinterpret_cast<uintptr_t>(copy.address) == with_no_storage)) {
     throw Error(MTIER_INVALID_ARGUMENT, "the tensor has no bytes to move");
@@ -71,7 +72,7 @@ bool Pair(Copy& copy, const Ref& stored, Block& block) {
 void Use(Copy& copy, const Ref& tensor, uint64_t length, Copy::Repeats repeats,
          std::tuple<uint32_t, uint32_t> cast) {
   copy.used = tensor;
-  copy.span.pointer = Ask<"data_ptr", void*>(tensor);
+  copy.span.pointer = CallMethod<"data_ptr", void*>(tensor);
   copy.span.length = length;
   copy.repeats = std::move(repeats);
   copy.cast = cast;

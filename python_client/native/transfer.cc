@@ -68,9 +68,9 @@ Ref StartBatch(const std::vector<PyObject*>& batch, bool writes,
   for (PyObject* each : batch) FromPython<Block>(FromPython<Copy>(each).block.get()).last = made;
   for (PyObject* each : batch) {
     const Copy& copy = FromPython<Copy>(each);
-    storages.push_back(Ask<"untyped_storage">(copy.used));
+    storages.push_back(CallMethod<"untyped_storage">(copy.used));
     if (copy.tensor.get() != copy.used.get())
-      storages.push_back(Ask<"untyped_storage">(copy.tensor));
+      storages.push_back(CallMethod<"untyped_storage">(copy.tensor));
   }
   if (Transfer& transfer = FromPython<Transfer>(made.get()); !transfer.succeeded) {
     transfer.held.swap(storages);
