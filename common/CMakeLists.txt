@@ -1,6 +1,5 @@
 add_library(mtier_common STATIC cgroups.cc checksums.cc failure.cc file_io.cc gpu_uuid.cc mapping.cc
-                                places.cc random.cc signals.cc sizes.cc text.cc threads.cc
-                                unix_socket.cc)
+                                places.cc random.cc sizes.cc text.cc threads.cc unix_socket.cc)
 target_compile_definitions(mtier_common PUBLIC MTIER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(mtier_common PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_LIBS}
                                    PRIVATE PkgConfig::xxhash ${UNISTRING})

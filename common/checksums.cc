@@ -11,11 +11,8 @@
 #include "common/sizes.h"
 
 namespace mtier {
-namespace {
 
 static_assert(std::endian::native == std::endian::little, "checksums are stored as they lie");
-
-}  // namespace
 
 uint64_t Hash(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 

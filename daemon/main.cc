@@ -46,7 +46,7 @@ void Declare(CLI::App& app, Options& options) {
          "Serve the host and disk banks to other nodes: listen=HOST[:PORT],token_file=FILE")
       ->type_name("SPEC");
   app.add_option("--metrics", options.flags.metrics, "Where to serve Prometheus metrics")
-      ->type_name("HOST:PORT");
+      ->type_name("HOST[:PORT]");
   auto* check = app.add_flag("--check", options.check,
                              "Check the configuration against this machine and exit");
   app.add_flag("--reload", options.reload, "Have the running daemon read its configuration again")

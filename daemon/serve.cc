@@ -70,11 +70,16 @@ class Reloader {
   /// From the loop, which must not wait for a drive or a GPU.
   void ReloadInBackground() {
     if (queued_.exchange(true)) return;
-    latest_ = std::async(std::launch::async, [this, earlier = std::move(latest_)]() mutable {
-      earlier = {};  // waits for it
+    try {
+      latest_ = std::async(std::launch::async, [this, earlier = std::move(latest_)]() mutable {
+        earlier = {};  // waits for it
+        queued_ = false;
+        Reload();  // what it throws has been logged
+      });
+    } catch (const std::system_error& error) {
       queued_ = false;
-      Reload();  // what it throws has been logged
-    });
+      spdlog::error("keeping the old configuration: cannot start a thread: {}", error.what());
+    }
   }
 
  private:

@@ -19,7 +19,6 @@ constexpr size_t kMaxLineBytes = 4 * kKiB;
 // The likely remedy for a line that does not parse, or "".
 std::string_view Hint(std::string_view line) {
   const auto has = [line](std::string_view part) { return line.find(part) != std::string::npos; };
-  if (has("\r")) return ". Its lines end in a carriage return alone. Save it with LF or CRLF";
   if (has("\u00A0") || has("\u202F")) return ". It has a no-break space: type a plain one";
   if (has("=") && !has("\"")) return ". Words and sizes need quotes, as in size = \"4GiB\"";
   return "";
@@ -33,8 +32,16 @@ toml::table ParseFile(const std::string& path, const std::string& name) {
     Fail(Code::kInvalidArgument, "{}: larger than the limit of {}. Is it the right file?", name,
          FormatSize(kMaxFileBytes));
   }
+  if (text->find('\0') != std::string::npos) {
+    Fail(Code::kInvalidArgument, "{}: it is UTF-16, or is not text. Save it as UTF-8", name);
+  }
   const std::vector<std::string> lines = Split(*text, "\n");
   for (size_t line = 0; line < lines.size(); ++line) {
+    if (Trim(lines[line]).find('\r') != std::string::npos) {
+      Fail(Code::kInvalidArgument,
+           "{}:{}: it ends in a carriage return alone. Save the file with LF or CRLF", name,
+           line + 1);
+    }
     if (lines[line].size() <= kMaxLineBytes) continue;
     Fail(Code::kInvalidArgument, "{}:{}: longer than the limit of {} for a line", name, line + 1,
          FormatSize(kMaxLineBytes));
@@ -44,9 +51,6 @@ toml::table ParseFile(const std::string& path, const std::string& name) {
   } catch (const toml::parse_error& error) {
     const size_t number = error.source().begin.line;
     const std::string_view line = number - 1 < lines.size() ? Trim(lines[number - 1]) : "";
-    if (text->find('\0') != std::string::npos) {
-      Fail(Code::kInvalidArgument, "{}: it is UTF-16, or is not text. Save it as UTF-8", name);
-    }
     Fail(Code::kInvalidArgument, "{}:{}: cannot read {}: {}{}", name, number, Quote(line),
          Printable(error.description()), Hint(line));
   }

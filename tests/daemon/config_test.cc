@@ -74,9 +74,12 @@ TEST_F(ConfigReader, Utf16IsRefusedByName) {
 }
 
 TEST_F(ConfigReader, CarriageReturnsAloneAreRefusedByName) {
-  std::string text = "# banks\n" + std::string(kTwoBanks);
-  std::ranges::replace(text, '\n', '\r');
-  EXPECT_TRUE(Refuses(text, {"m.toml:1", "carriage return"}));
+  // The second is longer than one line may be.
+  for (const size_t blank_lines : {0, 5000}) {
+    std::string text = "# banks\n" + std::string(blank_lines, '\n') + std::string(kTwoBanks);
+    std::ranges::replace(text, '\n', '\r');
+    EXPECT_TRUE(Refuses(text, {"m.toml:1", "carriage return"})) << blank_lines;
+  }
 }
 
 TEST_F(ConfigReader, ANumberMeansItsValueHoweverItIsWritten) {

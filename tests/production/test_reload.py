@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 from pathlib import Path
@@ -222,6 +223,20 @@ def test_sighup_reloads_and_logs_a_mistake(daemon, config):
     config.write_text(toml(host("ram", "32MiB")))
     for _ in range(20):
         daemon.process.send_signal(signal.SIGHUP)
+    until(lambda: banks(daemon)["ram"]["capacity_bytes"] == 32 * MIB)
+
+
+def test_sighup_with_no_thread_to_be_had_does_not_end_the_daemon(start_daemon, config):
+    # Stacks of this size are not kept for reuse, so each new thread needs more address space.
+    daemon = start_daemon(flags=["--config", config], prefix=["prlimit", f"--stack={256 * MIB}"])
+    mapped = int(Path(f"/proc/{daemon.pid}/statm").read_text().split()[0]) * resource.getpagesize()
+    usual = resource.prlimit(daemon.pid, resource.RLIMIT_AS)
+    config.write_text(toml(host("ram", "32MiB")))
+    resource.prlimit(daemon.pid, resource.RLIMIT_AS, (mapped + 128 * MIB, usual[1]))
+    daemon.process.send_signal(signal.SIGHUP)
+    until(lambda: "cannot start a thread" in daemon.log())
+    resource.prlimit(daemon.pid, resource.RLIMIT_AS, usual)
+    daemon.process.send_signal(signal.SIGHUP)
     until(lambda: banks(daemon)["ram"]["capacity_bytes"] == 32 * MIB)
 
 

@@ -1,13 +1,17 @@
 // mtierctl top: frames one after another, or filling the terminal.
 #include <fmt/format.h>
 #include <poll.h>
+#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <future>
 
 #include "client/ctl/top/frame.h"
 #include "client/ctl/verbs.h"
+#include "common/failure.h"
+#include "common/fd.h"
 #include "common/signals.h"
 #include "common/threads.h"
 
@@ -49,7 +53,7 @@ std::future<Frame> ReadInBackground(const std::shared_ptr<Meter>& meter) {
 
 // Returns whether to go on.
 bool HandleSignal(int signal, Screen& screen) {
-  if (signal == 0 || signal == SIGWINCH) return true;
+  if (signal == SIGWINCH) return true;
   // On SIGCONT too: after a SIGSTOP, the shell has set the terminal up for itself.
   screen.Leave();
   if (signal != SIGINT && signal != SIGCONT) {
@@ -72,8 +76,10 @@ std::vector<std::string> Page(const std::optional<Frame>& frame, bool keys) {
 }
 
 int ShowLive(const std::shared_ptr<Meter>& meter, Clock::duration interval) {
-  const Fd signals =
-      CatchSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH}, "start top");
+  const sigset_t caught = SignalSet({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH});
+  const Fd signals(signalfd(-1, &caught, SFD_CLOEXEC));
+  if (!signals) FailErrno(errno, "start top");
+  pthread_sigmask(SIG_BLOCK, &caught, nullptr);
   const bool keys = isatty(STDIN_FILENO) == 1;
   // So that a frame reaches the terminal in one piece, and does not flicker.
   static std::array<char, 1 << 16> buffer;
@@ -94,8 +100,9 @@ int ShowLive(const std::shared_ptr<Meter>& meter, Clock::duration interval) {
         {{signals.get(), POLLIN, 0}, {keys && screen.entered() ? STDIN_FILENO : -1, POLLIN, 0}}};
     poll(watched.data(), watched.size(), reading.valid() ? -1 : MillisecondsUntil(next));
     // One at a time: after a stop, the key that was waiting may have gone to the shell.
-    if (watched[0].revents != 0) {
-      if (!HandleSignal(NextSignal(signals), screen)) return 0;
+    if (signalfd_siginfo info{}; watched[0].revents != 0) {
+      const bool taken = read(signals.get(), &info, sizeof info) > 0;
+      if (taken && !HandleSignal(static_cast<int>(info.ssi_signo), screen)) return 0;
     } else if (char key = 0; watched[1].revents != 0) {
       if (read(STDIN_FILENO, &key, 1) != 1 || key == 'q' || key == 'Q') return 0;
     }

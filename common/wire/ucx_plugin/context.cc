@@ -11,7 +11,6 @@
 #include <map>
 #include <memory>
 #include <string_view>
-#include <tuple>
 
 #include "common/failure.h"
 #include "common/wire/ucx_plugin/log.h"
@@ -23,9 +22,7 @@ namespace {
 constexpr const char* kSegmentSize = "256K";
 
 struct Interface {
-  bool operator<(const Interface& other) const {
-    return std::tie(name, ipv6) < std::tie(other.name, other.ipv6);
-  }
+  auto operator<=>(const Interface&) const = default;
 
   std::string name;
   bool ipv6 = false;

@@ -59,7 +59,7 @@ class Directory {
   std::optional<FeatureErrors> feature_errors() const;
 
   NewFile CreateFile();
-  /// Gives a file from Make a temporary name, which is returned.
+  /// Gives a file from CreateFile a temporary name, which is returned.
   std::string Link(const Fd& file) const;
   /// Renames a file, durably. If the drive fails at that, the file loses both names, and `to`
   /// goes back to the file that had it.

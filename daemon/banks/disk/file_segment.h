@@ -43,8 +43,8 @@ class FileSegment final : public Segment {
   std::string stored_name_ GUARDED_BY(mutex_);
   uint64_t checksum_ GUARDED_BY(mutex_) = 0;  // of the stored record
   bool sealed_ GUARDED_BY(mutex_) = false;
-  bool drive_failed_ GUARDED_BY(mutex_) =
-      false;  // a second fsync would succeed, though pages were lost
+  /// A second fsync would succeed, though pages were lost.
+  bool drive_failed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace mtier::daemon

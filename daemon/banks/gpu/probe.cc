@@ -11,9 +11,9 @@
 #include <climits>
 #include <csignal>
 
-#include "common/clock.h"
 #include "common/failure.h"
 #include "common/gpu_uuid.h"
+#include "common/unix_socket.h"
 #include "daemon/banks/gpu/gpu_bank.h"
 
 namespace mtier::daemon {
@@ -60,8 +60,7 @@ GpuProbe ProbeGpus(const std::atomic<bool>& cancelled) {
       kill(child, SIGKILL);
       return {.problem = "mtierd is stopping"};
     }
-    pollfd readable = {input.get(), POLLIN, 0};
-    if (poll(&readable, 1, kWaitSlice.count()) <= 0) continue;
+    if (!AwaitFd(input.get(), POLLIN, Clock::now() + kWaitSlice)) continue;
     std::array<char, PIPE_BUF> buffer{};
     const ssize_t count = read(input.get(), buffer.data(), buffer.size());
     if (count <= 0) break;
