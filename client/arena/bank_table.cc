@@ -96,7 +96,8 @@ std::map<uint32_t, mtier_holding> BankTable::TakeActivity() {
   return banks;
 }
 
-std::pair<std::vector<uint32_t>, uint64_t> BankTable::Survey(const std::set<std::string>& names) {
+std::pair<std::vector<uint32_t>, uint64_t> BankTable::NumbersAndActiveBytes(
+    const std::set<std::string>& names) {
   const ArenaLock lock(mutex_);
   std::vector<uint32_t> numbers;
   uint64_t active = 0;

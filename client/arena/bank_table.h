@@ -28,7 +28,8 @@ class BankTable {
   /// By bank number: what is active, and what has moved since the last call.
   std::map<uint32_t, mtier_holding> TakeActivity();
   /// The numbers of these banks, and their active bytes together.
-  std::pair<std::vector<uint32_t>, uint64_t> Survey(const std::set<std::string>& names);
+  std::pair<std::vector<uint32_t>, uint64_t> NumbersAndActiveBytes(
+      const std::set<std::string>& names);
 
   // These need it held.
 

@@ -132,31 +132,4 @@ void Heap::Unlist(Index index) {
   if (classes == 0) levels_ &= ~(uint64_t{1} << (own / kClassesInLevel));
 }
 
-bool Heap::Consistent() const {
-  size_t unlisted = 0;
-  for (Index index = 0; index < pieces_.size(); ++index) {
-    const Piece& piece = pieces_[index];
-    if (piece.size == 0) continue;
-    unlisted += piece.free ? 1 : 0;
-    if ((piece.previous == kNone) != (piece.range == index && piece.offset == 0)) return false;
-    if (piece.next == kNone) continue;
-    const Piece& next = pieces_[piece.next];
-    if (next.previous != index || next.offset != piece.offset + piece.size ||
-        next.range != piece.range || (piece.free && next.free)) {
-      return false;
-    }
-  }
-  for (unsigned own = 0; own < heads_.size(); ++own) {
-    const uint32_t classes = classes_[own / kClassesInLevel];
-    if ((classes >> (own % kClassesInLevel) & 1) != (heads_[own] != kNone) ||
-        (levels_ >> (own / kClassesInLevel) & 1) != (classes != 0)) {
-      return false;
-    }
-    for (Index at = heads_[own]; at != kNone; at = pieces_[at].next_free, --unlisted) {
-      if (!pieces_[at].free || ClassOf(pieces_[at].size) != own) return false;
-    }
-  }
-  return unlisted == 0;
-}
-
 }  // namespace mtier::client

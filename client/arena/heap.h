@@ -26,10 +26,6 @@ class Heap {
   /// Returns the index of the range's first piece, which stays that until the range is removed.
   /// Sizes are multiples of kAlignment, and not 0.
   Index AddRange(uint64_t size);
-  /// For tests.
-  bool RangeIsFree(Index first) const {
-    return pieces_[first].free && pieces_[first].next == kNone;
-  }
   void RemoveFreeRange(Index first);
 
   /// A free piece of at least `size`, or kNone.
@@ -41,10 +37,9 @@ class Heap {
   Index range(Index index) const { return pieces_[index].range; }
   uint64_t offset(Index index) const { return pieces_[index].offset; }
 
-  /// Rechecks every list and neighbour, for tests.
-  bool Consistent() const;
-
  private:
+  friend struct HeapChecker;  // the tests'
+
   static constexpr unsigned kLevels = 64;
   static constexpr unsigned kClassesInLevel = 32;
 

@@ -6,6 +6,9 @@
 namespace mtier::client {
 namespace {
 
+// How long a trim waits for transfers: well inside the time that the daemon waits for an answer.
+constexpr std::chrono::milliseconds kTrimWait{500};
+
 // Moves empty segments of `pools` to `taken`, the largest first, until `account` caches at most
 // `keep` bytes.
 void TakeEmpty(std::ranges::range auto&& pools, const Account& account, uint64_t keep,
@@ -70,7 +73,8 @@ uint64_t SegmentCache::SetLimit(Scope scope, mtier_limit limit, uint64_t bytes) 
   return before;
 }
 
-// Also gives up what need not be kept in any bank.
+// Also gives up what need not be kept in any bank. Returns the transfers after which there will be
+// more to give up.
 std::vector<TransferPtr> SegmentCache::TrimNow(const std::vector<uint32_t>& bank_ids) {
   const auto trims = [&](const Pool& pool) {
     return std::ranges::count(bank_ids, pool.bank.id) > 0;
@@ -100,6 +104,15 @@ void SegmentCache::Trim(const std::vector<uint32_t>& bank_ids) {
   const std::vector<TransferPtr> waits = TrimNow(bank_ids);
   for (const TransferPtr& wait : waits) wait->Await(deadline);
   if (!waits.empty()) TrimNow(bank_ids);
+}
+
+std::function<bool()> SegmentCache::BeginTrim(const std::vector<uint32_t>& bank_ids) {
+  if (bank_ids.empty()) return [] { return true; };
+  return [this, bank_ids, deadline = Clock::now() + kTrimWait, waits = TrimNow(bank_ids)] {
+    if (Clock::now() < deadline && !std::ranges::all_of(waits, &Transfer::Poll)) return false;
+    if (!waits.empty()) TrimNow(bank_ids);
+    return true;
+  };
 }
 
 void SegmentCache::Clear(Scope scope) {

@@ -10,8 +10,6 @@ class SegmentCache {
   /// A bank as in BlockRequest, or with no value all of them.
   using Scope = std::optional<std::string_view>;
 
-  /// How long a trim waits for transfers: well inside the time that the daemon waits for an answer.
-  static constexpr std::chrono::milliseconds kTrimWait{500};
   /// Between looks at the transfers that keep a segment from being given up.
   static constexpr std::chrono::milliseconds kReleasePause{5};
 
@@ -31,8 +29,9 @@ class SegmentCache {
 
   /// Gives up the empty segments of these banks, and those that become empty in a moment.
   void Trim(const std::vector<uint32_t>& bank_ids);
-  /// As Trim, without waiting. Returns the transfers after which there will be more to give up.
-  std::vector<TransferPtr> TrimNow(const std::vector<uint32_t>& bank_ids);
+  /// As Trim, without waiting. Call the result every kReleasePause, until it says that the trim is
+  /// over. With no banks it does nothing.
+  std::function<bool()> BeginTrim(const std::vector<uint32_t>& bank_ids);
   void Clear(Scope scope);
   /// Gives up the segments of freed dedicated blocks, and cached ones over a limit. For those that
   /// transfers still touch, it asks to be called again.
@@ -41,6 +40,7 @@ class SegmentCache {
 
  private:
   Pool* PoolFor(ArenaLock& lock, Scope scope);
+  std::vector<TransferPtr> TrimNow(const std::vector<uint32_t>& bank_ids);
 
   std::mutex& mutex_;
   BankTable& banks_;

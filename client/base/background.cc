@@ -10,6 +10,7 @@
 
 #include "client/base/fork.h"
 #include "client/base/worker_pool.h"
+#include "common/failure.h"
 #include "common/threads.h"
 
 namespace mtier::client {
@@ -68,7 +69,11 @@ class Poller {
 
   void Start() {
     if (wake_) return;
-    PrivateFd wake = NewEventFd("start mtier's threads");
+    PrivateFd wake([] {
+      Fd opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+      if (!opened) FailErrno(errno, "start mtier's threads");
+      return opened;
+    });
     work_.Start();
     StartThread("mtier-poller", [this] { Run(); }).detach();
     wake_ = std::move(wake);

@@ -2,15 +2,11 @@
 
 #include <fcntl.h>
 #include <pthread.h>
-#include <sys/eventfd.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <map>
-
-#include "common/failure.h"
 
 namespace mtier::client {
 namespace {
@@ -100,7 +96,9 @@ bool ChildLives(uint64_t first, uint64_t end) {
 
 NoFork::NoFork() : lock_(forking) {}
 
-PrivateFd::PrivateFd(const NoFork&, Fd fd) : fd_(std::move(fd)) {
+PrivateFd::PrivateFd(const std::function<Fd()>& open) {
+  const NoFork no_fork;
+  fd_ = open();
   if (fd_) descriptors->emplace(fd_.get(), ChildMapping());
 }
 
@@ -117,13 +115,6 @@ void PrivateFd::CopyToChildren(std::byte* mapping, uint64_t size) const {
   copied = {mapping, size};
   // Inheriting the shared mapping keeps its addresses free for the private one.
   if (mapping != nullptr) madvise(mapping, size, MADV_DOFORK);
-}
-
-PrivateFd NewEventFd(std::string_view action) {
-  const NoFork no_fork;
-  Fd opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!opened) FailErrno(errno, action);
-  return {no_fork, std::move(opened)};
 }
 
 void PrivateFd::Close() {

@@ -7,8 +7,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <mutex>
-#include <string_view>
 
 #include "common/fd.h"
 
@@ -37,8 +37,8 @@ class NoFork {
 class PrivateFd {
  public:
   PrivateFd() = default;
-  /// `fd` was opened under this same NoFork, so no child has it.
-  PrivateFd(const NoFork&, Fd fd);
+  /// Calls `open` under a NoFork, so that no child has the descriptor.
+  explicit PrivateFd(const std::function<Fd()>& open);
   PrivateFd(PrivateFd&&) noexcept = default;
   PrivateFd& operator=(PrivateFd&& other) noexcept;
   ~PrivateFd() { Close(); }
@@ -56,8 +56,5 @@ class PrivateFd {
 
   Fd fd_;
 };
-
-/// For waking a thread that polls. Throws "cannot <action>".
-PrivateFd NewEventFd(std::string_view action);
 
 }  // namespace mtier::client

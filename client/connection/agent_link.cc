@@ -128,18 +128,19 @@ void AgentLink::Serve() {
     if (!control_) ConnectControl();
     while (control_->wire().Await(Clock::now())) {
       const auto reply = wire::Receive<v1::AgentReply>(control_->wire());
-      if (!reply.has_notice()) continue;
-      notice_ = reply.notice();
-      answer_by_ = Clock::now() + SegmentCache::kTrimWait;
+      if (reply.has_notice()) BeginAnswer(reply.notice());
     }
-    if (notice_) AnswerNotice();
-    SendReleases();
-    task_.Schedule(Deadline::max(), control_->descriptor());
+    // It never waits for a transfer, which may itself be waiting for this task to connect again.
+    const bool answers = answer_ && trim_is_over_();
+    SendReleases();  // first, so that the space is free when the agent reads the answer
+    if (answers) wire::Send(control_->wire(), *std::exchange(answer_, std::nullopt));
+    task_.Schedule(answer_ ? Clock::now() + SegmentCache::kReleasePause : Deadline::max(),
+                   control_->descriptor());
   } catch (const std::exception& error) {
     const Lock lock(mutex_);
     EndEpoch(control_epoch_, error.what());
     control_.reset();
-    notice_.reset();  // the agent sends it again
+    answer_.reset();  // the agent sends its notice again
     pause_ = std::clamp(2 * pause_, kFirstRedialPause, kLongestRedialPause);
     task_.Schedule(reconnect_at_ = Clock::now() + pause_);
   }
@@ -180,23 +181,17 @@ void AgentLink::ConnectControl() {
   changed_.notify_all();
 }
 
-// It never waits for a transfer, which may itself be waiting for this task to connect again.
-void AgentLink::AnswerNotice() {
+void AgentLink::BeginAnswer(const v1::Notice& notice) {
   std::set<std::string> banks;
   Lock lock(mutex_);
   for (const auto& [lease, held] : held_) banks.insert(held.bank);
   lock.unlock();
-  const auto [numbers, active_bytes] = arena_.banks().Survey(banks);
-  const bool more = !notice_->trim_bank_ids().empty() && !arena_.cache().TrimNow(numbers).empty();
-  if (more && Clock::now() < answer_by_)
-    return task_.Schedule(Clock::now() + SegmentCache::kReleasePause);
-  // First, so that the space is free when the agent reads the report.
-  SendReleases();
-  v1::AgentRequest request;
-  request.mutable_report()->set_sequence(std::exchange(notice_, {})->sequence());
-  // The agent takes only the total.
-  request.mutable_report()->add_holdings()->set_active_bytes(active_bytes);
-  wire::Send(control_->wire(), request);
+  auto [numbers, active_bytes] = arena_.banks().NumbersAndActiveBytes(banks);
+  if (notice.trim_bank_ids().empty()) numbers.clear();
+  trim_is_over_ = arena_.cache().BeginTrim(numbers);
+  v1::Report& report = *answer_.emplace().mutable_report();
+  report.set_sequence(notice.sequence());
+  report.add_holdings()->set_active_bytes(active_bytes);  // the agent takes only the total
 }
 
 // The daemon releases them too, if it lives.

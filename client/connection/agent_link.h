@@ -59,7 +59,7 @@ class AgentLink {
   // The task, which is the only user of the control connection.
   void Serve();
   void ConnectControl();
-  void AnswerNotice();
+  void BeginAnswer(const v1::Notice& notice);
   void SendReleases();
 
   // These are entered with the lock held.
@@ -92,8 +92,8 @@ class AgentLink {
   std::optional<AgentSocket> control_;  // the task changes it only under the lock
 
   // Only the task uses these.
-  std::optional<v1::Notice> notice_;  // of this epoch, and not answered yet
-  Deadline answer_by_;
+  std::optional<v1::AgentRequest> answer_;  // to a notice of this epoch, and not sent yet
+  std::function<bool()> trim_is_over_;
   uint64_t control_epoch_ = 0;
   Deadline reconnect_at_;
   Clock::duration pause_{};

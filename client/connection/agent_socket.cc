@@ -8,15 +8,10 @@ namespace {
 // Short, so that a network that has come back is found soon. It allows for one lost packet.
 constexpr wire::Timeout kConnectTimeout(1500);
 
-PrivateFd NewPrivateSocket(const wire::Address& address) {
-  const NoFork no_fork;
-  return {no_fork, wire::NewSocket(address)};
-}
-
 }  // namespace
 
 AgentSocket::AgentSocket(const wire::Address& address, wire::Timeout timeout)
-    : address_(address), timeout_(timeout), socket_(NewPrivateSocket(address)) {}
+    : address_(address), timeout_(timeout), socket_([&] { return wire::NewSocket(address); }) {}
 
 v1::AgentWelcome AgentSocket::Open(const v1::Ticket& ticket, v1::Role role, uint64_t epoch,
                                    bool over_ucx) {

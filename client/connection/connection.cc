@@ -132,7 +132,10 @@ void Connection::Stop() {
 void Connection::Serve() {
   try {
     const std::shared_ptr<DaemonLink> link = Peek().value_or(Current()).link;
-    if (served_ && served_ != link) arena_.banks().AbandonLost();
+    if (served_ && served_ != link) {
+      arena_.banks().AbandonLost();
+      unanswered_ = 0;
+    }
     served_ = link;
     if (link) return Answer(link);
     std::unique_lock lock(mutex_);
@@ -152,13 +155,17 @@ void Connection::Answer(const std::shared_ptr<DaemonLink>& link) {
   task_.Schedule(Deadline::max(), link->side_socket());
   // A lease may have been granted just as the last daemon went.
   holdings_.Declare(link);
-  const std::optional<v1::Notice> notice = link->TakeNotice();
-  if (notice && notice->reloaded()) arena_.banks().ForgetRoutes();
-  if (notice && !notice->trim_bank_ids().empty()) {
-    arena_.cache().Trim({notice->trim_bank_ids().begin(), notice->trim_bank_ids().end()});
+  if (const std::optional<v1::Notice> notice = link->TakeNotice()) {
+    if (notice->reloaded()) arena_.banks().ForgetRoutes();
+    const auto& bank_ids = notice->trim_bank_ids();
+    trim_is_over_ = arena_.cache().BeginTrim({bank_ids.begin(), bank_ids.end()});
+    unanswered_ = notice->sequence();
   }
+  const bool trimming = unanswered_ != 0 && !trim_is_over_();
+  // During a trim too, since these may be all that another client's lease is waiting for.
   if (!link->SendReleases()) task_.Schedule(Clock::now() + kTick);
-  if (notice || unreported_traffic_) Report(*link, notice ? notice->sequence() : 0);
+  if (trimming) return task_.Schedule(Clock::now() + SegmentCache::kReleasePause);
+  if (unanswered_ != 0 || unreported_traffic_) Report(*link, std::exchange(unanswered_, 0));
 }
 
 Supplier::Bank BankOf(uint32_t id, v1::BankKind kind, const std::string& name) {

@@ -81,8 +81,10 @@ class Connection {
   std::optional<Deadline> lost_at_;
   bool closing_ = false;
 
-  // Only the task uses these two.
+  // Only the task uses these.
   std::shared_ptr<DaemonLink> served_;
+  uint64_t unanswered_ = 0;  // the sequence of a notice; no other comes until it is answered
+  std::function<bool()> trim_is_over_;
   Clock::duration pause_{};
   BackgroundTask task_{[this] { Serve(); }};
 };

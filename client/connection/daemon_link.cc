@@ -30,14 +30,12 @@ constexpr std::chrono::milliseconds kCloseWait = 10s;
 
 // Empty if nothing listens there.
 PrivateFd Dial(const std::string& path, int type, Deadline deadline) {
-  int error = 0;
-  PrivateFd socket = [&] {
-    const NoFork no_fork;
+  PrivateFd socket([type] {
     Fd opened(::socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    error = errno;
-    return PrivateFd(no_fork, std::move(opened));
-  }();
-  if (!socket) FailErrno(error, "connect to mtierd");
+    if (!opened) FailErrno(errno, "connect to mtierd");
+    return opened;
+  });
+  int error = 0;
   // A full backlog cannot be polled for.
   while ((error = UnixAddress(path).Connect(socket.get())) == EAGAIN) {
     if (Clock::now() >= deadline) FailSilent();
@@ -125,11 +123,10 @@ void DaemonLink::Drain() {
   const std::lock_guard lock(mutex_);
   while (open_) {
     Packet received;
-    PrivateFd descriptor = [&] {
-      const NoFork no_fork;
+    PrivateFd descriptor([&] {
       received = ReceivePacket(side_.get(), true);
-      return PrivateFd(no_fork, std::move(received.descriptor));
-    }();
+      return std::move(received.descriptor);
+    });
     if (received.state == Packet::State::kNone) return;
     if (received.state == Packet::State::kClosed) {
       open_ = false;

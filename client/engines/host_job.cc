@@ -1,10 +1,16 @@
 #include "client/engines/host_job.h"
 
+#include <pthread.h>
+
 namespace mtier::client {
 namespace {
 
 constexpr size_t kMaxUnfinishedJobs = size_t{1} << 20;
 std::atomic<size_t> unfinished_jobs = 0;
+
+[[gnu::constructor]] void ForgetJobsInChildren() {
+  pthread_atfork(nullptr, nullptr, [] { unfinished_jobs = 0; });
+}
 
 // Apart from its transfer, which the blocks keep for as long as they live.
 struct HostJob {

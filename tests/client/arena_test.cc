@@ -114,6 +114,19 @@ TEST_F(ArenaTest, ATrimDoesNotEndWhileAnotherIsStillReleasing) {
   first.get();
 }
 
+TEST_F(ArenaTest, ABegunTrimFollowsOnlyTheTransfersThatItFound) {
+  const BlockId held = Allocate(16 * kMiB);
+  const BlockId later = Allocate(16 * kMiB);
+  arena_.Free(Allocate(32 * kMiB), {});
+  arena_.Free(held, {gate_});
+  const auto is_over = arena_.cache().BeginTrim({0});
+  EXPECT_EQ(model_.leased[0], 32 * kMiB);
+  arena_.Free(later, {std::make_shared<Gate>()});
+  gate_->Open();
+  EXPECT_TRUE(is_over());
+  EXPECT_EQ(model_.leased[0], 16 * kMiB);
+}
+
 TEST_F(ArenaTest, ARetiringBlockIsNeitherReusedNorTrimmed) {
   const BlockId id = Allocate(16 * kMiB);
   Submit(id, [&] { return gate_; });

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/eventfd.h>
 
-#include "client/base/fork.h"
+#include "common/fd.h"
 #include "tests/client/model_supplier.h"
 
 namespace mtier::client {
@@ -40,7 +40,7 @@ TEST(Background, RequestsDuringARunGiveOneMoreRun) {
 }
 
 TEST(Background, ATaskRunsOnceItsDescriptorIsReadable) {
-  const PrivateFd event = NewEventFd("test");
+  const Fd event(eventfd(0, EFD_CLOEXEC));
   Gate ran;
   BackgroundTask task([&] { ran.Open(); });
   task.Schedule(Deadline::max(), event.get());

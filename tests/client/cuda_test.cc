@@ -296,6 +296,26 @@ TEST(Cuda, AHeldStreamDoesNotHoldAnothersTransfers) {
   EXPECT_FALSE(first.Ready());
 }
 
+TEST(Cuda, ATrimGivesUpTheCacheBeforeItWaitsForAHeldStream) {
+  Rig rig;
+  Client other = rig.daemon.Connect();
+  // Under load the trim may be over before the stream is opened, so it gets more tries.
+  EXPECT_TRUE(Eventually([&] {
+    rig.client.Trim();
+    other.Trim();
+    Block held = rig.client.Allocate(16 * kMiB);
+    rig.client.Reserve(32 * kMiB);
+    Stream stream;
+    stream.Hold();
+    held.Free({stream.get()});
+    const Block granted = other.Allocate(48 * kMiB);
+    stream.Open();
+    other.Clients();  // which waits for the client's answer
+    // Only a trim that was still waiting has given up the held block's segment.
+    return rig.client.Usage().leased_bytes == 0;
+  }));
+}
+
 TEST(Cuda, ACopyBetweenPinnedMemoryAndAGpuBankIsWaitedFor) {
   Rig rig(GpuBank("fd"));
   void* pinned = nullptr;

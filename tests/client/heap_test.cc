@@ -7,6 +7,43 @@
 #include <random>
 
 namespace mtier::client {
+
+struct HeapChecker {
+  static bool RangeIsFree(const Heap& heap, Heap::Index first) {
+    return heap.pieces_[first].free && heap.pieces_[first].next == Heap::kNone;
+  }
+
+  // Rechecks every list and neighbour.
+  static bool Consistent(const Heap& heap) {
+    size_t unlisted = 0;
+    for (Heap::Index index = 0; index < heap.pieces_.size(); ++index) {
+      const Heap::Piece& piece = heap.pieces_[index];
+      if (piece.size == 0) continue;
+      unlisted += piece.free ? 1 : 0;
+      if ((piece.previous == Heap::kNone) != (piece.range == index && piece.offset == 0))
+        return false;
+      if (piece.next == Heap::kNone) continue;
+      const Heap::Piece& next = heap.pieces_[piece.next];
+      if (next.previous != index || next.offset != piece.offset + piece.size ||
+          next.range != piece.range || (piece.free && next.free)) {
+        return false;
+      }
+    }
+    for (unsigned own = 0; own < heap.heads_.size(); ++own) {
+      const uint32_t classes = heap.classes_[own / Heap::kClassesInLevel];
+      if ((classes >> (own % Heap::kClassesInLevel) & 1) != (heap.heads_[own] != Heap::kNone) ||
+          (heap.levels_ >> (own / Heap::kClassesInLevel) & 1) != (classes != 0)) {
+        return false;
+      }
+      for (Heap::Index at = heap.heads_[own]; at != Heap::kNone;
+           at = heap.pieces_[at].next_free, --unlisted) {
+        if (!heap.pieces_[at].free || Heap::ClassOf(heap.pieces_[at].size) != own) return false;
+      }
+    }
+    return unlisted == 0;
+  }
+};
+
 namespace {
 
 constexpr uint64_t kUnit = Heap::kAlignment;
@@ -41,13 +78,13 @@ TEST_P(HeapHistory, AgreesWithAListOfIntervals) {
     ASSERT_EQ(ranges.at(first).taken.erase(heap.offset(live.back())), 1U);
     heap.Free(live.back());
     live.pop_back();
-    ASSERT_EQ(heap.RangeIsFree(first), ranges.at(first).taken.empty());
-    if (!heap.RangeIsFree(first)) return;
+    ASSERT_EQ(HeapChecker::RangeIsFree(heap, first), ranges.at(first).taken.empty());
+    if (!HeapChecker::RangeIsFree(heap, first)) return;
     heap.RemoveFreeRange(first);
     ranges.erase(first);
   };
   for (int step = 0; step < 4000; ++step) {
-    ASSERT_TRUE(step % 50 != 0 || heap.Consistent()) << "step " << step;
+    ASSERT_TRUE(step % 50 != 0 || HeapChecker::Consistent(heap)) << "step " << step;
     if (!live.empty() && random() % 100 < (step / 1000 % 2 == 0 ? 35U : 60U)) {
       free_one();
       continue;
@@ -70,7 +107,7 @@ TEST_P(HeapHistory, AgreesWithAListOfIntervals) {
   }
   while (!live.empty() && !HasFailure()) free_one();
   EXPECT_TRUE(ranges.empty());
-  EXPECT_TRUE(heap.Consistent());
+  EXPECT_TRUE(HeapChecker::Consistent(heap));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, HeapHistory, testing::Range(0, 4));

@@ -15,7 +15,7 @@ void Parse(std::string_view input) {
   const Fd daemon(ends[0]);
   send(daemon.get(), input.data(), input.size(), 0);
   shutdown(daemon.get(), SHUT_WR);
-  client::PrivateFd own(client::NoFork(), Fd{ends[1]});
+  client::PrivateFd own([&] { return Fd{ends[1]}; });
   client::Channel channel(std::move(own));
   for (int call = 0; call < 2; ++call) {
     const auto reply = channel.Call("Lease", "token", "request", Clock::now());

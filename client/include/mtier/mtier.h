@@ -129,7 +129,8 @@ mtier_status mtier_allocate_many(mtier_client* client, const char* bank, const u
 
 /* Waits for no transfer, daemon or agent. The memory is used again only after the block's
  * transfers, and after the work now on each of `streams`: name those whose kernels use a view of
- * the block. On failure the block stays. */
+ * the block. On failure the block stays. If a segment is given up, the daemon hears a moment later,
+ * and before this client's next request. */
 mtier_status mtier_free(mtier_client* client, mtier_block block, const mtier_stream* streams,
                         size_t stream_count);
 
@@ -190,7 +191,7 @@ mtier_status mtier_get_usage(mtier_client* client, const char* bank, mtier_usage
 /* Lowers peak_bytes to active_bytes. With NULL, for each bank too. */
 mtier_status mtier_reset_peak(mtier_client* client, const char* bank);
 
-/* Gives the daemon every cached segment, and waits for its answer. */
+/* Gives the daemon every cached segment, and waits up to timeout_ms for its answer. */
 mtier_status mtier_trim(mtier_client* client, const char* bank);
 
 /* No limit takes away what is in use. */
