@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, overload
 
 import torch
 
-from mtier import _autograd, _cuda, _dtypes, _in_use, _layout, _transfer
+from mtier import _autograd, _copy_on_write, _cuda, _dtypes, _in_use, _layout, _transfer
 from mtier._copy import TARGET, Stored, describe, reconcile, writing
 from mtier._library import native
 from mtier._pending import DONE, Pending
@@ -320,7 +320,8 @@ class RemoteTensor(Stored):
             if (last := block.last) is not None and last.settle(math.inf) and not last.succeeded():
                 block.check_whole()  # that may have been a read, of a batch
         flat = Viewer(block).flat(self._offset, _layout.extent(self._shape, self._strides), dtype)
-        return self._attached(flat.as_strided(self._shape, self._strides))
+        view = self._attached(flat.as_strided(self._shape, self._strides))
+        return _copy_on_write.guard(view)
 
     def record_stream(self, stream: _cuda.StreamRef) -> None:
         """Says that kernels on `stream` use a view, so that freeing it waits for them."""

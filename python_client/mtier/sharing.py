@@ -235,6 +235,9 @@ def attach_remote(name: str, device: _cuda.DeviceRef | None = None) -> Any:
     """
     where = _cuda.CPU if device is None else _cuda.resolve(device)
     block, manifest = _hold(_name(name), _cuda.ordinal(where))
+    if block.device != HOST:  # for the views that `as_tensor` makes
+        _write_hooks.install()
+        _copy_on_write.add_share(block, ())
     remotes = _by_name(manifest, functools.partial(_remote, block, where))
     return _tree.unflatten(remotes, manifest.tree)
 

@@ -263,3 +263,13 @@ def test_views_and_a_parameters_data_can_be_compiled(gpu):
     assert same(
         compiled(model, state["0.weight"], own[0]), function(plain, plain[0].weight, own[1])
     )
+
+
+@pytest.mark.parametrize("bank", ["ram", "hbm"])
+def test_writing_the_view_of_a_shares_remote_tensor_leaves_the_share_alone(gpu, bank):
+    mtier.publish("s", {"w": torch.ones(8)}, bank)
+    remote = mtier.attach_remote("s")["w"]
+    view = remote.as_tensor()
+    view += 1
+    assert view.tolist() == [2] * 8
+    assert remote.prefetch().tolist() == [1] * 8
