@@ -11,7 +11,7 @@ import functools
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +19,6 @@ from mtier import _dynamo, _graphs, _torch
 from mtier._aliases import is_strided, memory_of
 from mtier._library import native
 from mtier.errors import MTierInvalidArgumentError
-
-T = TypeVar("T")
 
 _OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
@@ -149,7 +147,7 @@ def _call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def guard(view: T) -> T:
+def guard(view: Any) -> Any:
     """Makes a `ShareView` of a new plain tensor, if it views a share."""
     if type(view) is torch.Tensor and not _torch.in_dispatch_mode() and track_view(view):
         view.__class__ = ShareView

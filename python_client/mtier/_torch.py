@@ -33,7 +33,7 @@ Context = Callable[..., AbstractContextManager[Any]]
 storage_key: Callable[[UntypedStorage], int] = _get("_cdata")
 #: The references to the storage with that key, its Python object's included.
 storage_use_count: Callable[[int], int] = _find("_storage_Use_Count")
-weak_pointer: Callable[[UntypedStorage], int] = UntypedStorage._weak_ref
+weak_pointer: Callable[[UntypedStorage], Any] = UntypedStorage._weak_ref
 free_weak_pointer: Callable[[int], None] = UntypedStorage._free_weak_ref
 storage_from_weak: Callable[[int], UntypedStorage | None] = UntypedStorage._new_with_weak_ptr
 #: Makes C++ raise this message when it takes the address of the storage with that key.

@@ -321,7 +321,8 @@ class RemoteTensor(Stored):
                 block.check_whole()  # that may have been a read, of a batch
         flat = Viewer(block).flat(self._offset, _layout.extent(self._shape, self._strides), dtype)
         view = self._attached(flat.as_strided(self._shape, self._strides))
-        return _copy_on_write.guard(view)
+        _copy_on_write.guard(view)
+        return view
 
     def record_stream(self, stream: _cuda.StreamRef) -> None:
         """Says that kernels on `stream` use a view, so that freeing it waits for them."""

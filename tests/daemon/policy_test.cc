@@ -23,8 +23,11 @@ TEST(Access, AdministratorsAndMembersOfAnAllowedGroupMayUseABank) {
 TEST(Refusal, SuggestsOnlyAResizeThatCanBePastedAndWouldWork) {
   const auto text = [](const std::string& name, uint64_t least, uint64_t most) {
     Refusal refusal(least);
-    refusal.Add(
-        {.id = 3, .name = name, .most_capacity = most, .account = {{16 * kGiB}, 1, 15 * kGiB}});
+    refusal.Add({.id = 3,
+                 .name = name,
+                 .least = least,
+                 .most_capacity = most,
+                 .account = {{16 * kGiB}, 1, 15 * kGiB}});
     return refusal.Text();
   };
   EXPECT_TRUE(text("ram", 2 * kGiB, 64 * kGiB).ends_with("or run: mtierctl resize ram 24GiB"));

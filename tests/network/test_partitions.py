@@ -86,17 +86,18 @@ def test_ctrl_c_interrupts_a_wait_for_the_agent(start_cluster, call):
     node.worker.run("mtier.reserve(8 * MIB); held = store(1, MIB)")
     node.host.cut()
     assert node.worker.run(f"""
-        import sys, threading
+        import threading
+        from tests.harness import thread_names
 
         def is_waiting():
-            frame = sys._current_frames()[threading.main_thread().ident]
-            return frame.f_code.co_name in ("_status", "wait")
+            return mtier._library.native.transfers_under_way() or "mtier-call" in thread_names()
 
         def interrupt():
             calling.wait()
             until(is_waiting)
             os.kill(os.getpid(), signal.SIGINT)
 
+        until(lambda: not is_waiting())
         calling = threading.Event()
         threading.Thread(target=interrupt).start()
         calling.set()
