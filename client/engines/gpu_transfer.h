@@ -17,6 +17,7 @@ void GiveBackStream(int device, CUstream stream);
 /// In the stream's ContextScope. Throws if work put on it would go into a CUDA graph.
 void RefuseCapture(const Stream& stream);
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only gives it its own shared_ptr
 class GpuTransfer final : public Transfer, public std::enable_shared_from_this<GpuTransfer> {
  public:
   /// In the ContextScope of the stream's device, as are the next two.

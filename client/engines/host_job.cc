@@ -59,6 +59,7 @@ void CheckJobLimit() {
 TransferPtr StartJob(Batch batch, std::vector<JobStep> steps, TransferPtr companion) {
   std::vector<TransferPtr> after = std::move(batch.after);
   if (companion) after.push_back(companion);
+  // NOLINTNEXTLINE(modernize-make-shared): before Clang 16, that cannot make an aggregate
   const std::shared_ptr<HostJob> job(
       new HostJob{std::move(batch), std::move(steps), std::move(companion)});
   ++unfinished_jobs;

@@ -1,4 +1,5 @@
 // mtierctl doctor: checks the daemon, if there is one, and the machine. It changes nothing.
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
