@@ -17,8 +17,11 @@ V = TypeVar("V")
 class WeakValues(Generic[K, V]):
     """An entry goes when its value does."""
 
+    __slots__ = ("__del__", "_entries")
+
     def __init__(self) -> None:
         self._entries: dict[K, weakref.ref[V]] = {}
+        self.__del__ = self._entries.clear  # the callbacks refer to the dict, in a cycle
 
     def __len__(self) -> int:
         return len(self._entries)

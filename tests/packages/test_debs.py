@@ -53,6 +53,7 @@ def names_in(deb, field):
 def test_the_two_packages_share_out_the_whole_install(debs, tmp_path):
     run("cmake", "--install", BUILD, "--prefix", "/usr", DESTDIR=str(tmp_path))
     installed = {f"/{path.relative_to(tmp_path)}" for path in tmp_path.rglob("*") if path.is_file()}
+    installed.remove("/usr/lib/mtier_python.abi3.so")  # which comes in the wheel
     runtime, dev = files_of(debs["mtier"]), files_of(debs["mtier-dev"])
     assert sorted(name.removesuffix(".gz") for name in [*runtime, *dev]) == sorted(installed)
     for_builds = r"/include/|/cmake/|\.pc$|\.proto$|/libmtier(_kernels)?\.so$"

@@ -43,7 +43,7 @@ def test_user_who_cannot_install_is_told_which_packages(checkout, tmp_path, sudo
     write_program(tools / "dpkg-query", "echo installed cmake; echo config-files ccache; exit 1")
     if sudo:
         write_program(tools / "sudo", sudo)
-    for name in ("bash", "dirname", "flock", "realpath"):
+    for name in ("bash", "dirname", "flock", "nproc", "realpath"):
         (tools / name).symlink_to(shutil.which(name))
     result = run([checkout / "scripts/setup"], path=tools)
     assert result.returncode == 1

@@ -232,7 +232,7 @@ def run_in_order(order, **options):
     with mtier.offload_activations(in_flight_bytes=2 * MIB, **options) as offloader:
         losses = [save(torch.full((MIB,), n, dtype=torch.uint8)) for n in range(len(order))]
     offloader._forward._writer.queue.wait()
-    stored = {n: a.remote and a.remote.bank_id for n, a in offloader._forward._live.items()}
+    stored = {a.index: a.remote and a.remote.bank_id for a in offloader._forward._live.values()}
     hook = torch.ones((), requires_grad=True).clone()
     hook.register_hook(lambda _: [seen(losses[n].grad_fn.saved_tensors[0]) for n in order] and None)
     hook.backward()

@@ -20,7 +20,8 @@ def test_dropping_streamed_weights_runs_no_python(ram, device):
     held.append(mtier.offload_weights(held[0], min_bytes=0))
     held[0](batch(0, device))
     assert held[1].stats.prefetched_bytes > 0
-    assert python_run_by_dropping(held) == []
+    # Once anything has been compiled, Dynamo itself watches every module.
+    assert [c for c in python_run_by_dropping(held) if "torch/_dynamo" not in c.co_filename] == []
 
 
 def test_dropping_state_that_is_in_memory_runs_no_python(ram, device):
