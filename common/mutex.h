@@ -8,6 +8,7 @@
 #else
 #define MTIER_ANNOTATE(what)
 #endif
+#undef GUARDED_BY  // gRPC may bring Abseil's, which means the same
 #define GUARDED_BY(mutex) MTIER_ANNOTATE(guarded_by(mutex))
 #define REQUIRES(...) MTIER_ANNOTATE(requires_capability(__VA_ARGS__))
 #define EXCLUDES(...) MTIER_ANNOTATE(locks_excluded(__VA_ARGS__))

@@ -115,7 +115,7 @@ decltype(auto) FromPython(PyObject* object) {
 
 /// Text becomes str, an empty optional None, and a vector a list.
 template <typename T>
-Ref ToPython(T value) {
+Ref ToPython(const T& value) {
   if constexpr (std::is_same_v<T, Ref>) {
     return value;
   } else if constexpr (std::is_same_v<T, bool>) {
@@ -136,7 +136,7 @@ Ref ToPython(T value) {
   } else if constexpr (kIsA<T, std::optional>) {
     return value ? ToPython(*value) : Ref();
   } else if constexpr (kIsA<T, std::tuple>) {
-    const auto pack = [](auto... item) {
+    const auto pack = [](const auto&... item) {
       return Ref::Own(PyTuple_Pack(sizeof...(item), ToPython(item).get()...));
     };
     return std::apply(pack, value);
@@ -148,7 +148,7 @@ Ref ToPython(T value) {
 }
 
 template <typename... Arguments>
-Ref Call(const Ref& function, Arguments... arguments) {
+Ref Call(const Ref& function, const Arguments&... arguments) {
   return Ref::Own(PyObject_CallFunctionObjArgs(function.get(), ToPython(arguments).get()..., NULL));
 }
 
@@ -207,7 +207,7 @@ PyMethodDef Function(const char* name) {
   const auto call = +[](PyObject* self, PyObject* const* given, Py_ssize_t count) {
     return Invoke<kFunction, kTakesSelf>(kFunction, self, given, count);
   };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL};
 }
 
 /// The same, for a function whose first parameter is the object.
@@ -245,6 +245,7 @@ void AddType(PyObject* module, TypeMembers members) {
 
 template <typename T, typename... Arguments>
 Ref New(Arguments&&... arguments) {
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): Python owns it
   return Ref::Own(PyObject_Init(new T(std::forward<Arguments>(arguments)...), T::type));
 }
 

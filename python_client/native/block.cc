@@ -78,7 +78,7 @@ std::shared_ptr<mtier_block> NewBlockSlot(const Client& client) {
 
 Ref AdoptBlock(Client& client, mtier_block id, bool is_share) {
   Ref made = New<Block>(client, id);
-  Block& block = FromPython<Block>(made.get());
+  auto& block = FromPython<Block>(made.get());
   if (!is_share) block.listed = client.blocks.insert(client.blocks.end(), &block);
   const mtier_block_info info = Describe(block);
   block.bank_id = info.bank_id;
@@ -110,7 +110,7 @@ Ref Allocate(Client& client, const BankRef& bank, uint64_t bytes, int32_t device
 void FreeUnviewed(const Client& client) {
   // Other threads change the list meanwhile.
   for (const Ref& each : std::vector<Ref>(client.blocks.begin(), client.blocks.end())) {
-    Block& block = FromPython<Block>(each.get());
+    auto& block = FromPython<Block>(each.get());
     if (!block.viewed) Free(block);
   }
 }

@@ -20,7 +20,7 @@ Ref Connect(PyObject* socket) {
     return std::shared_ptr<mtier::Client>(path ? new mtier::Client(*path) : new mtier::Client(),
                                           disconnect);
   }));
-  Client& client = FromPython<Client>(made.get());
+  auto& client = FromPython<Client>(made.get());
   client.boot_id = ToPython(AskBootId(client));
   return made;
 }

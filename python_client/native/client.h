@@ -33,7 +33,7 @@ struct Client : PyObject {
 
 /// Calls a method of the connection that may wait for the daemon.
 template <auto kMethod, typename... Arguments>
-auto Ask(const Client& client, Arguments... arguments) {
+auto Ask(const Client& client, const Arguments&... arguments) {
   return Interruptibly(
       [=, connection = client.connection] { return ((*connection).*kMethod)(arguments...); });
 }

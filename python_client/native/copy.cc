@@ -24,7 +24,7 @@ const Element& ElementOf(const Copy& copy) {
 
 Ref DescribeTensor(const Ref& given, const Ref& tensor) {
   Ref made = New<Copy>();
-  Copy& copy = FromPython<Copy>(made.get());
+  auto& copy = FromPython<Copy>(made.get());
   copy.given = given;
   copy.tensor = tensor;
   copy.address = CallMethod<"data_ptr", void*>(tensor);

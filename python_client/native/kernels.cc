@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "python_client/native/binding.h"
+#include "python_client/native/client.h"
 
 namespace mtier::python {
 namespace {

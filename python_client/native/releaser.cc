@@ -60,7 +60,7 @@ void ReleaseForever() {
     AwaitEnded();
     while (const std::optional<Ref> next = TakeEnded()) {
       try {
-        Transfer& transfer = FromPython<Transfer>(next->get());
+        auto& transfer = FromPython<Transfer>(next->get());
         transfer.Note(mtier_transfer_wait(transfer.handle, 0));
       } catch (const PythonError&) {
         PyErr_WriteUnraisable(next->get());

@@ -12,8 +12,9 @@ namespace mtier::python {
 namespace {
 
 // The runs lie side by side in the program's memory, and apart in the block.
+// NOLINTNEXTLINE(misc-no-recursion): once for each dimension
 void AddRuns(mtier_span& next, std::span<const Copy::Repeats::value_type> repeats,
-             std::vector<mtier_span>& spans) {  // NOLINT(misc-no-recursion): once for a dimension
+             std::vector<mtier_span>& spans) {
   if (repeats.empty()) {
     spans.push_back(next);
     next.pointer = static_cast<char*>(next.pointer) + next.length;
@@ -28,7 +29,7 @@ void AddRuns(mtier_span& next, std::span<const Copy::Repeats::value_type> repeat
 
 Ref Track(mtier_transfer* handle, std::vector<Ref> held) {
   Ref made = New<Transfer>();
-  Transfer& transfer = FromPython<Transfer>(made.get());
+  auto& transfer = FromPython<Transfer>(made.get());
   transfer.handle = handle;
   transfer.held = std::move(held);
   KeepUntilEnded(transfer);
@@ -72,7 +73,7 @@ Ref StartBatch(const std::vector<PyObject*>& batch, bool writes,
     if (copy.tensor.get() != copy.used.get())
       storages.push_back(CallMethod<"untyped_storage">(copy.tensor));
   }
-  if (Transfer& transfer = FromPython<Transfer>(made.get()); !transfer.succeeded) {
+  if (auto& transfer = FromPython<Transfer>(made.get()); !transfer.succeeded) {
     transfer.held.swap(storages);
   }
   return made;

@@ -252,7 +252,7 @@ TEST_F(ArenaTest, NothingSlipsInWhileATransferIsBeingStarted) {
     std::future<void> rival;
     Submit(id, [&] {
       rival = std::async(std::launch::async, [&] {
-        if (frees) return void(arena_.Free(id, {}));
+        if (frees) return arena_.Free(id, {});
         EXPECT_EQ(Submit(id, [] { return nullptr; }), std::vector<TransferPtr>{started});
       });
       EXPECT_EQ(rival.wait_for(50ms), std::future_status::timeout);

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <spawn.h>
+#include <spdlog/spdlog.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -56,6 +57,7 @@ class Agent {
 
  private:
   Agent() {
+    spdlog::default_logger();  // made first, so that it outlasts the threads that log
     std::filesystem::permissions(token_file_, std::filesystem::perms::owner_read);
     Spawn();
     char ready = 0;
