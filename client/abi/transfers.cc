@@ -88,7 +88,8 @@ mtier_status mtier_transfer_then(mtier_transfer* transfer,
     if (transfer == nullptr) return callback(argument, MTIER_OK);
     // The callback may release the handle.
     const TransferPtr own = Own(*transfer);
-    own->Then([callback, argument, &ended = *own] { callback(argument, Outcome(ended)); });
+    own->Then(Urgency::kWatched,
+              [callback, argument, &ended = *own] { callback(argument, Outcome(ended)); });
   });
 }
 

@@ -49,11 +49,15 @@ class Poller {
     work_.Post([body = std::move(body)](unsigned) { body(); });
   }
 
-  void Watch(const EventOrder& order, std::function<bool()> poll) {
+  void Watch(const EventOrder& order, Urgency urgency, std::function<bool()> poll) {
     const std::lock_guard lock(mutex_);
     Start();
-    if (events_.empty()) Wake();
-    events_.emplace(order, std::move(poll));
+    Events& events = urgency == Urgency::kWorkWaits ? awaited_ : watched_;
+    if (events.polls.empty()) {
+      events.Pause(events.shortest_pause);
+      Wake();
+    }
+    events.polls.emplace(order, std::move(poll));
   }
 
  private:
@@ -61,8 +65,21 @@ class Poller {
   using Lock = std::unique_lock<std::mutex>;
 
   // Events are polled: the driver's waits cannot be interrupted, and its callbacks can deadlock.
-  static constexpr std::chrono::microseconds kShortestPause{20};
-  static constexpr std::chrono::microseconds kLongestPause{500};
+  struct Events {
+    void Pause(std::chrono::microseconds wanted) {
+      pause = std::min(wanted, longest_pause);
+      next_round = Clock::now() + pause;
+    }
+    Deadline due() const { return polls.empty() ? Deadline::max() : next_round; }
+
+    const std::chrono::microseconds shortest_pause;
+    const std::chrono::microseconds longest_pause;
+    std::multimap<EventOrder, std::function<bool()>> polls;
+    std::chrono::microseconds pause{};
+    Deadline next_round;
+    uint64_t rounds = 0;
+  };
+
   // Threads that record on one stream at once may number their events out of order, and one handle
   // may stand for several streams. So once in this many rounds, every event is polled.
   static constexpr uint64_t kRoundsPerSweep = 256;
@@ -83,17 +100,18 @@ class Poller {
 
   void Run() {
     Lock lock(mutex_);
-    for (auto pause = kShortestPause; !tasks_.empty() || !events_.empty();) {
-      const std::set<int> readable =
-          Sleep(lock, events_.empty() ? Deadline::max() : Clock::now() + pause);
+    while (!tasks_.empty() || !awaited_.polls.empty() || !watched_.polls.empty()) {
+      const std::set<int> readable = Sleep(lock, std::min(awaited_.due(), watched_.due()));
       for (BackgroundTask* task : tasks_) {
         const bool ready = task->due_ <= Clock::now() || readable.contains(task->descriptor_);
         if (!ready || task->state_ != State::kIdle) continue;
         task->state_ = State::kQueued;
         work_.Post([this, task](unsigned) { RunTask(task); });
       }
-      const bool progress = PollEvents(lock) || events_.empty();
-      pause = progress ? kShortestPause : std::min(2 * pause, kLongestPause);
+      for (Events* events : {&awaited_, &watched_}) {
+        if (events->due() > Clock::now()) continue;
+        events->Pause(PollEvents(lock, *events) ? events->shortest_pause : 2 * events->pause);
+      }
     }
     wake_ = {};
     work_.Stop();
@@ -122,19 +140,20 @@ class Poller {
   }
 
   // Returns whether any has ended. Only this thread removes one, so iterators outlast the lock.
-  bool PollEvents(Lock& lock) {
-    const bool sweep = ++rounds_ % kRoundsPerSweep == 0;
+  static bool PollEvents(Lock& lock, Events& events) {
+    auto& polls = events.polls;
+    const bool sweep = ++events.rounds % kRoundsPerSweep == 0;
     bool any = false;
-    for (auto event = events_.begin(); event != events_.end();) {
+    for (auto event = polls.begin(); event != polls.end();) {
       lock.unlock();
       const bool ended = event->second();
       if (ended) event->second = nullptr;
       lock.lock();
       any |= ended;
       if (ended) {
-        event = events_.erase(event);
+        event = polls.erase(event);
       } else {
-        event = sweep ? std::next(event) : events_.upper_bound({event->first.first, UINT64_MAX});
+        event = sweep ? std::next(event) : polls.upper_bound({event->first.first, UINT64_MAX});
       }
     }
     return any;
@@ -161,8 +180,8 @@ class Poller {
   std::mutex mutex_;
   std::condition_variable run_ended_;
   std::set<BackgroundTask*> tasks_;
-  std::multimap<EventOrder, std::function<bool()>> events_;
-  uint64_t rounds_ = 0;
+  Events awaited_{std::chrono::microseconds(20), std::chrono::microseconds(500)};
+  Events watched_{std::chrono::milliseconds(2), std::chrono::milliseconds(2)};
   PrivateFd wake_;  // open while the threads run
   WorkerPool work_{"mtier-work", UINT_MAX};
 };
@@ -175,8 +194,8 @@ void BackgroundTask::Stop() { Poller::Get().Stop(*this); }
 
 void RunInBackground(std::function<void()> body) { Poller::Get().Post(std::move(body)); }
 
-void PollUntilTrue(const EventOrder& order, std::function<bool()> poll) {
-  Poller::Get().Watch(order, std::move(poll));
+void PollUntilTrue(const EventOrder& order, Urgency urgency, std::function<bool()> poll) {
+  Poller::Get().Watch(order, urgency, std::move(poll));
 }
 
 }  // namespace mtier::client

@@ -46,8 +46,12 @@ void RunInBackground(std::function<void()> body);
 /// A GPU's stream, by device and handle, and an event's position there.
 using EventOrder = std::pair<std::pair<int, void*>, uint64_t>;
 
+/// Whether work waits for an event, or someone only wants to hear of it. Each poll takes the
+/// driver's lock beside the program's own threads, so the second kind is polled seldom.
+enum class Urgency { kWorkWaits, kWatched };
+
 /// The poller calls `poll`, which must be quick, until it returns true. A stream's events end in
 /// order, so mostly only the first of each stream is polled.
-void PollUntilTrue(const EventOrder& order, std::function<bool()> poll);
+void PollUntilTrue(const EventOrder& order, Urgency urgency, std::function<bool()> poll);
 
 }  // namespace mtier::client

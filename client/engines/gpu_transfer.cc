@@ -123,9 +123,9 @@ bool GpuTransfer::Await(Deadline deadline) {
 }
 
 // Only the poller calls back, and not a thread of the program's that happens to see the end first.
-void GpuTransfer::Then(Callback callback) {
+void GpuTransfer::Then(Urgency urgency, Callback callback) {
   if (ended()) return callback();
-  PollUntilTrue({{stream_.device, stream_.handle}, position_},
+  PollUntilTrue({{stream_.device, stream_.handle}, position_}, urgency,
                 [self = shared_from_this(), callback = std::move(callback)] {
                   static thread_local const cuda::RelaxedCapture relaxed;  // the poller stays so
                   const bool over = self->Query();

@@ -34,7 +34,7 @@ class GpuTransfer final : public Transfer, public std::enable_shared_from_this<G
 
   bool Await(Deadline deadline) override;
   void Precede(const Stream& stream) override;
-  void Then(Callback callback) override;
+  void Then(Urgency urgency, Callback callback) override;
   std::optional<Stream> stream() const override { return stream_; }
 
  private:

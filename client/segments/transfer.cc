@@ -8,7 +8,7 @@ bool Transfer::Await(Deadline deadline) {
   return changed_.wait_until(lock, deadline, [this] { return ended(); });
 }
 
-void Transfer::Then(Callback callback) {
+void Transfer::Then(Urgency, Callback callback) {
   std::unique_lock lock(mutex_);
   if (!ended()) return callbacks_.push_back(std::move(callback));
   lock.unlock();
@@ -43,9 +43,10 @@ void WhenAllEnded(std::vector<TransferPtr> transfers, Transfer::Callback callbac
   if (transfers.empty()) return callback();
   const TransferPtr last = std::move(transfers.back());
   transfers.pop_back();
-  last->Then([rest = std::move(transfers), callback = std::move(callback)]() mutable {
-    WhenAllEnded(std::move(rest), std::move(callback));
-  });
+  last->Then(Urgency::kWorkWaits,
+             [rest = std::move(transfers), callback = std::move(callback)]() mutable {
+               WhenAllEnded(std::move(rest), std::move(callback));
+             });
 }
 
 }  // namespace mtier::client

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/base/background.h"
 #include "common/clock.h"
 #include "common/failure.h"
 
@@ -43,7 +44,7 @@ class Transfer {
   virtual void Precede(const Stream&) { Await(Deadline::max()); }
   /// Calls `callback` at its end, on a thread of the library's, or now if it is known to have
   /// ended.
-  virtual void Then(Callback callback);
+  virtual void Then(Urgency urgency, Callback callback);
   /// The stream on which later work follows it with no wait; none if the host carries it out.
   virtual std::optional<Stream> stream() const { return std::nullopt; }
 

@@ -52,15 +52,25 @@ TEST(Background, ATaskRunsOnceItsDescriptorIsReadable) {
 TEST(Background, AnEventThatEndsOutOfOrderIsStillSeen) {
   const auto first = std::make_shared<Gate>();
   const auto second = std::make_shared<Gate>();
-  PollUntilTrue({{0, nullptr}, 1}, [first, second] {
+  PollUntilTrue({{0, nullptr}, 1}, Urgency::kWorkWaits, [first, second] {
     if (second->ended()) first->Open();
     return first->ended();
   });
-  PollUntilTrue({{0, nullptr}, 2}, [second] {
+  PollUntilTrue({{0, nullptr}, 2}, Urgency::kWorkWaits, [second] {
     second->Open();
     return true;
   });
   EXPECT_TRUE(Opens(*first));
+}
+
+TEST(Background, AWatchedEventIsSeenWhileWorkWaitsForAnother) {
+  const auto seen = std::make_shared<Gate>();
+  PollUntilTrue({{0, nullptr}, 1}, Urgency::kWorkWaits, [seen] { return seen->ended(); });
+  PollUntilTrue({{0, nullptr}, 2}, Urgency::kWatched, [seen] {
+    seen->Open();
+    return true;
+  });
+  EXPECT_TRUE(Opens(*seen));
 }
 
 }  // namespace
