@@ -18,6 +18,7 @@ import torch
 from mtier import _dynamo, _graphs, _torch
 from mtier._aliases import is_strided, memory_of
 from mtier._library import native
+from mtier._weak import WeakSet
 from mtier.errors import MTierInvalidArgumentError
 
 _OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
@@ -30,10 +31,10 @@ class _AttachedShare(NamedTuple):
     attached_at: float
 
 
-# These are not `weakref`'s dictionaries, whose callbacks are Python and can swallow a Ctrl-C.
+# This is no WeakKeyDictionary, whose callback is Python and can swallow a Ctrl-C.
 _shares: dict[weakref.ref[native.Block], _AttachedShare] = {}
-#: By storage and then by id, the tensors that must get one copy together.
-_views: dict[int, dict[int, weakref.ref[torch.Tensor]]] = {}
+#: By storage, the tensors that must get one copy together.
+_views: dict[int, WeakSet[torch.Tensor]] = {}
 
 
 def _share_of(tensor: object) -> _AttachedShare | None:
@@ -52,8 +53,7 @@ def track_view(tensor: torch.Tensor) -> bool:
     if not (_shares and _share_of(tensor)):
         return False
     with _torch.no_torch_functions():
-        views = _views.setdefault(memory_of(tensor), {})
-    views[id(tensor)] = weakref.ref(tensor, functools.partial(views.pop, id(tensor)))
+        _views.setdefault(memory_of(tensor), WeakSet()).add(tensor)
     return True
 
 
@@ -69,15 +69,14 @@ def copy_view(tensor: Any) -> None:
     with _torch.no_torch_functions():
         track_view(tensor)
         memory, own = memory_of(tensor), tensor.untyped_storage().clone()
-        views = _views.pop(memory)
-        for alias in [reference() for reference in views.copy().values()]:
-            if alias is not None and memory_of(alias) == memory:
+        # The set goes at once, since `swap_tensors` refuses a tensor that has a weak reference.
+        for alias in _views.pop(memory):
+            if memory_of(alias) == memory:
                 with torch.inference_mode(alias.is_inference()):
                     place = own, alias.storage_offset(), alias.shape, alias.stride()
                     alias.data = alias.new_empty(0).set_(*place)
                 if type(alias) is ShareView:
                     alias.__class__ = torch.Tensor  # type: ignore[assignment]
-        views.clear()  # `swap_tensors` refuses a tensor that has a weak reference
     torch.cuda.current_stream(tensor.device).synchronize()  # its next use may be on any stream
 
 

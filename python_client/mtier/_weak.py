@@ -51,6 +51,9 @@ class WeakSet(Generic[V]):
         for member in members:
             self.add(member)
 
+    def __len__(self) -> int:
+        return len(self._by_id)
+
     def __iter__(self) -> Iterator[V]:
         return iter(self._by_id.values())
 

@@ -15,6 +15,7 @@ import torch
 from mtier import _client, _cuda, _torch, _views, bank_info
 from mtier._client import BankRef
 from mtier._library import ADDRESSABLE, HOST
+from mtier._weak import WeakSet
 from mtier.errors import MTierError, MTierInvalidArgumentError, MTierOutOfMemoryError
 
 _LEAST_CAPACITY = 1024
@@ -72,7 +73,7 @@ class PinnedMemoryPool:
         self._bank = _client.bank_text(bank_id)
         self._lent: dict[int, _Loan] = {}  # by storage
         self._start_afresh()
-        _pools.add(weakref.ref(self, _pools.discard))
+        _pools.add(self)
 
     def _start_afresh(self) -> None:
         """Also in a forked child, where the locks may be held and the events cannot be used."""
@@ -253,22 +254,17 @@ class PinnedMemoryPool:
             del block  # or a traceback would hold its room
 
 
-# This is no WeakSet, whose callback is Python and can swallow a Ctrl-C.
-_pools: set[weakref.ref[PinnedMemoryPool]] = set()
-
-
-def _live_pools() -> list[PinnedMemoryPool]:
-    return [pool for reference in _pools.copy() if (pool := reference())]
+_pools: WeakSet[PinnedMemoryPool] = WeakSet()
 
 
 def _before_fork() -> None:
-    for pool in _live_pools():
+    for pool in _pools:
         for loan in pool._lent.copy().values():
             loan.lent_at_fork = True
 
 
 def _in_forked_child() -> None:
-    for pool in _live_pools():
+    for pool in _pools:
         pool._start_afresh()
 
 
