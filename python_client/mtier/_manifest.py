@@ -93,7 +93,7 @@ def _dtype(name: str, item_bytes: int) -> torch.dtype:
 
 def from_record(tensors: list[native.TensorOut], metadata: list[tuple[str, str]]) -> Manifest:
     entries = {
-        name: Entry(offset, tuple(shape), tuple(strides), _dtype(dtype, item_bytes))
+        name: Entry(offset, shape, strides, _dtype(dtype, item_bytes))
         for name, dtype, item_bytes, shape, offset, strides in tensors
     }
     return Manifest(entries, Tree(*map(dict(metadata).get, _TREE_KEYS)))

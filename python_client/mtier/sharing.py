@@ -179,8 +179,8 @@ def _hold(
 
 def _by_name(manifest: Manifest, make: Callable[[Entry], T]) -> dict[str, T]:
     """Equal entries get one object, unless they are empty."""
-    make_once = functools.cache(make)
-    return {name: (make if 0 in e.shape else make_once)(e) for name, e in manifest.entries.items()}
+    made = {e: make(e) for e in dict.fromkeys(manifest.entries.values()) if 0 not in e.shape}
+    return {name: make(e) if 0 in e.shape else made[e] for name, e in manifest.entries.items()}
 
 
 def _read(

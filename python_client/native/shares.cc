@@ -48,6 +48,10 @@ uint64_t PublishBlock(Block& block, const std::string& name,
   });
 }
 
+Ref AsTuple(std::span<const uint64_t> lengths) {
+  return Ref::Own(PyList_AsTuple(ToPython(lengths).get()));
+}
+
 auto AttachShare(Client& client, const std::string& name, int32_t device, uint64_t wait_ms,
                  uint64_t newer_than) {
   const auto slot = NewBlockSlot(client);
@@ -63,8 +67,8 @@ auto AttachShare(Client& client, const std::string& name, int32_t device, uint64
   std::vector<Ref> tensors;
   for (const mtier_tensor* t : std::span(manifest.tensors, manifest.tensor_count)) {
     tensors.push_back(
-        ToPython(std::tuple(t->name, t->dtype, t->item_bytes, std::span(t->shape, t->rank),
-                            t->offset, std::span(t->strides, t->rank))));
+        ToPython(std::tuple(t->name, t->dtype, t->item_bytes, AsTuple({t->shape, t->rank}),
+                            t->offset, AsTuple({t->strides, t->rank}))));
   }
   std::vector<MetadataItem> metadata;
   for (const mtier_metadata& item : std::span(manifest.metadata, manifest.metadata_count)) {
