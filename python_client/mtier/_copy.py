@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 import torch
 
@@ -16,32 +16,31 @@ SOURCE, TARGET = "the tensor", "dst_tensor"
 
 
 class Stored:
-    """Where the elements of a remote tensor lie."""
+    """Where the elements of a remote tensor lie. `native.new_stored` makes one."""
 
-    # Most remote tensors never change these, and are quicker to make without setting them.
-    _offset = 0
-    _is_part = False
+    __slots__ = (
+        "_bank_id",
+        "_block",
+        "_device",
+        "_dtype",
+        "_is_part",
+        "_offset",
+        "_shape",
+        "_stored_dtype",
+        "_strides",
+    )
 
-    def __init__(
-        self,
-        block: native.Block,
-        shape: torch.Size,
-        strides: _layout.Strides,
-        dtype: torch.dtype,
-        stored_dtype: _dtypes.StoredDtype,
-        device: torch.device,
-        offset: int | None = None,
-    ) -> None:
-        """With an `offset`, in bytes, it is a part of the block. A part may have gaps."""
-        self._block: native.Block | None = block
-        self._bank_id = block.bank_id
-        self._shape = shape
-        self._strides = strides
-        self._dtype = dtype
-        self._stored_dtype = stored_dtype
-        self._device = device
-        if offset is not None:
-            self._offset, self._is_part = offset, True
+    _block: native.Block | None
+    _bank_id: int
+    _shape: torch.Size
+    _strides: _layout.Strides
+    _dtype: torch.dtype
+    _stored_dtype: _dtypes.StoredDtype
+    #: An ordinal.
+    _device: int
+    #: A part starts `_offset` bytes into its block, and may have gaps.
+    _is_part: bool
+    _offset: int
 
     def stride(self) -> _layout.Strides:
         """The strides of the tensor that `prefetch` makes."""
@@ -53,16 +52,15 @@ class Stored:
         return _layout.Place(self._shape, self._strides, self._offset // size)
 
 
-def describe(given: Any, name: str) -> native.Copy:
-    """Raises unless it is a tensor that can be moved."""
-    tensor = given
-    if type(given) not in PLAIN_TYPES:
-        tensor = (_layout.writable if name is TARGET else _layout.plain)(given, name)
-    try:
-        return native.describe(given, tensor)
-    except RuntimeError:
-        _layout.check_movable(tensor, name)  # which says why
-        raise
+as_source = functools.partial(_layout.plain, name=SOURCE)
+as_target = functools.partial(_layout.writable, name=TARGET)
+
+
+def stored_form(copy: native.Copy, dtype: _dtypes.StoredDtype | None) -> native.Form:
+    """How to store its tensor with no gaps, and as `dtype` if that is narrower."""
+    stored = copy.dtype if dtype is None else _dtypes.narrowed(copy.dtype, dtype)
+    strides = copy.strides if copy.is_plain else _layout.dense(copy.shape, copy.strides)
+    return strides, stored, _dtypes.stored_bytes(copy.shape.numel(), stored)
 
 
 def reconcile(copy: native.Copy, name: str) -> None:
@@ -106,7 +104,7 @@ def use(copy: native.Copy, tensor: torch.Tensor) -> None:
 
 
 def writing(stored: Stored, block: native.Block, tensor: torch.Tensor) -> native.Copy:
-    copy = describe(tensor, SOURCE)
+    copy = native.describe(tensor, PLAIN_TYPES, as_source)
     if not copy.pair(stored, block):
         reconcile(copy, SOURCE)
     return copy

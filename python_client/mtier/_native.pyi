@@ -5,12 +5,16 @@ Every call that may wait for the daemon or for a transfer can be interrupted by 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, TypeVar, final
 
 import torch
 
+_S = TypeVar("_S")
+
 #: A cudaStream_t, and its GPU.
 Stream: TypeAlias = tuple[int, int]
+#: The strides, type and bytes of a tensor in a block.
+Form: TypeAlias = tuple[tuple[int, ...], object, int]
 
 def use_gpus(
     count: int, has_context: Callable[[int], bool], current_stream: Callable[[int], int], /
@@ -76,8 +80,23 @@ class Block:
     def free(self) -> None:
         """Now, whoever still refers to it. A second call does nothing."""
 
-def describe(given: object, tensor: torch.Tensor, /) -> Copy:
-    """Raises RuntimeError if the tensor has no bytes to move."""
+def describe(
+    given: object, plain_types: set[type], make_plain: Callable[[object], torch.Tensor], /
+) -> Copy:
+    """Unless it is of such a type and has bytes to move, `make_plain` converts or refuses it."""
+
+def new_stored(
+    kind: type[_S],
+    block: Block,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    stored_dtype: object,
+    device: int,
+    offset: int | None,
+    /,
+) -> _S:
+    """`kind` derives from `_copy.Stored`. With an `offset`, it is a part of the block."""
 
 @final
 class Copy:
@@ -111,6 +130,11 @@ class Copy:
     def pair(self, stored: object, block: Block, /) -> bool:
         """True, and it uses `tensor`, if both ends plainly have the same bytes."""
 
+    def allocate(
+        self, client: Client, bank: bytes | None, form: Form | None, kind: type, /
+    ) -> bool:
+        """Pairs it with a new `kind` in a new block, which by default has the tensor's form."""
+
     def use(
         self, used: Any, length: int, repeats: list[tuple[int, int]], cast: tuple[int, int], /
     ) -> None:
@@ -138,6 +162,9 @@ def stop_releasing() -> None:
 
 def call_on_main_thread(function: Callable[[], object], /) -> None:
     """Between two of its instructions, like a signal handler, unless many calls are due."""
+
+def finalize(value: object, function: Callable[[], object], /) -> None:
+    """See `_weak.finalize`."""
 
 @final
 class Transfer:

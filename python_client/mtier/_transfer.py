@@ -165,7 +165,8 @@ def read(copies: list[native.Copy], non_blocking: bool, stream: _cuda.Stream | N
     written, converting = [], []
     for copy in copies:
         written.append(copy.tensor)
-        copy.is_blocking = not non_blocking
+        if non_blocking:
+            copy.is_blocking = False
         source = copy.block.source
         if not (source is None or source.is_stored() or _follow_source(copy, source)):
             copy.used = None  # which leaves it out of the batches
@@ -179,6 +180,8 @@ def read(copies: list[native.Copy], non_blocking: bool, stream: _cuda.Stream | N
         except MTierDataLossError:
             if not _fill_failed(copies):
                 raise
+    if not (started or converting):
+        return
     for transfer, batch in started:
         _follow_reads(transfer, batch)
         if not non_blocking:

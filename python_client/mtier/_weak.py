@@ -1,17 +1,27 @@
-"""Weak containers that run no Python code when an object goes.
+"""Weak containers and finalizers that cannot swallow a Ctrl-C.
 
-Those of `weakref` do, and a Ctrl-C that lands in that code is swallowed.
+Those of `weakref` run Python code when an object goes, and what that code raises is dropped.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
+
+from mtier._library import native
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+
+def finalize(value: object, function: Callable[[], object]) -> None:
+    """Calls `function` just before `value` goes, unless Python is exiting.
+
+    If Ctrl-C or `SystemExit` ends the call, it is made once more, and the program then gets that.
+    """
+    native.finalize(value, function)
 
 
 class WeakValues(Generic[K, V]):

@@ -13,7 +13,8 @@ from typing import Any, Literal, NoReturn, overload
 import torch
 
 from mtier import _autograd, _copy_on_write, _cuda, _dtypes, _in_use, _layout, _transfer
-from mtier._copy import TARGET, Stored, describe, reconcile, writing
+from mtier._copy import TARGET, Stored, as_target, reconcile, writing
+from mtier._layout import PLAIN_TYPES
 from mtier._library import native
 from mtier._pending import DONE, Pending
 from mtier._views import Viewer
@@ -59,7 +60,7 @@ class RemoteTensor(Stored):
     @property
     def device(self) -> torch.device:
         """Where it came from, and where `prefetch` puts it by default."""
-        return self._device
+        return _cuda.device_at(self._device)
 
     @property
     def size(self) -> int:
@@ -138,7 +139,8 @@ class RemoteTensor(Stored):
             non_blocking: Return this remote tensor at once; its `wait()` returns the tensor.
             stream: Follow the work on this CUDA stream instead of the current one.
         """
-        [target] = fetch(((self, dst_tensor),), device, reuse, non_blocking, stream)
+        [copy] = fetch(((self, dst_tensor),), device, reuse, non_blocking, stream)
+        target: torch.Tensor = copy.given
         if non_blocking:
             return self
         self._note_prefetch(reuse)
@@ -158,7 +160,7 @@ class RemoteTensor(Stored):
     def _new_target(
         self, device: _cuda.DeviceRef | None, stream: _cuda.Stream | None
     ) -> torch.Tensor:
-        where = self._device if device is None else _cuda.resolve(device)
+        where = self.device if device is None else _cuda.resolve(device)
         return self._attached(_cuda.empty(self._shape, self.stride(), self._dtype, where, stream))
 
     def _attached(self, result: torch.Tensor) -> torch.Tensor:
@@ -181,8 +183,9 @@ class RemoteTensor(Stored):
     def _repeat_failed_write(self, block: native.Block) -> None:
         """For a use that needs the block itself to be whole. Waits for the latest whole write."""
         if block.source is not None and (values := block.source.finish()) is not None:
-            layout = values.shape, values.stride(), values.dtype, self._stored_dtype, values.device
-            _transfer.write([writing(Stored(block, *layout), block, values)], False, None)
+            layout = values.shape, values.stride(), values.dtype, self._stored_dtype, self._device
+            whole = native.new_stored(Stored, block, *layout, None)
+            _transfer.write([writing(whole, block, values)], False, None)
             block.source = None
 
     def _expect(self, pending: Pending, result: torch.Tensor | None = None) -> None:
@@ -341,7 +344,9 @@ class RemoteTensor(Stored):
         else:
             shape, own_strides = torch.Size((rows, *shape[1:])), (strides[0] * step, *strides[1:])
         offset = 0 if 0 in shape else self._offset + first * strides[0] * _layout.item_size(dtype)
-        part = RemoteTensor(block, shape, own_strides, self._dtype, dtype, self._device, offset)
+        part = native.new_stored(
+            RemoteTensor, block, shape, own_strides, self._dtype, dtype, self._device, offset
+        )
         part._left_by_parts = vars(self).setdefault("_left_by_parts", collections.deque())
         return part
 
@@ -365,7 +370,7 @@ class RemoteTensor(Stored):
         state = {None: "", _PREFETCHING: ", prefetching"}.get(self._unusable, ", freed")
         return (
             f"RemoteTensor(shape={tuple(self._shape)}, dtype={self._dtype}{stored}, "
-            f"device='{self._device}', bank_id={self.bank_id}, size={self.size}{state})"
+            f"device='{self.device}', bank_id={self.bank_id}, size={self.size}{state})"
         )
 
     def _live_block(self) -> native.Block:
@@ -392,15 +397,15 @@ def fetch(
     reuse: bool,
     non_blocking: bool,
     stream: _cuda.StreamRef | None,
-) -> list[torch.Tensor]:
-    """Reads each into its destination, or into a new tensor. Returns those, and frees nothing."""
+) -> list[native.Copy]:
+    """Reads each into its destination, or into a new tensor. Frees nothing."""
     own_stream = None if stream is None else _cuda.checked_stream(stream)
-    copies, targets = [], []
+    copies = []
     for remote, given in requests:
         if (block := remote._block) is None or remote._unusable:
             remote._refuse()
         target = remote._new_target(device, own_stream) if given is None else given
-        copy = describe(target, TARGET)
+        copy = native.describe(target, PLAIN_TYPES, as_target)
         if not (device is None or given is None or _cuda.names(device, own := copy.tensor.device)):
             raise MTierInvalidArgumentError(
                 f"dst_tensor is on {own}, but device is {device}. Give one or the other"
@@ -408,12 +413,11 @@ def fetch(
         if not copy.pair(remote, block):
             reconcile(copy, TARGET)
         copies.append(copy)
-        targets.append(target)
     _transfer.read(copies, non_blocking, own_stream)
     if non_blocking:
         for (remote, given), copy in zip(requests, copies):
             remote._note_read(copy, given is not None, reuse)
-    return targets
+    return copies
 
 
 def _drop_finished(pendings: collections.deque[Pending] | None) -> None:

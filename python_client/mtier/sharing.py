@@ -76,7 +76,9 @@ def unpublish(name: str) -> None:
 
 def _remote(block: native.Block, device: torch.device, entry: Entry) -> RemoteTensor:
     offset, shape, strides, dtype = entry
-    return RemoteTensor(block, torch.Size(shape), strides, dtype, dtype, device, offset)
+    return native.new_stored(
+        RemoteTensor, block, torch.Size(shape), strides, dtype, dtype, _cuda.ordinal(device), offset
+    )
 
 
 def _allocate(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
@@ -11,8 +12,9 @@ import torch
 
 from mtier import _client, _cuda, _dtypes, _layout, _transfer
 from mtier._client import BankRef
-from mtier._copy import SOURCE, describe, reconcile, writing
+from mtier._copy import SOURCE, as_source, reconcile, stored_form, writing
 from mtier._dtypes import StoredDtype
+from mtier._layout import PLAIN_TYPES
 from mtier._library import ADDRESSABLE, MAX_BYTES, native
 from mtier.errors import MTierDataLossError, MTierInvalidArgumentError, MTierUnsupportedError
 from mtier.remote import RemoteTensor, fetch
@@ -42,7 +44,9 @@ def offload(
     Raises:
         MTierOutOfMemoryError: The bank, and each that it overflows to, is full.
     """
-    return _offload((tensor,), bank_id, non_blocking, stream, dtype, False)[0]
+    [copy] = _offload((tensor,), bank_id, non_blocking, stream, dtype, False)
+    remote: RemoteTensor = copy.stored
+    return remote
 
 
 def _offload(
@@ -53,32 +57,25 @@ def _offload(
     dtype: StoredDtype | None,
     hold: bool,
     may_retry: bool = True,
-) -> list[RemoteTensor]:
+) -> list[native.Copy]:
     bank = None if bank_id is None else _client.bank_text(bank_id)
     own_stream = None if stream is None else _cuda.checked_stream(stream)
     copies: list[native.Copy] = []
-    remotes = []
+    computed = False
     try:
         # All the room is found first, so that a full bank is met before any work is done.
         for tensor in tensors:
-            copy = describe(tensor, SOURCE)
-            shape, own, size = copy.shape, copy.dtype, copy.size
-            strides = copy.strides if copy.is_plain else _layout.dense(shape, copy.strides)
-            stored: StoredDtype = own
-            if dtype is not None:
-                stored = _dtypes.narrowed(own, dtype)
-                size = _dtypes.stored_bytes(shape.numel(), stored)
-            block = _client.current().allocate(bank, size, copy.device, 0)
-            remote = RemoteTensor(block, shape, strides, own, stored, tensor.device)
-            if not copy.pair(remote, block):
+            copy = native.describe(tensor, PLAIN_TYPES, as_source)
+            form = None if dtype is None and copy.is_plain else stored_form(copy, dtype)
+            if not copy.allocate(_client.current(), bank, form, RemoteTensor):
                 reconcile(copy, SOURCE)
             copies.append(copy)
-            remotes.append(remote)
+            if tensor.grad_fn is not None:
+                computed = True
         _transfer.write(copies, non_blocking, own_stream, hold)
-        for copy in copies:
-            if copy.pending is not None or copy.given.grad_fn is not None:
-                _note_offload(copy, hold)
-        return remotes
+        if non_blocking or computed:
+            _note_offloads(copies, hold)
+        return copies
     except BaseException as error:
         # The traceback would hold their room while the caller tries something smaller.
         for copy in copies:
@@ -89,11 +86,18 @@ def _offload(
     return _offload(tensors, bank_id, non_blocking, stream, dtype, hold, may_retry=False)
 
 
-def _note_offload(copy: native.Copy, hold: bool) -> None:
-    copy.stored._note_write(copy)
-    if hold and copy.pending is not None:
-        copy.stored._held = held = [copy.given.detach()]
-        copy.pending.transfer.then(lambda succeeded: held.clear() if succeeded else None)
+def _note_offloads(copies: list[native.Copy], hold: bool) -> None:
+    for copy in copies:
+        if copy.pending is not None or copy.given.grad_fn is not None:
+            copy.stored._note_write(copy)
+        if hold and copy.pending is not None:
+            copy.stored._held = held = [copy.given.detach()]
+            copy.pending.transfer.then(functools.partial(_let_go, held))
+
+
+def _let_go(held: list[torch.Tensor], succeeded: bool) -> None:
+    if succeeded:
+        held.clear()
 
 
 def copy_many(remotes: Iterable[RemoteTensor], tensors: Iterable[torch.Tensor]) -> None:
@@ -117,14 +121,15 @@ def allocate(
     if not isinstance(dtype, torch.dtype) or _layout.is_quantized(dtype):
         raise MTierInvalidArgumentError(f"dtype is {dtype!r}. Give one such as torch.float32")
     shape = _shape(dims, _layout.item_size(dtype))
-    where = _cuda.resolve(torch.empty(0).device if device is None else device)
+    where = _cuda.ordinal(_cuda.resolve(torch.empty(0).device if device is None else device))
     client, size = _client.current(), _dtypes.stored_bytes(shape.numel(), dtype)
-    request = _client.bank_text(bank_id), size, _cuda.ordinal(where)
+    request = _client.bank_text(bank_id), size, where
     try:
         block = client.allocate(*request, ADDRESSABLE)
     except MTierUnsupportedError:  # the bank itself has no addresses
         block = client.allocate(*request, 0)
-    return RemoteTensor(block, shape, _layout.dense(shape, (0,) * len(shape)), dtype, dtype, where)
+    strides = _layout.dense(shape, (0,) * len(shape))
+    return native.new_stored(RemoteTensor, block, shape, strides, dtype, dtype, where, None)
 
 
 def _shape(dims: Any, itemsize: int) -> torch.Size:
@@ -195,8 +200,8 @@ def offload_many(
     mtier then holds each until it is stored, or if that fails until its remote tensor goes. It does
     not call `record_stream`, so memory that you free afterwards does not wait for later copies.
     """
-    items = _items(tensors, "tensors")
-    return _like(tensors, _offload(items, bank_id, non_blocking, stream, dtype, hold))
+    copies = _offload(_items(tensors, "tensors"), bank_id, non_blocking, stream, dtype, hold)
+    return _like(tensors, [copy.stored for copy in copies])
 
 
 @overload
@@ -252,7 +257,7 @@ def prefetch_many(
                 f"remotes holds a {kind.__name__}. Give what offload returned"
             )
     requests = list(zip(items, _destinations(remotes, dst_tensors, len(items))))
-    targets = fetch(requests, device, reuse, non_blocking, stream)
+    targets = [copy.given for copy in fetch(requests, device, reuse, non_blocking, stream)]
     if non_blocking:
         return _like(remotes, items)
     result = _like(remotes, targets)

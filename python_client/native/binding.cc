@@ -43,6 +43,12 @@ void Append(const Ref& list, const Ref& item) {
   if (PyList_Append(list.get(), item.get()) != 0) throw PythonError();
 }
 
+PyObject* FindDescriptor(const Ref& object, const char* name) {
+  const Ref classes = Ref::Own(PyObject_GetAttrString(TypeOf(object), "__mro__"));
+  const Ref root = Ref::Own(PySequence_GetItem(classes.get(), -2));  // the last is `object`
+  return Ref::Own(PyObject_GetAttrString(root.get(), name)).release();
+}
+
 Ref Import(const char* module, const char* name) {
   return Ref::Own(PyObject_GetAttrString(Ref::Own(PyImport_ImportModule(module)).get(), name));
 }

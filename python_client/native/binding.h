@@ -37,7 +37,7 @@ class Ref {
     std::swap(object_, other.object_);
     return *this;
   }
-  ~Ref() { Py_XDECREF(object_); }
+  [[gnu::always_inline]] ~Ref() { Py_XDECREF(object_); }
 
   /// For the result of a Python call that gives a new reference. Throws if that has failed.
   static Ref Own(PyObject* result) {
@@ -53,6 +53,10 @@ class Ref {
  private:
   PyObject* object_;
 };
+
+inline PyObject* TypeOf(const Ref& object) {
+  return reinterpret_cast<PyObject*>(Py_TYPE(object.get()));
+}
 
 [[noreturn]] void RefuseArgument(const char* wanted);
 
@@ -75,7 +79,7 @@ decltype(auto) FromPython(PyObject* object) {
   } else if constexpr (std::is_same_v<T, Ref>) {
     return Ref(object);
   } else if constexpr (std::is_same_v<T, bool>) {
-    return checked(PyObject_IsTrue(object));
+    return object != Py_False && (object == Py_True || checked(PyObject_IsTrue(object)));
   } else if constexpr (std::is_same_v<T, double>) {
     return checked(PyFloat_AsDouble(object));
   } else if constexpr (std::is_unsigned_v<T>) {
@@ -102,8 +106,9 @@ decltype(auto) FromPython(PyObject* object) {
   } else if constexpr (kIsA<T, std::vector>) {
     if (!PyList_Check(object)) RefuseArgument("a list");
     T items;
-    items.reserve(PyList_Size(object));
-    for (Py_ssize_t place = 0; place < PyList_Size(object); ++place) {
+    const Py_ssize_t count = PyList_Size(object);
+    items.reserve(count);
+    for (Py_ssize_t place = 0; place < count; ++place) {
       items.push_back(FromPython<typename T::value_type>(PyList_GetItem(object, place)));
     }
     return items;
@@ -152,25 +157,43 @@ Ref Call(const Ref& function, const Arguments&... arguments) {
   return Ref::Own(PyObject_CallFunctionObjArgs(function.get(), ToPython(arguments).get()..., NULL));
 }
 
-/// A string literal as a template's argument, so that Python's string for it is made only once.
+/// A string literal as a template's argument.
 template <size_t kSize>
 struct Name {
   constexpr Name(const char (&given)[kSize]) { std::copy_n(given, kSize, text); }
   char text[kSize] = {};
 };
 
-/// An attribute.
+/// Looks in the class at the root of the object's hierarchy.
+PyObject* FindDescriptor(const Ref& object, const char* name);
+
+/// Looking only once saves a twentieth of a small round trip. So all objects that are asked for one
+/// name must have the same root class.
+template <Name kName>
+PyObject* Descriptor(const Ref& object) {
+  static PyObject* const found = FindDescriptor(object, kName.text);
+  return found;
+}
+
+/// A property or slot.
 template <Name kName, typename T = Ref>
 T Get(const Ref& object) {
-  static PyObject* const name = PyUnicode_InternFromString(kName.text);
-  return FromPython<T>(Ref::Own(PyObject_GetAttr(object.get(), name)).get());
+  static const auto get = reinterpret_cast<descrgetfunc>(
+      PyType_GetSlot(Py_TYPE(Descriptor<kName>(object)), Py_tp_descr_get));
+  return FromPython<T>(Ref::Own(get(Descriptor<kName>(object), object.get(), nullptr)).get());
+}
+
+template <Name kName>
+void Set(const Ref& object, const auto& value) {
+  static const auto set = reinterpret_cast<descrsetfunc>(
+      PyType_GetSlot(Py_TYPE(Descriptor<kName>(object)), Py_tp_descr_set));
+  if (set(Descriptor<kName>(object), object.get(), ToPython(value).get()) != 0) throw PythonError();
 }
 
 /// The result of a method that takes no arguments.
 template <Name kName, typename T = Ref>
 T CallMethod(const Ref& object) {
-  static PyObject* const name = PyUnicode_InternFromString(kName.text);
-  return FromPython<T>(Ref::Own(PyObject_CallMethodObjArgs(object.get(), name, NULL)).get());
+  return FromPython<T>(Call(Ref(Descriptor<kName>(object)), object).get());
 }
 
 /// A name in a module, which this imports.

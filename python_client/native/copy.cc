@@ -22,7 +22,7 @@ const Element& ElementOf(const Copy& copy) {
   return (*known)[copy.dtype.get()] = element;
 }
 
-Ref DescribeTensor(const Ref& given, const Ref& tensor) {
+Ref NewCopy(const Ref& given, const Ref& tensor) {
   Ref made = New<Copy>();
   auto& copy = FromPython<Copy>(made.get());
   copy.given = given;
@@ -52,21 +52,67 @@ Ref DescribeTensor(const Ref& given, const Ref& tensor) {
   return made;
 }
 
-bool Pair(Copy& copy, const Ref& stored, Block& block) {
-  const auto equal = [](const Ref& one, const Ref& other) {
-    const int result = PyObject_RichCompareBool(one.get(), other.get(), Py_EQ);
-    if (result < 0) throw PythonError();
-    return result == 1;
-  };
+Ref DescribeTensor(const Ref& given, PyObject* plain_types, PyObject* make_plain) {
+  try {
+    if (PySet_Contains(plain_types, TypeOf(given)) == 1) return NewCopy(given, given);
+  } catch (const std::exception&) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError)) throw;
+    PyErr_Clear();  // `make_plain` says why it cannot be moved
+  }
+  return NewCopy(given, Call(Ref(make_plain), given));
+}
+
+Ref NewStored(const Ref& kind, Block& block, const Ref& shape, const Ref& strides, const Ref& dtype,
+              const Ref& stored_dtype, int32_t device, PyObject* offset) {
+  Ref stored = Call(kind);
+  Set<"_block">(stored, Ref(&block));
+  Set<"_bank_id">(stored, block.bank_id);
+  Set<"_shape">(stored, shape);
+  Set<"_strides">(stored, strides);
+  Set<"_dtype">(stored, dtype);
+  Set<"_stored_dtype">(stored, stored_dtype);
+  Set<"_device">(stored, device);
+  Set<"_is_part">(stored, offset != Py_None);
+  Set<"_offset">(stored, offset != Py_None ? FromPython<uint64_t>(offset) : 0);
+  return stored;
+}
+
+bool Equal(const Ref& one, const Ref& other) {
+  const int result = PyObject_RichCompareBool(one.get(), other.get(), Py_EQ);
+  if (result < 0) throw PythonError();
+  return result == 1;
+}
+
+bool SetOtherEnd(Copy& copy, const Ref& stored, Block& block, uint64_t offset, bool same_bytes) {
   copy.stored = stored;
   copy.block = Ref(&block);
-  copy.span = {block.id, Get<"_offset", uint64_t>(stored), copy.address, copy.size};
-  const bool same_bytes =
-      copy.is_plain && !block.viewed && equal(copy.dtype, Get<"_dtype">(stored)) &&
-      equal(copy.dtype, Get<"_stored_dtype">(stored)) && equal(copy.shape, Get<"_shape">(stored)) &&
-      equal(copy.strides, Get<"_strides">(stored));
+  copy.span = {block.id, offset, copy.address, copy.size};
   if (same_bytes) copy.used = copy.tensor;
   return same_bytes;
+}
+
+bool Pair(Copy& copy, const Ref& stored, Block& block) {
+  const bool same_bytes =
+      copy.is_plain && !block.viewed && copy.dtype.get() == Get<"_dtype">(stored).get() &&
+      copy.dtype.get() == Get<"_stored_dtype">(stored).get() &&
+      Equal(copy.shape, Get<"_shape">(stored)) && Equal(copy.strides, Get<"_strides">(stored));
+  return SetOtherEnd(copy, stored, block, Get<"_offset", uint64_t>(stored), same_bytes);
+}
+
+bool AllocateFor(Copy& copy, Client& client, const BankRef& bank, PyObject* form, const Ref& kind) {
+  using Form = std::tuple<Ref, Ref, uint64_t>;
+  const auto [strides, stored_dtype, size] =
+      form == Py_None ? Form(copy.strides, copy.dtype, copy.size) : FromPython<Form>(form);
+  const Ref made = Allocate(client, bank, size, copy.device, 0);
+  auto& block = FromPython<Block>(made.get());
+  // A helper's CUDA tensor may give its values in host memory.
+  const int32_t device = copy.given.get() == copy.tensor.get()
+                             ? copy.device
+                             : CallMethod<"get_device", int32_t>(copy.given);
+  const Ref stored =
+      NewStored(kind, block, copy.shape, strides, copy.dtype, stored_dtype, device, Py_None);
+  return SetOtherEnd(copy, stored, block, 0,
+                     copy.is_plain && stored_dtype.get() == copy.dtype.get());
 }
 
 void Use(Copy& copy, const Ref& tensor, uint64_t length, Copy::Repeats repeats,
@@ -83,8 +129,9 @@ bool Casts(const Copy& copy) { return std::get<0>(copy.cast) != MTIER_OPAQUE; }
 }  // namespace
 
 void AddCopy(PyObject* module) {
-  AddFunctions(module, {Function<DescribeTensor>("describe")});
-  AddType<Copy>(module, {.methods = {Method<Pair>("pair"), Method<Use>("use")},
+  AddFunctions(module, {Function<DescribeTensor>("describe"), Function<NewStored>("new_stored")});
+  AddType<Copy>(module, {.methods = {Method<Pair>("pair"), Method<AllocateFor>("allocate"),
+                                     Method<Use>("use")},
                          .fields = {{"given", T_OBJECT_EX, offsetof(Copy, given), READONLY},
                                     {"tensor", T_OBJECT_EX, offsetof(Copy, tensor)},
                                     {"shape", T_OBJECT_EX, offsetof(Copy, shape), READONLY},

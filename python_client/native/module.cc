@@ -1,5 +1,6 @@
 // The Python module over libmtier. It knows nothing of PyTorch; mtier/_native.pyi describes it.
 #include "python_client/native/block.h"
+#include "python_client/native/callbacks.h"
 #include "python_client/native/client.h"
 #include "python_client/native/copy.h"
 #include "python_client/native/releaser.h"
@@ -11,7 +12,7 @@ PyMODINIT_FUNC PyInit__native() {
   try {
     Ref module = Ref::Own(PyModule_Create(&definition));
     for (const auto add : {AddClient, AddBlock, AddCopy, AddStreams, AddTransfer, AddReleaser,
-                           AddBanks, AddShares, AddKernels})
+                           AddCallbacks, AddBanks, AddShares, AddKernels})
       add(module.get());
     return module.release();
   } catch (const std::exception&) {

@@ -92,17 +92,6 @@ size_t CountKept() {
   return releaser->kept.size();
 }
 
-int CallAndDrop(void* function) {
-  const Ref owned = Ref::Own(static_cast<PyObject*>(function));
-  PyObject* result = PyObject_CallNoArgs(owned.get());
-  Py_XDECREF(result);
-  return result != nullptr ? 0 : -1;
-}
-
-void CallOnMainThread(PyObject* function) {
-  if (Py_AddPendingCall(CallAndDrop, function) == 0) Py_INCREF(function);
-}
-
 }  // namespace
 
 void KeepUntilEnded(Transfer& transfer) {
@@ -124,8 +113,7 @@ void StopKeeping(Transfer& transfer) {
 void AddReleaser(PyObject* module) {
   pthread_atfork(nullptr, nullptr, [] { releaser = new Releaser; });
   AddFunctions(module, {Function<CountKept>("transfers_under_way"),
-                        Function<StopReleasing>("stop_releasing"),
-                        Function<CallOnMainThread>("call_on_main_thread")});
+                        Function<StopReleasing>("stop_releasing")});
 }
 
 }  // namespace mtier::python

@@ -1,6 +1,6 @@
 #include "python_client/native/transfer.h"
 
-#include <map>
+#include <algorithm>
 #include <span>
 
 #include "python_client/native/block.h"
@@ -37,7 +37,7 @@ Ref Track(mtier_transfer* handle, std::vector<Ref> held) {
 }
 
 // None if it is done already.
-Ref StartBatch(const std::vector<PyObject*>& batch, bool writes,
+Ref StartBatch(std::span<PyObject* const> batch, bool writes,
                const std::vector<mtier_stream>& streams) {
   std::vector<mtier_span> spans;
   spans.reserve(batch.size());
@@ -46,7 +46,7 @@ Ref StartBatch(const std::vector<PyObject*>& batch, bool writes,
     mtier_span run = copy.span;
     AddRuns(run, copy.repeats, spans);
   }
-  const Copy& first = FromPython<Copy>(batch.at(0));
+  const Copy& first = FromPython<Copy>(batch.front());
   mtier_client* client = FromPython<Block>(first.block.get()).owner().get();
   const mtier_transfer_options options = {.size = sizeof options,
                                           .flags = first.is_blocking ? MTIER_INLINE : 0,
@@ -79,20 +79,23 @@ Ref StartBatch(const std::vector<PyObject*>& batch, bool writes,
   return made;
 }
 
-Ref Start(const std::vector<PyObject*>& copies, bool writes, PyObject* streams_for,
-          PyObject* stream) {
-  // In this order, so that what this thread copies itself comes last.
-  using Key = std::tuple<bool, int32_t, PyObject*, PyObject*, decltype(Copy::cast)>;
-  std::map<Key, std::vector<PyObject*>> batches;
-  for (PyObject* each : copies) {
-    const Copy& copy = FromPython<Copy>(each);
-    if (copy.used.get() == Py_None) continue;
-    PyObject* client = FromPython<Block>(copy.block.get()).client.get();
-    batches[{copy.is_blocking, -copy.device, client, copy.after.get(), copy.cast}].push_back(each);
-  }
+// Copies that agree in this can share a transfer. What this thread copies itself comes last.
+auto BatchKey(PyObject* object) {
+  const Copy& copy = FromPython<Copy>(object);
+  PyObject* client = FromPython<Block>(copy.block.get()).client.get();
+  return std::tuple(copy.is_blocking, -copy.device, client, copy.after.get(), copy.cast);
+}
+
+Ref Start(std::vector<PyObject*> copies, bool writes, PyObject* streams_for, PyObject* stream) {
+  std::erase_if(copies,
+                [](PyObject* each) { return FromPython<Copy>(each).used.get() == Py_None; });
+  if (copies.size() > 1) std::ranges::stable_sort(copies, {}, BatchKey);
   Ref started = Ref::Own(PyList_New(0));
-  for (const auto& [key, batch] : batches) {
-    const auto listed = [&batch = batch] { return std::vector<Ref>(batch.begin(), batch.end()); };
+  for (auto next = copies.begin(); next != copies.end();) {
+    const auto end =
+        std::ranges::upper_bound(next + 1, copies.end(), BatchKey(*next), {}, BatchKey);
+    const std::span batch(std::exchange(next, end), end);
+    const auto listed = [&] { return std::vector<Ref>(batch.begin(), batch.end()); };
     std::vector<mtier_stream> streams;
     const bool on_gpu = FromPython<Copy>(batch.front()).device != MTIER_HOST;
     if (on_gpu || stream != Py_None || UsesGpus()) {

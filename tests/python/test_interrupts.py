@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import mtier
+from mtier import _weak
 from mtier._library import native
 from tests.harness import MIB, PATIENCE, run_python, until
 
@@ -127,6 +128,26 @@ def test_dropping_runs_no_python_code(device):
     things.clear()
     sys.setprofile(None)
     assert (calls, mtier.memory_allocated()) == ([], 0)
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt(), SystemExit(3)])
+def test_an_interrupted_finalizer_runs_again_and_the_program_is_interrupted(interrupt):
+    calls, storages = [], [torch.ones(4).untyped_storage()]
+
+    def finalizer():
+        calls.append(len(calls))
+        if calls == [0]:
+            raise interrupt
+
+    def drop():
+        storages.clear()
+        until(lambda: False, "the interrupt")
+
+    _weak.finalize(storages[0], finalizer)
+    assert calls == []
+    with pytest.raises(type(interrupt)) as raised:
+        drop()
+    assert (raised.value, calls) == (interrupt, [0, 1])
 
 
 def test_dropping_does_not_wait_for_the_daemon(connect, monkeypatch):

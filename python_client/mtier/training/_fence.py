@@ -7,10 +7,11 @@ So within a step the host waits for other streams only for a limited time.
 
 from __future__ import annotations
 
-import weakref
+import functools
 
 import torch
 
+from mtier import _weak
 from mtier.errors import MTierUnsupportedError
 from mtier.fence import Fence
 from mtier.training import _storage
@@ -93,7 +94,7 @@ class DeferredFrees:
                 continue
             if _storage.holders(storage):
                 # It may yet be read. This fences the same stream just before PyTorch frees it.
-                weakref.finalize(storage, DeviceFence.make, storage.device).atexit = False
+                _weak.finalize(storage, functools.partial(DeviceFence.make, storage.device))
             if fence.stream is not None:
                 _storage.flat(storage).record_stream(fence.stream)
             self._storages.remove(storage)
