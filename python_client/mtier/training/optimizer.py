@@ -141,7 +141,6 @@ class OffloadOptimizer(Optimizer):
         _torch.note_stepped(inner)
         self._pager.start_step()
         self._pager.window = self._bucket_size()
-        known = len(self.state)
         try:
             if self._steps_in_buckets():
                 step = functools.partial(self._step_buckets, without_hooks(type(inner).step))
@@ -151,8 +150,8 @@ class OffloadOptimizer(Optimizer):
                 return inner.step(*args, **options)
         finally:
             self._page_out()
-            if len(self.state) > known:
-                _memory.trim_heap()
+            if any(p.is_cpu for group in self.param_groups for p in group["params"]):
+                _memory.trim_heap()  # or the step's temporaries would stay resident
 
     def _steps_in_buckets(self) -> bool:
         inner = self.optimizer
