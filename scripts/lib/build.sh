@@ -45,14 +45,14 @@ build_variant() {
     CCACHE_BASEDIR=$root cmake --build "build/$1" --target "${targets[@]}"
 }
 
-# run_ctest BUILD [COMMAND TO RUN IT UNDER]...
+# run_ctest BUILD COMMAND...: the command is ctest, with options or something to run it under.
 run_ctest() {
   local status=0 nvrtc
   # The tests use PyTorch's NVRTC, so that they need no toolkit.
   for nvrtc in "$root"/.venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.*; do
     [[ ! -e $nvrtc ]] || export MTIER_NVRTC=${MTIER_NVRTC:-$nvrtc}
   done
-  "${@:2}" ctest --test-dir "$1" --output-on-failure --no-tests=error --timeout 1500 --parallel 2 ||
+  "${@:2}" --test-dir "$1" --output-on-failure --no-tests=error --timeout 1500 --parallel 2 ||
     status=$?
   # ctest lists the tests that it skipped, and only its log has their reasons.
   grep -hs -A1 ': Skipped$' "$1/Testing/Temporary/LastTest.log" || :

@@ -2,6 +2,7 @@
 #include <poll.h>
 
 #include <fstream>
+#include <random>
 
 #include "common/protocol.h"
 #include "common/unix_socket.h"
