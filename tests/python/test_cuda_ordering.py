@@ -39,6 +39,13 @@ def open_when_waited_for(monkeypatch):
     return lambda gate: gpus.before_waits(monkeypatch, lambda _: gate.open())
 
 
+def test_the_source_of_a_blocking_offload_may_be_written_at_once(gpu, bank):
+    tensor = filled(gpu, 1)
+    remote = mtier.offload(tensor, bank)
+    tensor.fill_(2)
+    assert values(remote.prefetch()) == {1}
+
+
 def fetch_after_overwriting_a_part(remote, gpu):
     remote[:1].copy_from(torch.full((1,), 2.0))
     return remote.prefetch()

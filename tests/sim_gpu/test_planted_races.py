@@ -56,7 +56,7 @@ RACES = [
         "_transfer.py",
         "# these come last\n            transfer.wait()",
         "",
-        "python/test_cuda.py::test_data_crosses_between_cpu_and_gpu",
+        ORDERING + "the_source_of_a_blocking_offload_may_be_written_at_once",
     ),
     (
         "remote.py",
