@@ -35,6 +35,8 @@ SOURCES = (
     "tests/agent/support.py",
     "tests/conformance/answers",
     "tests/conftest.py",
+    "tests/ctl/__init__.py",
+    "tests/ctl/support.py",
     "tests/harness.py",
     "tests/python",
     "tests/training",

@@ -171,3 +171,16 @@ def test_step_that_hangs_is_stopped_and_its_figures_so_far_are_kept(rigged, tmp_
     assert (status, verdicts) == (1, {"headline": "FAIL", "tests": "PASS"}), output
     assert re.search(r"  a figure\nFAIL headline .*stopped after 3 s", output)
     assert (out / "headline.txt").read_text() == "a figure\n"
+
+
+def test_bundle_has_all_that_its_tests_import(bundle):
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-qq", "--collect-only"],
+        cwd=bundle,
+        env={**bare_environment(), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert ran.returncode == 0, ran.stdout
+    assert "tests/python/test_shares.py" in ran.stdout
