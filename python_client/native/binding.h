@@ -167,8 +167,8 @@ struct Name {
 /// Looks in the class at the root of the object's hierarchy.
 PyObject* FindDescriptor(const Ref& object, const char* name);
 
-/// Looking only once saves a twentieth of a small round trip. So all objects that are asked for one
-/// name must have the same root class.
+/// It looks only once, since a small round trip asks dozens of times. So all objects that are asked
+/// for one name must have the same root class.
 template <Name kName>
 PyObject* Descriptor(const Ref& object) {
   static PyObject* const found = FindDescriptor(object, kName.text);
