@@ -1,4 +1,4 @@
-// A header-only C++17 view of <mtier/mtier.h>, whose comments say what each call does.
+// A header-only C++17 view of <mtier/mtier.h>, whose parts say what each call does.
 //
 // Client, Block, Transfer and Share are move-only and free what they hold. A Block or Share keeps
 // its client's connection alive, so they may be destroyed in any order. Failures are thrown as
