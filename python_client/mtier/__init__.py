@@ -42,6 +42,7 @@ from mtier.remote import RemoteTensor
 from mtier.sharing import ShareInfo, attach, attach_remote, publish, shares, unpublish
 from mtier.tensors import allocate, offload, offload_many, prefetch_many
 from mtier.training.activations import ActivationOffloader, offload_activations
+from mtier.training.fitting.fitted import Fitted, fit
 from mtier.training.optimizer import OffloadOptimizer
 from mtier.training.parking import Parked, park
 from mtier.training.stats import TransferStats
@@ -56,6 +57,7 @@ __all__ = [
     "ActivationOffloader",
     "BankInfo",
     "Fence",
+    "Fitted",
     "LocalDaemon",
     "MTierAlreadyExistsError",
     "MTierDataLossError",
@@ -83,6 +85,7 @@ __all__ = [
     "connect",
     "cuda",
     "describe_bank",
+    "fit",
     "is_available",
     "local_daemon",
     "mbank_count",

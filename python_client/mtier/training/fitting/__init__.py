@@ -1,0 +1,1 @@
+"""`fit`: measures a job, plans how it is to meet a budget, and drives the other helpers."""
