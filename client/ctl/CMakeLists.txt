@@ -5,8 +5,9 @@ target_link_libraries(mtier_safetensors PUBLIC mtier_common nlohmann_json::nlohm
 
 add_executable(mtierctl
   admin.cc bench.cc completion/completion.cc doctor/banks.cc doctor/daemon.cc doctor/doctor.cc
-  doctor/machine.cc formatting.cc listings.cc main.cc output_file.cc progress.cc pull.cc push.cc
-  row_major.cc run.cc table.cc terminal.cc top/meter.cc top/top.cc top/view.cc)
+  doctor/machine.cc formatting.cc job_daemon.cc listings.cc main.cc output_file.cc private_daemon.cc
+  process.cc progress.cc pull.cc push.cc row_major.cc run.cc table.cc terminal.cc top/meter.cc
+  top/top.cc top/view.cc)
 if(MTIER_HAS_CUDA)
   target_sources(mtierctl PRIVATE doctor/gpus.cc)
 else()
@@ -17,6 +18,18 @@ foreach(shell bash zsh fish)
 endforeach()
 target_link_libraries(mtierctl PRIVATE mtier mtier_safetensors CLI11::CLI11)
 install(TARGETS mtierctl)
+
+# What `mtierctl fit` puts on PYTHONPATH.
+set(python ${PROJECT_SOURCE_DIR}/python_client)
+foreach(file ${CMAKE_CURRENT_SOURCE_DIR}/sitecustomize.py ${python}/mtier_startup.py)
+  get_filename_component(name ${file} NAME)
+  configure_file(${file} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/mtier/${name} COPYONLY)
+  install(FILES ${file} DESTINATION ${CMAKE_INSTALL_LIBDIR}/mtier)
+endforeach()
+if(SKBUILD)
+  install(FILES ${python}/mtier_startup.py ${python}/mtier_startup.pth
+          DESTINATION ${SKBUILD_PLATLIB_DIR})
+endif()
 
 # Neither a shell nor man looks inside a wheel.
 if(NOT SKBUILD)

@@ -7,6 +7,7 @@
 #include "client/ctl/terminal.h"
 #include "client/ctl/verbs.h"
 #include "common/failure.h"
+#include "common/protocol.h"
 #include "common/sizes.h"
 #include "common/text.h"
 
@@ -37,6 +38,16 @@ std::string CheckInterval(const std::string& text) {
 std::string SizeInBytes(const std::string& text) try {
   if (const uint64_t bytes = ParseSize(text)) return std::to_string(bytes);
   throw CLI::ValidationError("give at least one byte");
+} catch (const Failure& failure) {
+  throw CLI::ValidationError(failure.what());
+}
+
+// A percentage stays one, since only the command knows its device.
+std::string SizeOrPercentage(const std::string& text) try {
+  if (ParseSize(text, kMaxBytes) == 0) throw CLI::ValidationError("give more than 0");
+  const size_t percent = text.find('%');
+  return percent == std::string::npos ? SizeInBytes(text)
+                                      : fmt::format("{}%", Trim(text.substr(0, percent)));
 } catch (const Failure& failure) {
   throw CLI::ValidationError(failure.what());
 }
@@ -95,11 +106,22 @@ void TopOptions(CLI::App& app, Arguments& args) {
       ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
 }
 
+void CommandOption(CLI::App& app, Arguments& args) {
+  app.add_option("COMMAND", args.command, "What to run, after --")->type_name("");
+}
+
 void RunOptions(CLI::App& app, Arguments& args) {
   app.add_option("--bank", args.bank_specs, "A bank, such as name=ram,kind=host,size=4GiB")
       ->type_name("SPEC")
       ->allow_extra_args(false);
-  app.add_option("COMMAND", args.command, "What to run, after --")->type_name("");
+  CommandOption(app, args);
+}
+
+void FitOptions(CLI::App& app, Arguments& args) {
+  app.add_option("--memory", args.memory, "Such as 24GiB or 50%; by default what is free")
+      ->type_name("SIZE")
+      ->transform(SizeOrPercentage);
+  CommandOption(app, args);
 }
 
 void CompletionOptions(CLI::App& app, Arguments& args) {
@@ -148,6 +170,7 @@ constexpr Verb kVerbs[] = {
     {"top", "Live usage and transfer rates, by bank and client", TopOptions, Top},
     {"doctor", "Check the daemon and this machine, with remedies", JsonOption, Doctor},
     {"run", "Run a command against a private daemon", RunOptions, RunWithDaemon},
+    {"fit", "Run a training command within a budget of memory", FitOptions, RunFitted},
     {"completion", "Print a shell's completion script", CompletionOptions, PrintCompletionScript},
 };
 
@@ -162,7 +185,8 @@ void Declare(CLI::App& app, Arguments& args) {
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("mtierctl {}", mtier_version()));
   app.footer(
-      "Exit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon.\nFor run, it is the command's.");
+      "Exit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon.\n"
+      "For run and fit, it is the command's.");
   app.failure_message([](const CLI::App*, const CLI::Error& error) {
     return fmt::format("mtierctl: {}\nSee mtierctl --help.\n", Printable(error.what()));
   });
@@ -177,10 +201,11 @@ const Verb& Parse(CLI::App& app, Arguments& args, int argc, char** argv) {
   } catch (const CLI::RequiredError&) {
     if (dashes == end) throw;
   }
-  if (app.got_subcommand("run")) {
+  if (const bool fit = app.got_subcommand("fit"); fit || app.got_subcommand("run")) {
     // With words before the "--" too, we could not tell whether it belongs to the command.
     if (dashes == end ? args.command.empty() : !args.command.empty() || dashes + 1 == end) {
-      throw CLI::ValidationError("a command is run as: mtierctl run [--bank SPEC]... -- COMMAND");
+      throw CLI::ValidationError(fmt::format("a command is run as: mtierctl {} -- COMMAND",
+                                             fit ? "fit [--memory SIZE]" : "run [--bank SPEC]..."));
     }
     if (dashes != end) args.command.assign(dashes + 1, end);
   } else if (dashes != end) {

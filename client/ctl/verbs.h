@@ -25,6 +25,7 @@ struct Arguments {
   std::optional<uint64_t> frame_count;               // top; 0 is no end
   std::optional<uint64_t> tensor_bytes, batch_size;  // bench
   std::vector<std::string> bank_specs, command;      // run
+  std::string memory = "free";                       // fit; or bytes, or a percentage
 };
 
 /// An empty `socket` and a `timeout` of 0 mean the defaults. MTIER_TIMEOUT overrides `timeout`.
@@ -46,6 +47,7 @@ void Bench(Client& client, const Arguments& args);
 int Top(const Arguments& args);
 int Doctor(const Arguments& args);
 int RunWithDaemon(const Arguments& args);
+int RunFitted(const Arguments& args);
 int PrintCompletionScript(const Arguments& args);
 
 }  // namespace mtier::ctl

@@ -71,6 +71,7 @@ def main() -> None:
         installed = prefix.rename(Path(scratch, "installed"))
         prefix.mkdir()
         write_notices(add_binaries(installed, prefix), prefix / "licenses")
+        (installed / "lib/mtier").rename(prefix / "lib/mtier")  # the start-up hook
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ BUILT = (
 )
 # The plug-in is loaded by name, so ldd does not list it.
 IF_BUILT = ("bin/bench_*", "lib/libmtier_ucx.so")
+STARTUP_HOOK = "lib/mtier"
 SOURCES = (
     "bench",
     "examples",
@@ -95,6 +96,7 @@ def main() -> None:
         bundle = Path(scratch, NAME)
         bundle.mkdir()
         add_binaries(build, bundle)
+        shutil.copytree(build / STARTUP_HOOK, bundle / STARTUP_HOOK, ignore=LEFT_OUT)
         add_sources(bundle)
         packed = Path(scratch, tarball.name)
         with tarfile.open(packed, "w:gz", compresslevel=6) as archive:

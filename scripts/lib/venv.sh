@@ -24,6 +24,7 @@ create_venv() {
   [[ -e .venv/location ]] || printf '%s\n' "$root" >.venv/location
   site_packages=$("$python" -I -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   printf '%s\n' "$root/python_client" >"$site_packages/mtier.pth"
+  cp python_client/mtier_startup.pth "$site_packages"
 }
 
 # Looks for each pin's metadata, since asking pip takes seconds.

@@ -61,6 +61,9 @@ def test_every_command_and_option_of_help_is_offered():
         (["run", "--bank", ""], []),
         (["run", "--", ""], "commands"),
         (["run", "--", "ls", "--bank", ""], "files"),
+        (["fit", "--memory", ""], []),
+        (["fit", "--memory", "1G", "--", ""], "commands"),
+        (["fit", "--", "ls", ""], "files"),
         (["completion", ""], ["bash", "zsh", "fish"]),
     ],
 )

@@ -34,6 +34,17 @@ assert mtier.memory.peak_memory() > 1 << 20
 print("trained with", mtier._library.library_path())
 """
 
+UNEDITED = """
+import sys, torch
+
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.ones(8)).sum().backward()
+optimizer.step()
+assert sys.modules["mtier.training.fitting._calls"].runner_of(model)
+print("fitted with", sys.modules["mtier"].__file__)
+"""
+
 
 def attempt(*command, cwd="/", **variables):
     """Runs a command with none of the variables that lead to the build."""

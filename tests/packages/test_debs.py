@@ -10,7 +10,7 @@ from bench import systemd
 from tests.client.test_packaging import PROGRAM, PROJECT
 from tests.harness import BUILD, ROOT
 from tests.packages.machine import Machine
-from tests.packages.support import PYTHON, TRAIN, run
+from tests.packages.support import PYTHON, TRAIN, UNEDITED, run
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="needs dpkg-dev"),
@@ -78,6 +78,9 @@ def test_a_member_of_the_group_trains_on_the_service(machine):
     assert "host" in machine.run("mtierctl banks", user="member")
     output = machine.run(f"PYTHONPATH=/opt/site-packages {PYTHON} train.py", user="member")
     assert re.search(r"trained with (/usr/lib/)?libmtier\.so\.0", output)
+    (machine.mnt / "unedited.py").write_text(UNEDITED)
+    command = f"PYTHONPATH=/opt/site-packages mtierctl fit -- {PYTHON} unedited.py"
+    assert "fitted with /mnt/mtier" in machine.run(command, user="member")
 
 
 def test_an_outside_project_builds_against_the_dev_package(machine):
@@ -133,5 +136,8 @@ def test_it_installs_and_goes_where_no_systemd_runs(debs, tmp_path):
         assert "systemctl enable --now mtierd" in machine.run("dpkg --install *.deb")
         assert machine.run("id -gn mtier; dpkg --verify mtier mtier-dev") == "mtier\n"
         assert "host" in machine.run("mtierctl run -- mtierctl banks", user="nobody")
+        assert "host" in machine.run("mtierctl fit -- mtierctl banks", user="nobody")
+        machine.run(f"mtierctl fit -- {PYTHON} -c pass")  # as root, so it writes bytecode
         machine.run("dpkg --purge mtier mtier-dev")
+        assert not machine.path("/usr/lib/mtier").exists()
         assert not machine.path("/usr/bin/mtierd").exists()

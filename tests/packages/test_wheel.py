@@ -12,7 +12,7 @@ import pytest
 import mtier
 from tests.harness import BUILD, MIB, ROOT, on_fake_driver
 from tests.packages.machine import Machine
-from tests.packages.support import PYTHON, TRAIN, attempt, run
+from tests.packages.support import PYTHON, TRAIN, UNEDITED, attempt, run
 
 # With an empty ccache, the first test compiles everything.
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.xdist_group("wheel")]
@@ -82,7 +82,7 @@ def test_one_small_wheel_serves_every_python(wheel, venv):
 
 
 def test_only_the_runtimes_and_ucx_come_from_outside(native):
-    binaries = [*native.glob("bin/*"), *native.glob("lib/*")]
+    binaries = [*native.glob("bin/*"), *native.glob("lib/*.so*")]
     own = {path.name for path in binaries if "-mtier-" not in path.name}
     plugins = {path.name for path in BUILD.glob("lib/libmtier_ucx.so")}
     libraries = {"libmtier.so.0", "libmtier_kernels.so.0", "mtier_python.abi3.so"}
@@ -111,6 +111,13 @@ def test_it_has_gpu_support(venv, native):
     output = run(venv / "bin/mtierctl", *command, **on_fake_driver())
     assert "['gpu']" in output
     assert f"{native}/lib/libmtier_kernels.so.0" in output
+
+
+@pytest.mark.parametrize("prefix", [[], ["env", "PYTHONPATH="]], ids=["PYTHONPATH", "pth file"])
+def test_fit_reaches_a_script_that_does_not_know_of_mtier(venv, prefix):
+    ctl = venv / "bin/mtierctl"
+    command = [ctl, "fit", "--", *prefix, venv / "bin/python", "-c", UNEDITED]
+    assert "fitted with" in run(ctl, "run", "--bank=kind=host,size=16MiB", "--", *command)
 
 
 def test_a_command_inherits_no_ignored_signal_from_the_launcher(venv):
@@ -159,6 +166,10 @@ def test_a_user_trains_on_a_machine_with_no_compiler_cuda_or_libraries(wheel, tm
             user="nobody",
         )
         assert re.search("trained with /mnt/venv/.*/mtier_native/lib/libmtier.so.0", output)
+
+        # mtier.fit finds the wheel's mtierctl, which is not on PATH.
+        fit = "import torch, mtier; mtier.fit(torch.nn.Linear(1, 1)); print(mtier.banks())"
+        assert "'host'" in machine.run(f"venv/bin/python -c '{fit}'", user="nobody")
 
         # With no UCX the plug-in counts as absent, so that "auto" does not choose it.
         output = machine.run(

@@ -14,6 +14,8 @@ def checkout(tmp_path):
     path = tmp_path / "a checkout"
     for name in ("scripts", ".ci"):
         shutil.copytree(ROOT / name, path / name)
+    (path / "python_client").mkdir()
+    shutil.copy(ROOT / "python_client/mtier_startup.pth", path / "python_client")
     return path
 
 

@@ -112,7 +112,7 @@ void Complete(const CLI::App& app, std::vector<std::string> words) {
     return Offer(app.get_subcommands({}));
   } else if (at.positionals < positionals.size()) {
     placeholder = positionals[at.positionals]->get_name();
-  } else if (at.verb->get_name() == "run") {
+  } else if (at.verb->get_option_no_throw("COMMAND") != nullptr) {
     placeholder = "FILE";
   }
 
