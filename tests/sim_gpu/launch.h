@@ -99,7 +99,7 @@ class Launch {
         .argument = kernel.release(),
         .accesses = accesses.data(),
         .access_count = accesses.size(),
-        .flops = Flops(),
+        .flops = Flops(results),
     };
     C10_CUDA_CHECK(static_cast<cudaError_t>(fake_cuda_launch_kernel(stream_, &launched)));
   }
@@ -219,10 +219,23 @@ class Launch {
   }
 
   // All else is taken to be bound by memory.
-  double Flops() const {
+  double Flops(const std::vector<Tensor>& results) const {
+    if (name_ == "aten::convolution") return ConvolutionFlops(inputs_[0], inputs_[1], results[0]);
+    if (name_ == "aten::convolution_backward") {
+      const c10::List<bool> wanted = arguments_.back().toBoolList();
+      const int products = static_cast<int>(wanted[0]) + static_cast<int>(wanted[1]);
+      return products * ConvolutionFlops(inputs_[1], inputs_[2], inputs_[0]);
+    }
     const size_t left = name_ == "aten::addmm" || name_ == "aten::baddbmm" ? 1 : 0;
     if (left == 0 && name_ != "aten::mm" && name_ != "aten::bmm") return 0;
     return 2 * static_cast<double>(inputs_[left].numel() * inputs_[left + 1].size(-1));
+  }
+
+  double ConvolutionFlops(const Tensor& input, const Tensor& weight, const Tensor& output) const {
+    const bool transposed =
+        arguments_[op_.schema().argumentIndexWithName("transposed").value_or(0)].toBool();
+    const int64_t filter = weight.numel() / weight.size(0);
+    return 2 * static_cast<double>((transposed ? input : output).numel() * filter);
   }
 
   const c10::OperatorHandle& op_;

@@ -76,13 +76,14 @@ def seconds(work):
 huge = torch.empty(100_000, 100_000, dtype=torch.bfloat16, device="cuda")
 pinned = torch.empty(1000, 100_000, dtype=torch.bfloat16, pin_memory=True)
 work = [lambda: huge @ huge, lambda: huge.neg(), lambda: huge[:1000].copy_(pinned, True)]
+work += [lambda: torch.conv1d(huge[None], huge[:1000, :, None])]
 print(json.dumps([torch.cuda.mem_get_info()[1], *map(seconds, work)]))
 """
 
 
 def test_events_report_modelled_times_at_sizes_that_would_not_fit():
     result = simulate(TIMES, "--shapes-only", "--memory", "50GB", "--link", "25GB")
-    assert json.loads(result.stdout) == pytest.approx([50e9, 5, 0.016, 0.008], rel=0.01)
+    assert json.loads(result.stdout) == pytest.approx([50e9, 5, 0.016, 0.008, 0.05], rel=0.01)
 
 
 def test_the_command_keeps_its_directory_input_and_status(tmp_path):
