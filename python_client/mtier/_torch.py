@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.autograd import forward_ad
 from torch.optim import Optimizer
 from torch.utils import _python_dispatch, _pytree
 
@@ -67,6 +69,10 @@ GRADIENT_HOOKS = ("_backward_hooks", POST_ACCUMULATE_HOOKS)
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """`tensor.data = data`, past any property of a subclass."""
     _C.TensorBase.data.__set__(tensor, data)
+
+
+#: `tensor.data`, past any property of a subclass.
+get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 def use_count(tensor: Tensor) -> int:
@@ -129,6 +135,34 @@ if not hasattr(inference_mode, "__enter__"):  # PyTorch 2.0
 callers_dispatch_state: Context = _find("_RestorePythonTLSSnapshot")
 in_dispatch_mode: Callable[[], bool] = getattr(_python_dispatch, "is_in_torch_dispatch_mode", bool)
 
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
+push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+
+
+def is_default_device_mode(mode: object) -> bool:
+    return type(mode).__module__ == "torch.utils._device"
+
+
+def _readers_of_kernel_settings() -> list[Callable[[], object]]:
+    names = (
+        "cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled deterministic_algorithms "
+        "cublas_allow_bf16_reduced_precision_reduction cublas_allow_fp16_accumulation "
+        "cublas_allow_fp16_reduced_precision_reduction flash_sdp_enabled mem_efficient_sdp_enabled "
+        "math_sdp_enabled cudnn_sdp_enabled math_sdp_allow_fp16_bf16_reduction sdp_priority_order"
+    )
+    readers = [_find(f"_get_{name}") for name in names.split()]
+    if precision := _find("_get_fp32_precision_getter"):  # from PyTorch 2.9
+        kinds = itertools.product(("cuda", "mkldnn"), ("matmul", "conv"))
+        return [*readers, *(functools.partial(precision, *kind) for kind in kinds)]
+    return [*readers, _C._get_float32_matmul_precision, _C._get_cudnn_allow_tf32]
+
+
+#: Each gives a setting by which PyTorch chooses kernels, and so how results are rounded.
+KERNEL_SETTINGS = _readers_of_kernel_settings()
+
 Operator: type = torch._ops.OpOverload
 schema: Callable[[Any], Any] = _get("_schema")
 FOREACH_FUNCTIONS = [name for name in vars(torch) if name.startswith("_foreach_")]
@@ -139,6 +173,11 @@ FUSED_PREFIX = "_fused_"
 def aten(name: str) -> Any:
     """The private operator "aten::_NAME"."""
     return getattr(torch.ops.aten, f"_{name}").default
+
+
+def is_dispatched(operator: Any) -> bool:
+    """False for TorchScript's own operators, such as those on lists."""
+    return bool(_C._dispatch_has_kernel(operator.name()))
 
 
 def has_kernel(operator: Any, key: str) -> bool:
@@ -169,6 +208,22 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether the program has set such hooks, or forbids them."""
+    hooks = _C._autograd
+    allowed = hooks._saved_tensors_hooks_is_enabled()
+    return not allowed or hooks._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
+#: The class whose `apply` every custom autograd function's ends in.
+CUSTOM_FUNCTION_BASE: Any = torch.autograd.Function.__base__
+
+
 def in_custom_backward() -> bool:
     """Whether backward is running one of the program's own autograd functions."""
     kind = type(_C._current_autograd_node())
@@ -180,6 +235,7 @@ def in_custom_backward() -> bool:
 
 parameters: Callable[[nn.Module], dict[str, Any]] = _get("_parameters")
 buffers: Callable[[nn.Module], dict[str, Any]] = _get("_buffers")
+submodules: Callable[[nn.Module], dict[str, Any]] = _get("_modules")
 unsaved_buffers: Callable[[nn.Module], set[str]] = _get("_non_persistent_buffers_set")
 
 #: The attribute of a `state_dict()` that has each module's version.
@@ -193,6 +249,10 @@ STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 INIT_GROUP = "_init_group"
 #: In `nn.parallel.distributed`, and in its class: what writes rank 0's tensors over everyone's.
 DDP_SYNC_STATES, DDP_SYNC_BUFFERS = "_sync_module_states", "_sync_module_buffers"
+#: In `distributed_c10d`: what each collective calls on its tensors.
+COLLECTIVE_CHECKS = ("_check_single_tensor", "_check_tensor_list")
+#: The attribute of what `torch.compile` returns that has the module.
+UNCOMPILED = "_orig_mod"
 
 
 def pre_hooks(owner: nn.Module | Optimizer) -> list[Any]:
@@ -235,11 +295,17 @@ INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
 SYNCHRONIZE = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 CHANGE_ALLOCATOR = "_cuda_changeCurrentAllocator"
 SET_CUDNN_BENCHMARK = "_set_cudnn_benchmark"
+READ_STATISTICS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
+RESET_PEAKS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 MEMORY_STATISTICS = (
-    *("_cuda_memoryStats", "_cuda_resetAccumulatedMemoryStats", "_cuda_resetPeakMemoryStats"),
-    *("_cuda_memorySnapshot", "_cuda_getMemoryFraction", "_accelerator_getDeviceStats"),
-    *("_accelerator_resetAccumulatedStats", "_accelerator_resetPeakStats"),
+    *READ_STATISTICS,
+    *RESET_PEAKS,
+    *("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"),
+    *("_cuda_memorySnapshot", "_cuda_getMemoryFraction"),
 )
+#: These two take a GPU's number, and are as they were before any `wrap_builtins`.
+memory_statistics: Callable[[int], dict[str, Any]] = _find(READ_STATISTICS[0])
+reset_peaks: Callable[[int], None] = _find(RESET_PEAKS[0])
 set_cudnn_benchmark: Callable[[bool], None] = _find(SET_CUDNN_BENCHMARK)
 
 

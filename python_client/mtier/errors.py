@@ -10,7 +10,7 @@ class MTierNotInitializedError(MTierError):
 
 
 class MTierOutOfMemoryError(MTierError):
-    """The bank, and each that it overflows to, is full. Nothing was lost."""
+    """A bank and its overflow banks are full, or a job cannot meet its budget. Nothing was lost."""
 
 
 class MTierInvalidArgumentError(MTierError, ValueError):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import torch
 
-from mtier.errors import MTierUnsupportedError
+from mtier.bank_info import parse_size
+from mtier.errors import MTierInvalidArgumentError, MTierUnsupportedError
 
 T = TypeVar("T")
 
@@ -20,6 +22,16 @@ def require_recent_pytorch(helper: str) -> None:
         raise MTierUnsupportedError(
             f"{helper} needs PyTorch 2.8 or later, and this is {torch.__version__}. Upgrade it"
         )
+
+
+def size_or_part(given: int | str, name: str) -> tuple[int, float]:
+    """Bytes and 0 for a size, or 0 and a part of the whole for a percentage."""
+    if not (isinstance(given, str) and "%" in given):
+        return parse_size(given), 0
+    percent = re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]*)?)\s*%\s*", given)
+    if percent is None or float(percent[1]) > 100:
+        raise MTierInvalidArgumentError(f'{name} is {given!r:.80}. Give a size, or "0%" to "100%"')
+    return 0, float(percent[1]) / 100
 
 
 def in_buckets(sized: Iterable[tuple[T, int]], most_bytes: int) -> list[list[T]]:

@@ -4,70 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from mtier import _dtypes, _layout, _torch
+from mtier import _dtypes, _torch
 from mtier._dtypes import StoredDtype
 from mtier.bank_info import BankRef, memory_allocated, parse_size
 from mtier.errors import MTierInvalidArgumentError
 from mtier.training import _saved_objects, _storage
-from mtier.training._activation import Activation, Settings
+from mtier.training._activation import Settings
 from mtier.training._passes import ForwardPass, History
 from mtier.training._saved_objects import SavedObject
-from mtier.training._storage import View
-from mtier.training._util import require_recent_pytorch
+from mtier.training._saved_tensor import SavedTensor, base_of, movable_storage, unpack
+from mtier.training._util import require_recent_pytorch, size_or_part
 from mtier.training.stats import TransferStats
 
 Excluded = torch.nn.Module | torch.Tensor | Callable[[torch.Tensor], object]
 
 
-class _Moved(NamedTuple):
-    forward: ForwardPass
-    activation: Activation
-    view: View
-
-
-class _Packed(NamedTuple):
-    #: If it has moved, this shares its version counter and has none of its bytes.
-    tensor: torch.Tensor
-    version: int
-    original: SavedObject | torch.Tensor
-    moved: _Moved | None = None
-
-
 @functools.lru_cache(maxsize=64)
 def _history(*place: object) -> History:
     return History()
-
-
-def _unpack(packed: _Packed) -> torch.Tensor:
-    tensor, version, original, moved = packed
-    _saved_objects.offer(original)
-    if (now := _torch.version(tensor)) != version:
-        # Hooks switch PyTorch's own check off. Programs look for its words.
-        shape = moved.view.shape if moved else "no shape" if tensor.is_nested else tensor.shape
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a tensor of {tensor.dtype} and {shape} is at version {now}; expected "
-            f"version {version} instead. To find the operation, run once with "
-            "torch.autograd.set_detect_anomaly(True) and without mtier.offload_activations"
-        )
-    if moved is None:
-        return tensor
-    storage = moved.forward.use(moved.activation)
-    if storage.nbytes() < moved.activation.size:
-        raise RuntimeError("the storage of a tensor saved for backward has been shrunk")
-    restored = tensor.detach()  # with the version counter, so a change in backward is noticed too
-    restored.data = moved.view.on(storage)
-    return restored
 
 
 class _Exclusions:
@@ -139,7 +102,7 @@ class ActivationOffloader:
     def __enter__(self) -> ActivationOffloader:  # noqa: PYI034 (Self needs Python 3.11)
         _saved_objects.wrap_pytorch()
         with contextlib.ExitStack() as undo:
-            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
+            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, unpack))
             self._exclusions.watch(undo)
             vars(self._entered).setdefault("undos", []).append(undo.pop_all())
         return self
@@ -149,48 +112,26 @@ class ActivationOffloader:
         if kind is None and self._forward is not None:
             self._forward.end_block()
 
-    def _pack(self, tensor: torch.Tensor) -> _Packed:
-        version = _torch.version(tensor)
-        if tensor.numel() * tensor.element_size() >= self._min_bytes:
-            base = tensor if (viewed := _torch.base(tensor)) is None else viewed
-            if not isinstance(base, torch.nn.Parameter) and (moved := self._move(tensor, base)):
-                hollow = tensor.detach()
-                hollow.data = _storage.nothing_like(tensor)
-                exact = base.is_leaf or self._settings.dtype is None
-                return _Packed(hollow, version, SavedObject(tensor, exact=exact), moved)
-        if tensor.is_leaf:
-            return _Packed(tensor, version, tensor)
-        # A result that held itself would keep its graph alive for ever.
-        return _Packed(tensor.detach(), version, SavedObject(tensor))
-
-    def _move(self, tensor: torch.Tensor, base: torch.Tensor) -> _Moved | None:
+    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
+        saved = SavedTensor(tensor)
+        if tensor.numel() * tensor.element_size() < self._min_bytes:
+            return saved
         # What backward itself saves, as when it recomputes, is needed at once.
-        if type(tensor) not in _layout.PLAIN_TYPES or _torch.backward_id() >= 0:
-            return None
-        storage = _storage.of(tensor)
         if (
-            storage is None
+            (storage := movable_storage(tensor)) is None
+            or _torch.backward_id() >= 0
             or storage.nbytes() < self._min_bytes
-            or _storage.is_foreign(storage)
             or self._exclusions.cover(tensor)
         ):
-            return None
+            return saved
         if (forward := self._forward) is None or not forward.is_open():
             forward = self._forward = ForwardPass(self._settings, self._history, self.stats)
-        return _Moved(
-            forward, forward.save(tensor, storage, computed=not base.is_leaf), View.of(tensor)
-        )
-
-
-def _resident(given: int | str) -> tuple[int, float]:
-    if not (isinstance(given, str) and "%" in given):
-        return parse_size(given), 0
-    percent = re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]*)?)\s*%\s*", given)
-    if percent is None or float(percent[1]) > 100:
-        raise MTierInvalidArgumentError(
-            f'resident_bytes is {given!r:.80}. Give a size, or "0%" to "100%"'
-        )
-    return 0, float(percent[1]) / 100
+        computed = not base_of(tensor).is_leaf
+        activation = forward.save(tensor, storage, computed=computed)
+        if computed and self._settings.dtype is not None:
+            saved.original = SavedObject(tensor, exact=False)
+        saved.let_go(functools.partial(forward.use, activation))
+        return saved
 
 
 def offload_activations(
@@ -224,7 +165,7 @@ def offload_activations(
     require_recent_pytorch("offload_activations")
     _dtypes.narrowed(torch.float64, dtype)
     window = parse_size(in_flight_bytes)
-    settings = Settings(bank_id, dtype, window, *_resident(resident_bytes))
+    settings = Settings(bank_id, dtype, window, *size_or_part(resident_bytes, "resident_bytes"))
     least, exclusions = parse_size(min_bytes), _Exclusions(exclude)
     memory_allocated(bank_id)  # so that a wrong bank, or no daemon, is an error and not a warning
     # Each step makes this call anew, so the history is found by the caller's line.

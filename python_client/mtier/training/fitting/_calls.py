@@ -15,11 +15,14 @@ from typing import Any, Protocol
 from torch import nn
 
 from mtier import _dynamo, _torch
+from mtier.training.fitting._recorder import Recorder
+
+_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class Runner(Protocol):
-    def run(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Makes the call."""
+    def run(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Makes the call of that module."""
 
 
 #: By the id of each module. The reference removes the entry with the module.
@@ -48,6 +51,29 @@ def runner_of(module: nn.Module) -> Runner | None:
     return None if entry is None else entry[1]
 
 
+def _call_within(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """PyTorch's transformer has a fast path for inference, which any mode would turn off."""
+    count = _torch.function_mode_count()
+    if module.training or not count or type(_torch.function_mode_at(count - 1)) is not Recorder:
+        return call(module, *args, **kwargs)
+    mode = _torch.pop_function_mode()
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        _torch.push_function_mode(mode)
+
+
+def _call_outermost(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if _torch.backward_id() < 0:
+        own = _torch.submodules(module).get(_torch.UNCOMPILED, module)
+        for observe in observers if runner_of(own) is None else ():
+            observe(own)
+        if (runner := runner_of(own)) is not None:
+            with _running:
+                return runner.run(own, functools.partial(call, module), args, kwargs)
+    return call(module, *args, **kwargs)
+
+
 @functools.cache
 def wrap_pytorch() -> None:
     kind: Any = nn.Module
@@ -55,13 +81,12 @@ def wrap_pytorch() -> None:
 
     @functools.wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _dynamo.is_tracing() or _running.locked() or _torch.backward_id() >= 0:
+        if _dynamo.is_tracing():
             return original(module, *args, **kwargs)
-        for observe in observers if runner_of(module) is None else ():
-            observe(module)
-        if (runner := runner_of(module)) is None:
-            return original(module, *args, **kwargs)
-        with _running:
-            return runner.run(functools.partial(original, module), args, kwargs)
+        if not _running.locked():
+            return _call_outermost(module, original, args, kwargs)
+        if isinstance(module, _FAST_PATHS):
+            return _call_within(module, original, args, kwargs)
+        return original(module, *args, **kwargs)
 
     kind.__call__ = call

@@ -1,0 +1,205 @@
+"""Decides, as each step begins, how it is to meet the budget."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from mtier.bank_info import BankRef
+from mtier.errors import MTierOutOfMemoryError, MTierWarning
+from mtier.training.fitting import _calls, _link, _planner, _report
+from mtier.training.fitting._history import History, Measured, Signature, inputs_in
+from mtier.training.fitting._meter import Meter
+from mtier.training.fitting._model_state import ModelState
+from mtier.training.fitting._planner import State
+from mtier.training.fitting._profile import Link, Plan
+from mtier.training.fitting._profiler import Profiler
+from mtier.training.fitting._resident import ResidentValues
+from mtier.training.fitting._step import Caution, Step
+
+# Until a step has been measured, this part of the budget is left for it, or more by `_guess`.
+_LEAST_GUESS = 1 / 8
+# Four float32 copies of a layer's output, as a loss over a vocabulary takes.
+_BYTES_PER_OUTPUT = 16
+# State comes back once so many steps have had room for it.
+_STEPS_REMEMBERED = 16
+# After so many steps have strayed from their plans, that is taken to be the job's way.
+_SURPRISES = 4
+
+
+class Job:
+    def __init__(self, device: torch.device, budget: int, meter: Meter, bank: BankRef) -> None:
+        self.device = device
+        self.budget = budget
+        self.steps = 0
+        #: The last step that was measured, one that learns if there has been any.
+        self.latest: Measured | None = None
+        self.state = ModelState([], device, bank, functools.partial(_room, meter, budget))
+        self.values = ResidentValues(budget, meter, bank, self.state.shed)
+        self._meter = meter
+        self._bank = bank
+        self._history = History()
+        self._link: Link | None = None
+        self._step: Step | None = None
+        #: Recent steps' limits on the state: of those that learn, and of the others.
+        self._limits = [collections.deque[float](maxlen=_STEPS_REMEMBERED) for _ in range(2)]
+        self._strays = self._strays_in_a_row = 0
+        self._recomputes = True
+        self._widest = 1
+        self._trainable: weakref.ref[torch.Tensor] | None = None
+
+    def add(self, model: nn.Module) -> None:
+        self.state.add(model)
+        room = self.budget - self._other()
+        self.state.limit(max(room * (1 - _LEAST_GUESS), self.state.least()))
+        _calls.watch(model.modules(), self)
+        for module in model.modules():
+            for weight in module.parameters(recurse=False):
+                self._trainable = weakref.ref(weight) if weight.requires_grad else self._trainable
+                if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and weight.dim() > 1:
+                    self._widest = max(self._widest, *weight.shape)
+
+    def remove(self) -> None:
+        _calls.forget(self)
+        if self._step is not None:
+            self._step.close()
+        self._step = None
+        self.state.remove()
+
+    def run(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return call(*args, **kwargs)
+        inputs = list(inputs_in((args, kwargs)))
+        size, guess = sum(map(torch.Tensor.numel, inputs)), functools.partial(self._guess, inputs)
+        if self._step is None or not self._step.is_open():
+            self._step = self._begin(self._signature(module, inputs, size), guess)
+        return self._step.run(functools.partial(call, *args, **kwargs), size, guess)
+
+    def sizes(self) -> State:
+        return State(self.state.sizes(), self.state.least())
+
+    def link(self) -> Link:
+        if self._link is None:
+            room = _room(self._meter, self.budget)
+            self._link = _link.measure(self.device, self._bank, self._meter, room)
+        return self._link
+
+    def _other(self) -> int:
+        return self._meter.in_use() - self._movable()[0]
+
+    def _movable(self) -> tuple[int, int]:
+        return self.state.held() + self.values.bytes(), self.state.missing()
+
+    def _signature(self, module: nn.Module, inputs: list[torch.Tensor], size: int) -> Signature:
+        weight = None if self._trainable is None else self._trainable()
+        accumulates = weight is not None and weight.grad is not None
+        mode = module.training, accumulates, torch.is_autocast_enabled(self.device.type)
+        family = id(module), tuple(each.dim() for each in inputs)
+        dimensions = tuple(length for each in inputs for length in each.shape)
+        return Signature(family, torch.is_grad_enabled(), mode, dimensions, size)
+
+    def _guess(self, inputs: list[torch.Tensor]) -> int:
+        """The memory that a step may need for its widest layer. An integer input is a token."""
+
+        def rows(tensor: torch.Tensor) -> int:
+            is_tokens = tensor.dim() <= 2 and not tensor.is_floating_point()
+            return tensor.numel() if is_tokens else tensor.shape[:-1].numel()
+
+        return max(map(rows, inputs), default=0) * self._widest * _BYTES_PER_OUTPUT
+
+    def _begin(self, signature: Signature, guess: Callable[[], int]) -> Step:
+        if self._step is not None:
+            if self._step.failed_to_repeat:
+                self._recomputes = False
+                self._history.clear()
+            self._step.close()
+        known = self._history.covering(signature)
+        plan = known and self.plan(known)
+        if known and plan:
+            limits = self._limits[0 if signature.learns else 1]
+            limits.append(plan.state_limit)
+            self.state.limit(min(*self._limits[0], *limits, plan.state_limit))
+            caution = self._caution(known, signature, is_new=self._strays < _SURPRISES)
+        else:
+            caution = self._begin_unplanned(signature, guess)
+        profiler = None
+        if not (known and plan and known.is_near(signature)) or known.is_doubted:
+            profiler = Profiler(self._meter, self.values.least_bytes, self._movable)
+        planned = (known.profile, plan) if known and plan else None
+        on_end = functools.partial(self._end, signature, known, self.values.stats.refused_bytes)
+        return Step(self.values, self.device, caution, planned, profiler, on_end)
+
+    def plan(self, known: Measured) -> Plan | None:
+        """The program's own tensors may take more memory now than when the step was measured."""
+
+        def growth() -> int:
+            return self._other() - known.profile.events[0].other
+
+        state, grown = self.sizes(), growth()
+        if not known.has_plan(state, self.budget - max(grown, 0)) and self._meter.reclaim():
+            grown = growth()
+        known.is_doubted |= grown < -self.budget / 16
+        return known.plan(state, self.budget - max(grown, 0), self.link)
+
+    def _begin_unplanned(self, signature: Signature, guess: Callable[[], int]) -> Caution:
+        self._meter.reclaim()
+        room, known = self.budget - self._other(), self._history.nearest(signature)
+        if known is None:
+            needed = max(guess(), int(room * _LEAST_GUESS))
+        else:
+            most = max(_planner.working_sets(known.profile)) - known.profile.events[0].other
+            needed = int(most * known.scale_to(signature))
+        unmade = 0 if signature.learns else self.state.missing()
+        limit = min([room - needed + unmade, *self._limits[0]])
+        self.state.limit(max(limit, self.state.least()))
+        if known is None:
+            return Caution(0, max(needed, self._half_of_the_room()))
+        return self._caution(known, signature, is_new=False)
+
+    def _half_of_the_room(self) -> int:
+        return (self._meter.room(self.budget) - self.state.missing()) // 2
+
+    def _caution(self, known: Measured, signature: Signature, *, is_new: bool) -> Caution:
+        """`is_new` says that the step may do things that have not been seen."""
+        scale = known.scale_to(signature)
+        growth, largest = (int(scale * each) for each in known.largest)
+        return Caution(growth, max(2 * growth, self._half_of_the_room() if is_new else 0), largest)
+
+    def _end(self, signature: Signature, known: Measured | None, refused: int, step: Step) -> None:
+        self.steps += step.has_run_backward
+        self._strays += step.has_strayed
+        self._strays_in_a_row = run = self._strays_in_a_row + 1 if step.has_strayed else 0
+        if known is not None:
+            known.is_doubted = step.was_short or (run > 1 and run.bit_count() == 1)
+        if step.profiler is None:
+            return
+        profile = step.profiler.profile()
+        if not self._recomputes:
+            profile = profile.without_operations()
+        for event in profile.events if signature.learns and not step.has_run_backward else ():
+            event.missing = 0  # they will come, in a backward pass that cannot be seen
+        measured = self._history.add(signature, profile)
+        if signature.learns or not (self.latest and self.latest.signature.learns):
+            self.latest = measured
+        if (peak := step.profiler.gauge.peak) > self.budget:
+            self._report_excess(measured, peak, self.values.stats.refused_bytes - refused)
+
+    def _report_excess(self, measured: Measured, peak: int, refused: int) -> None:
+        least = _planner.least_budget(measured.profile, self.sizes())
+        if refused:
+            raise MTierOutOfMemoryError(_report.bank_was_full(self.budget, peak, refused))
+        if least > self.budget:
+            raise MTierOutOfMemoryError(_report.too_small(self.budget, least, self.device))
+        warnings.warn(_report.overshot(self.budget, peak), MTierWarning, stacklevel=2)
+
+
+def _room(meter: Meter, budget: int) -> int:
+    meter.reclaim()
+    return meter.room(budget)

@@ -1,0 +1,170 @@
+"""Reads the memory and the time that a device has used."""
+
+from __future__ import annotations
+
+import functools
+import math
+import mmap
+import resource
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from mtier import _torch
+from mtier.errors import MTierUnsupportedError
+from mtier.training import _memory
+
+# What is left of a full device for the gaps between tensors, and for libraries.
+_GAPS = 1 / 16
+_LEAST_GAPS = 64 << 20
+
+_Statistics = dict[str, Any]
+
+
+class Meter(Protocol):
+    #: The device's memory, and the highest budget that it could meet.
+    total: int
+    most: int
+
+    def in_use(self) -> int:
+        """The bytes that count against the budget."""
+
+    def room(self, budget: int) -> int:
+        """The bytes that may still be allocated."""
+
+    def reclaim(self) -> bool:
+        """Makes memory that has been freed count as free. Returns False if it always does."""
+
+    def lap(self) -> tuple[int, int]:
+        """The bytes in use, and their peak since the last lap."""
+
+    def now(self) -> Any:
+        """A point in the device's work."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """Between two points."""
+
+
+def _less_gaps(capacity: int) -> int:
+    return int(capacity - max(capacity * _GAPS, min(_LEAST_GAPS, capacity / 4)))
+
+
+#: By GPU, the statistics whose peaks have been reset here, and not by the program.
+_earlier: dict[int, _Statistics] = {}
+
+
+def _with_peaks(statistics: _Statistics, earlier: _Statistics) -> _Statistics:
+    for name, value in earlier.items():
+        if name == "peak":
+            statistics[name] = max(statistics[name], value)
+        elif type(value) is dict and name in statistics:
+            _with_peaks(statistics[name], value)
+    return statistics
+
+
+@functools.cache
+def _hide_resets() -> None:
+    """The program's own `max_memory_allocated` must not notice the laps."""
+
+    def reading(read: _torch.Function) -> _torch.Function:
+        return lambda index: _with_peaks(read(index), _earlier.get(index, {}))
+
+    def resetting(reset: _torch.Function) -> _torch.Function:
+        return lambda index: (_earlier.pop(index, None), reset(index))[1]
+
+    _torch.wrap_builtins(reading, *_torch.READ_STATISTICS)
+    _torch.wrap_builtins(resetting, *_torch.RESET_PEAKS)
+
+
+class GpuMeter:
+    """Counts the blocks of PyTorch's allocator."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        if math.isinf(free := _memory.free_bytes(device)):
+            raise MTierUnsupportedError(
+                "fit needs the statistics of PyTorch's own CUDA allocator, which has been replaced"
+            )
+        _hide_resets()
+        self._capacity = int(free) + self.in_use()
+        self.total = torch.cuda.mem_get_info(self._index)[1]
+        self.most = _less_gaps(self._capacity)
+
+    def in_use(self) -> int:
+        return int(_torch.memory_statistics(self._index)["active_bytes"]["all"]["current"])
+
+    def room(self, budget: int) -> int:
+        statistics = _torch.memory_statistics(self._index)
+        gaps = statistics["inactive_split_bytes"]["all"]["current"]
+        return int(
+            min(budget, self._capacity - gaps) - statistics["active_bytes"]["all"]["current"]
+        )
+
+    def reclaim(self) -> bool:
+        return False
+
+    def lap(self) -> tuple[int, int]:
+        statistics = _torch.memory_statistics(self._index)
+        active = statistics["active_bytes"]["all"]
+        figures = active["current"], active["peak"]
+        _earlier[self._index] = _with_peaks(statistics, _earlier.get(self._index, {}))
+        _torch.reset_peaks(self._index)
+        return figures
+
+    def now(self) -> Any:
+        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self._index))
+        return event
+
+    def seconds(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
+        return max(float(start.elapsed_time(end)), 0) / 1000
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+class CpuMeter:
+    """Counts the growth of resident memory since it was made."""
+
+    def __init__(self) -> None:
+        lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+        sizes = {name: int(size) << 10 for name, size, *_ in lines}
+        self.total = sizes["MemTotal:"]
+        self.most = _less_gaps(sizes["MemAvailable:"])
+        _memory.trim_heap()
+        self._start = _resident()
+        self._last = self._start, resource.getrusage(resource.RUSAGE_SELF)
+
+    def in_use(self) -> int:
+        return _resident() - self._start
+
+    def room(self, budget: int) -> int:
+        return budget - (_resident() - self._start)
+
+    def reclaim(self) -> bool:
+        _memory.trim_heap()
+        return True
+
+    def lap(self) -> tuple[int, int]:
+        """The kernel's peak cannot be reset unnoticed. Below it, the page faults give a bound."""
+        (resident, before), usage = self._last, resource.getrusage(resource.RUSAGE_SELF)
+        peak = usage.ru_maxrss << 10
+        if usage.ru_maxrss == before.ru_maxrss:
+            faulted = (usage.ru_minflt - before.ru_minflt) * mmap.PAGESIZE
+            peak = max(min(peak, resident + faulted), _resident())
+        self.reclaim()
+        in_use = self.in_use()
+        self._last = in_use + self._start, resource.getrusage(resource.RUSAGE_SELF)
+        return in_use, peak - self._start
+
+    def now(self) -> Any:
+        return time.perf_counter()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(end - start)
