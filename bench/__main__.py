@@ -20,6 +20,7 @@ from bench import (
     casts,
     crowds,
     files,
+    fit,
     gpu,
     gpu_constants,
     gpu_model,
@@ -37,13 +38,15 @@ from bench import (
 from bench.measure import BUILD, Effort, Result
 
 _ON_GPU = {
+    "gpu-fit": fit.headline,
+    "gpu-budgets": fit.budgets,
     "gpu-training": gpu_training.helpers,
     "gpu-constants": gpu_constants.measured,
     "gpu": gpu.on_gpu,
 }
 _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     **_ON_GPU,
-    "gpu-model": gpu_model.modelled,
+    **gpu_model.GROUPS,
     "round-trip": round_trips.warm,
     "first-offload": round_trips.first_offload,
     "small-tensors": crowds.small_tensors,

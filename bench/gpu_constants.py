@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import mtier
-from bench.gpu_training import link_rates
+from bench.gpu_steps import link_rates
 from bench.measure import GIB, Effort, Result, gpu_seconds
 
 _CALLS = 200

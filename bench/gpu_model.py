@@ -1,9 +1,10 @@
-"""The training helpers on the simulated GPU, at two rates of the link. Every time is modelled."""
+"""Runs benchmarks on the simulated GPU, at two rates of the link. Its times are modelled."""
 
 from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
 import json
 import statistics
 import subprocess
@@ -15,15 +16,16 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench import gpu_training
+from bench import fit, gpu_training
 from bench.measure import MIB, Effort, Result
 
 _SIM_GPU = Path(__file__).parents[1] / "tests/sim_gpu/launcher.py"
+_LINKS = ("50GB", "25GB")
 # Polls go on for as long as the copy takes. With the others, PyTorch asks which GPU is current.
 _NOT_COUNTED = (b"cuEventQuery", b"cuCtxGetDevice", b"cuDevicePrimaryCtxGetState")
 
 
-def _driver_calls() -> Iterator[Result]:
+def _driver_calls(effort: Effort) -> Iterator[Result]:
     calls = ctypes.CDLL("libcuda.so.1").fake_cuda_calls
 
     def count() -> int:
@@ -39,7 +41,7 @@ def _driver_calls() -> Iterator[Result]:
         }
         for name, transfer in transfers.items():
             counts = []
-            for _ in range(100):
+            for _ in range(effort.count(100, 10)):
                 before = count()
                 transfer()
                 counts.append(count() - before + 1)
@@ -47,7 +49,7 @@ def _driver_calls() -> Iterator[Result]:
             yield Result(f"a warm {name}", statistics.median(counts), "driver calls", detail, 12)
 
 
-def _host_times() -> Iterator[Result]:
+def _host_times(effort: Effort) -> Iterator[Result]:
     """These are measured, and include the fake driver's own time."""
     with mtier.local_daemon("kind=host,size=64MiB"):
         tensor = torch.empty(4 * MIB, dtype=torch.uint8, device="cuda")
@@ -58,7 +60,7 @@ def _host_times() -> Iterator[Result]:
         }
         for name, start in starts.items():
             seconds = []
-            for _ in range(300):
+            for _ in range(effort.count(300, 10)):
                 before = time.thread_time()
                 started = start()
                 seconds.append(time.thread_time() - before)
@@ -68,24 +70,40 @@ def _host_times() -> Iterator[Result]:
             yield Result(title, 1e6 * statistics.median(seconds), "us", detail)
 
 
-def modelled(effort: Effort) -> Iterator[Result]:
-    for link in ("50GB", "25GB"):
+_Benchmark = Callable[[Effort], Iterator[Result]]
+#: For each group: what is modelled, and what is then counted or measured.
+_GROUPS: dict[str, tuple[list[_Benchmark], list[_Benchmark]]] = {
+    "fit-model": ([fit.headline], [fit.host_time]),
+    "budgets-model": ([fit.budgets], []),
+    "gpu-model": ([gpu_training.helpers], [_driver_calls, _host_times]),
+}
+
+
+def _in_children(group: str, effort: Effort) -> Iterator[Result]:
+    for link in _LINKS[-1:] if effort.quick else _LINKS:
         command = [sys.executable, str(_SIM_GPU), "--shapes-only", "--link", link, "--"]
-        command += [sys.executable, "-m", __name__, link, str(int(effort.quick))]
+        command += [sys.executable, "-m", __name__, group, link, str(int(effort.quick))]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
             yield from (Result(**json.loads(line)) for line in child.stdout or ())
         if child.returncode:
             raise subprocess.CalledProcessError(child.returncode, command)
 
 
-def _main(link: str, quick: str) -> None:
+GROUPS = {name: functools.partial(_in_children, name) for name in _GROUPS}
+
+
+def _main(group: str, link: str, quick: str) -> None:
     def send(result: Result) -> None:
         print(json.dumps(dataclasses.asdict(result)), flush=True)
 
-    for result in gpu_training.helpers(Effort(quick == "1")):
-        send(dataclasses.replace(result, detail=f"modelled at {link}/s: {result.detail}"))
-    for result in (*_driver_calls(), *_host_times()) if link == "25GB" else ():
-        send(result)
+    effort, (modelled, measured) = Effort(quick == "1"), _GROUPS[group]
+    for benchmark in modelled:
+        for result in benchmark(effort):
+            detail = f"modelled at {link}/s: {result.detail}".removesuffix(": ")
+            send(dataclasses.replace(result, detail=detail))
+    for benchmark in measured if link == _LINKS[-1] else ():
+        for result in benchmark(effort):
+            send(result)
 
 
 if __name__ == "__main__":
