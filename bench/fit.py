@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtier
 from bench import fit_jobs
@@ -99,13 +100,12 @@ def budgets(effort: Effort) -> Iterator[Result]:
         yield from _judged("ResNet-50", sweep(fit_jobs.resnet, effort))
 
 
-def _operations(job: Job) -> int:
-    """The operators that a plain step calls, without those that they call."""
-    cpu: Any = torch.profiler.ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[cpu]) as profile:
-        job.step()
-    parents = (each.cpu_parent for each in profile.events() if each.name.startswith("aten::"))
-    return sum(parent is None or not parent.name.startswith("aten::") for parent in parents)
+class _Counter(TorchDispatchMode):
+    operations = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations += 1
+        return func(*args, **(kwargs or {}))
 
 
 def _host_seconds(job: Job, effort: Effort) -> float:
@@ -121,7 +121,10 @@ def _host_seconds(job: Job, effort: Effort) -> float:
 def host_time(effort: Effort) -> Iterator[Result]:
     """It needs a GPU that takes no time, as the simulated one with shapes only."""
     job = fit_jobs.llama(effort)
-    plain, count = job.cost(effort), _operations(job)
+    plain = job.cost(effort)
+    with _Counter() as counter:  # type: ignore[no-untyped-call]
+        job.step()
+    count = counter.operations
     half = (plain.peak_bytes + idle_bytes()) // 2
     with bank(effort):
         for title, budget in (("fits anyway", None), ("has half its activations' room", half)):

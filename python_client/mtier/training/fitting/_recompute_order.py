@@ -33,7 +33,8 @@ class _Ranking:
             # An operation can stop early, so what it makes first is cheaper than the rest.
             for product in operation.products.values():
                 value = self._values[product]
-                if product not in self._stored or product in self._unused or not value.size:
+                is_saved = product in self._stored and product not in self._unused
+                if not (is_saved and value.size) or value.operation is None:
                     continue
                 group.append(product)
                 cost, chain = self._cost_to_make(product, price, _LONGEST_CHAIN)

@@ -144,8 +144,9 @@ class Step:
             self._saves += 1
             base = base_of(tensor)
             size = base.numel() * base.element_size()
-            is_large = size >= self._values.least_bytes and base.device == self._device
-            if is_large or self._expected(number):
+            # The first counts whatever its size, so that backward is noticed.
+            counts = size >= self._values.least_bytes or not self._first_saves
+            if (counts and base.device == self._device) or self._expected(number):
                 event = self._begin(number, size)
                 self._save(tensor, saved, number, slot, event)
                 self._end(number, size)

@@ -76,6 +76,8 @@ def _budget(memory: int | str | None, meter: Meter) -> int:
     if memory is None:
         return meter.most
     size, part = size_or_part(memory, "memory")
+    if not (size or part):
+        raise MTierInvalidArgumentError("memory is 0. Give a size, or None for all that is free")
     return min(size or int(part * meter.total), meter.most)
 
 
