@@ -63,6 +63,7 @@ _GROUPS: dict[str, Callable[[Effort], Iterable[Result]]] = {
     "encryption": staged.encryption,
     "footprint": staged.footprint,
     "files": files.push_and_pull,
+    "fit": training.fit,
     "activations": training.activations,
     "optimizer": training.optimizer,
     "weights": training.weights,

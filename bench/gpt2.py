@@ -23,6 +23,8 @@ from bench.measure import KIB, field
 
 Figures = dict[str, float]
 _STATUS = Path("/proc/self/status")
+# For the tiny model of a quick run.
+_LEAST_BUDGET = 64 << 20
 
 
 def build(*, quick: bool) -> tuple[Any, torch.Tensor]:
@@ -91,6 +93,16 @@ def _activations(how: str, model: Any, tokens: torch.Tensor) -> Callable[[], Fig
     return step
 
 
+def _fit(how: str, model: Any, tokens: torch.Tensor) -> Callable[[], Figures]:
+    step = _activations("unchanged", model, tokens)
+    if how == "plain":
+        return step
+    plain, idle = step()["peak"], _resident()
+    mtier.fit(model, budget := max(int(plain - idle) // 4, _LEAST_BUDGET))
+    first = step()["peak"]
+    return lambda: step() | {"first": first, "idle": idle, "budget": budget}
+
+
 def with_gradients(model: Any) -> torch.optim.Optimizer:
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
@@ -139,7 +151,7 @@ def _weights(how: str, model: Any, tokens: torch.Tensor) -> Callable[[], Figures
     return step
 
 
-_JOBS = {"activations": _activations, "optimizer": _optimizer, "weights": _weights}
+_JOBS = {"fit": _fit, "activations": _activations, "optimizer": _optimizer, "weights": _weights}
 
 
 @contextlib.contextmanager

@@ -71,6 +71,14 @@ def _part(title: str, part: float, whole: float, of: str, most: float | None) ->
     return Result(title, 100 * part / whole, f"% of {of}", detail, at_most=most)
 
 
+def fit(effort: Effort) -> Iterator[Result]:
+    race = _Race("fit", ("plain", "mtier"), 4, effort)
+    peak = max(race.median("mtier", figure) for figure in ("first", "peak"))
+    own, plain = peak - race.median("mtier", "idle"), 4 * race.median("mtier", "budget")
+    yield _part("fit, the step's peak", own, plain, "the plain one's", 25)
+    yield race.slowdown("fit, the step", "mtier", ["plain"], 1.25)
+
+
 def activations(effort: Effort) -> Iterator[Result]:
     race = _Race("activations", ("plain", "mtier", "checkpointing"), 4, effort)
     saved = race.median("plain", "saved")

@@ -18,6 +18,7 @@ _TRANSFER_SHARE = 0.25
 # On the host, a page fault for each 4 KiB would cost more than the load itself.
 _HUGE_PAGE = 2 << 20
 _LEAST_BETWEEN_TRIMS = 32 << 20
+_MADV_POPULATE_WRITE = 23
 
 _libc = ctypes.CDLL(None)
 
@@ -47,12 +48,20 @@ def transfer_budget(free: float) -> float:
     return max(free * _TRANSFER_SHARE, 0)
 
 
+def _advise(tensor: torch.Tensor, advice: int) -> None:
+    start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+    _libc.madvise(start, ctypes.c_size_t(tensor.nbytes), advice)
+
+
+def make_resident(tensor: torch.Tensor) -> None:
+    _advise(tensor, _MADV_POPULATE_WRITE)
+
+
 def lasting_target(remote: RemoteTensor, device: torch.device) -> torch.Tensor:
     """An ordinary tensor to load into, for the program to keep."""
     tensor = torch.empty_strided(remote.shape, remote.stride(), dtype=remote.dtype, device=device)
     if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
-        start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-        _libc.madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+        _advise(tensor, mmap.MADV_HUGEPAGE)
     return tensor
 
 

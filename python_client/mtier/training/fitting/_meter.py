@@ -19,6 +19,8 @@ from mtier.training import _memory
 # What is left of a full device for the gaps between tensors, and for libraries.
 _GAPS = 1 / 16
 _LEAST_GAPS = 64 << 20
+# For what is resident besides tensors, such as mtier's own code and objects.
+_CPU_MARGIN = 8 << 20
 
 _Statistics = dict[str, Any]
 
@@ -138,8 +140,8 @@ class CpuMeter:
         self.total = sizes["MemTotal:"]
         self.most = _less_gaps(sizes["MemAvailable:"])
         _memory.trim_heap()
-        self._start = _resident()
-        self._last = self._start, resource.getrusage(resource.RUSAGE_SELF)
+        self._start = _resident() - _CPU_MARGIN
+        self._last = _resident(), resource.getrusage(resource.RUSAGE_SELF)
 
     def in_use(self) -> int:
         return _resident() - self._start

@@ -190,9 +190,9 @@ class Step:
             except NotRepeatableError:
                 self.failed_to_repeat = True
                 raise
-            self._end(~number, size)
             for _ in range(2) if self._plan is None else ():
                 self._values.load_latest(self._caution.wanted)
+            self._end(~number, size)
 
     def _begin_backward(self, backward: int) -> None:
         self._backward = backward

@@ -12,7 +12,7 @@ import torch
 
 from mtier import _torch
 from mtier.errors import MTierError
-from mtier.training import _operators, _storage
+from mtier.training import _memory, _operators, _storage
 from mtier.training._storage import Storage, View, WeakStorage
 from mtier.training._transfers import BankedStorage
 from mtier.training.fitting._functions import RANDOM
@@ -64,6 +64,12 @@ class Value(BankedStorage):
         if self._copy is not None:
             return not self._reading and _storage.holders(self._copy.untyped_storage()) > 1
         return _torch.storage_use_count(self.key) > 0
+
+    def start_loading(self) -> None:
+        if not self.is_loaded():
+            super().start_loading()
+            if self._copy is not None and self._copy.is_cpu:
+                _memory.make_resident(self._copy)  # or the meter would not count it yet
 
     def end_write(self, *, stored: bool) -> None:
         if stored:
