@@ -31,6 +31,12 @@ def traced(function: F) -> F:
     return function
 
 
+def constant(function: F) -> F:
+    """Marks a function that Dynamo is to call as it traces. The compiled code has its result."""
+    _torch.assume_constant(function)
+    return traced(function)
+
+
 def _functions(owner: object, module: str) -> Iterator[FunctionType]:
     for member in vars(owner).values():
         value: Any = member.fget if isinstance(member, property) else member
@@ -43,8 +49,8 @@ def _functions(owner: object, module: str) -> Iterator[FunctionType]:
 
 
 def exempt(package: str) -> None:
-    """Marks every function in the modules of `package` that have been imported."""
+    """Marks every function in `package`, and in those of its modules that have been imported."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(f"{package}."):
+        if f"{name}.".startswith(f"{package}."):
             for function in _functions(module, name):
                 _torch.forbid_tracing(function)

@@ -329,6 +329,10 @@ def init_allocator(allocator: Any, allocate: int, release: int, record_stream: i
 
 # Dynamo.
 
+_frames: Any = getattr(_find("_dynamo"), "eval_frame", None)
+#: True within a compiled function, where it runs uncompiled between two graphs.
+dynamo_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", bool)
+
 
 def allow_tracing(function: Any) -> None:
     """Makes `forbid_tracing` leave it traceable."""
@@ -345,13 +349,28 @@ def forbid_tracing(function: FunctionType) -> None:
     _skip_frames(function.__code__)
 
 
-def _skip_frames(code: CodeType) -> None:
-    frames: Any = getattr(_find("_dynamo"), "eval_frame", None)
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-    elif hasattr(frames, "skip_code"):  # before PyTorch 2.7
-        frames.skip_code(code)
+def assume_constant(function: Any) -> None:
+    """Like `torch.compiler.assume_constant_result`, but it does not import Dynamo."""
+    function._dynamo_marked_constant = True
+
+
+def forget_compiled_code() -> None:
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
+
+
+def compile_callees(function: Any) -> None:
+    """Dynamo does not start a graph in it, but still may in the functions that it calls."""
+    _skip_frames(function.__code__, callees=False)
+
+
+def _skip_frames(code: CodeType, *, callees: bool = True) -> None:
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP
+        below = skip if callees else _frames._FrameAction.DEFAULT
+        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, below))
+    elif hasattr(_frames, "skip_code"):  # before PyTorch 2.7
+        _frames.skip_code(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _skip_frames(constant)

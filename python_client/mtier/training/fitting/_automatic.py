@@ -133,4 +133,4 @@ class AutomaticFit:
         self._has_reported = True
 
 
-_dynamo.exempt(__name__.rpartition(".")[0])
+_dynamo.exempt(__name__)

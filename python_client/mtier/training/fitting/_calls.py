@@ -12,9 +12,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from mtier import _dynamo, _torch
+from mtier.errors import MTierUnsupportedError
 from mtier.training.fitting._recorder import Recorder
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -74,6 +76,31 @@ def _call_outermost(module: nn.Module, call: Callable[..., Any], args: Any, kwar
     return call(module, *args, **kwargs)
 
 
+@_dynamo.constant
+def _is_outermost() -> bool:
+    return not _running.locked() and _torch.backward_id() < 0
+
+
+@_dynamo.constant
+def _refuse_compiled() -> None:
+    raise MTierUnsupportedError(
+        "fit cannot keep to its budget, since this model is called from a function that "
+        "torch.compile has compiled. Compile the model's layers instead, each with layer.compile()"
+    )
+
+
+@_dynamo.traced
+def _check_compiled(module: nn.Module) -> None:
+    """No runner can come between compiled code and a module that it calls."""
+    if (
+        _is_outermost()
+        and torch.is_grad_enabled()
+        and (observers or id(module) in _runners)
+        and any(each.requires_grad for each in module.parameters())
+    ):
+        _refuse_compiled()
+
+
 @functools.cache
 def wrap_pytorch() -> None:
     kind: Any = nn.Module
@@ -82,11 +109,15 @@ def wrap_pytorch() -> None:
     @functools.wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _dynamo.is_tracing():
-            return original(module, *args, **kwargs)
-        if not _running.locked():
-            return _call_outermost(module, original, args, kwargs)
-        if isinstance(module, _FAST_PATHS):
+            _check_compiled(module)
+        elif not _running.locked():
+            if not _torch.dynamo_callback():
+                return _call_outermost(module, original, args, kwargs)
+            _check_compiled(module)
+        elif isinstance(module, _FAST_PATHS):
             return _call_within(module, original, args, kwargs)
         return original(module, *args, **kwargs)
 
+    _torch.compile_callees(call)
     kind.__call__ = call
+    _torch.forget_compiled_code()  # which has the original inlined

@@ -128,6 +128,8 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _dynamo.is_tracing():
+            if func is torch.Tensor.unflatten:  # Dynamo knows the method, but cannot trace its code
+                return args[0].unflatten(*args[1:], **kwargs)
             return func(*args, **kwargs)
         effect, name = effect_of(func)
         if effect is Effect.NONE:
