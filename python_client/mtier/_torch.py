@@ -102,6 +102,10 @@ def _writer_of_versions() -> Callable[[Sequence[Tensor]], object]:
 mark_written = _writer_of_versions()
 
 
+def set_version(tensor: Tensor, number: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
 def preserving_version(tensor: Tensor) -> AbstractContextManager[None]:
     """At its end, the tensor's version is what it was."""
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
@@ -269,6 +273,23 @@ def pre_hooks(owner: nn.Module | Optimizer) -> list[Any]:
 def note_stepped(optimizer: Any) -> None:
     """Tells its schedulers, which would otherwise warn."""
     optimizer._opt_called = True
+
+
+def allow_foreach(kind: type) -> None:
+    """Optimizers and clipping choose their kernels by a tensor's exact class."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        getattr(sys.modules[module], "_foreach_supported_types", []).append(kind)
+
+
+def cell_within_hooks(step: Any) -> Any:
+    """The cell from which PyTorch's wrapper of an optimizer's `step` takes the bare function."""
+    return step.__closure__[step.__code__.co_freevars.index("func")]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP, of either version, gathers and frees its weights."""
+    is_first_version = _is_a(module, "fsdp", "FullyShardedDataParallel")
+    return is_first_version or hasattr(type(module), "_get_fsdp_state")
 
 
 def fsdp_flat_shards(module: Any) -> list[Tensor]:

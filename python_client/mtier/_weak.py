@@ -67,6 +67,9 @@ class WeakSet(Generic[V]):
     def __iter__(self) -> Iterator[V]:
         return iter(self._by_id.values())
 
+    def __contains__(self, member: object) -> bool:
+        return self._by_id.get(id(member)) is not None
+
     def add(self, member: V) -> None:
         self._by_id[id(member)] = member
 

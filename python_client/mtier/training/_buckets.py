@@ -11,7 +11,7 @@ import torch
 from mtier import _torch
 from mtier.training._util import overriding
 
-#: Parameters, each with the number of its group and its place there.
+#: Parameters or their stand-ins, each with the number of its group and its place there.
 Bucket = list[tuple[int, int, torch.Tensor]]
 Group = dict[str, Any]
 
@@ -31,9 +31,9 @@ def _copy_scalars(holder: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _part_of(group: Group, places: list[int]) -> Group:
-    lists = {key: [group[key][at] for at in places] for key in _LISTS if key in group}
-    return {**group, **_copy_scalars(group), **lists}
+def _part_of(group: Group, members: Bucket) -> Group:
+    lists = {key: [group[key][at] for _, at, _ in members] for key in _LISTS if key in group}
+    return {**group, **_copy_scalars(group), **lists, "params": [p for _, _, p in members]}
 
 
 @torch.no_grad()
@@ -66,7 +66,7 @@ def step_each(
     with overriding(optimizer, param_groups=groups, **no_hooks):
         for index, bucket in enumerate(buckets):
             optimizer.param_groups = [
-                _part_of(group, [place for own, place, _ in bucket if own == number])
+                _part_of(group, [member for member in bucket if member[0] == number])
                 for number, group in enumerate(groups)
             ]
             for holder, before in counters if index else ():

@@ -105,6 +105,7 @@ def is_foreach(operator: Any) -> bool:
     fused = ("adam_", "adamw_", "adagrad_", "sgd_")
     name: str = _torch.schema(operator).name
     each = name.startswith("aten::_foreach_") or name.removeprefix("aten::_fused_") in fused
+    each |= name == "aten::_amp_foreach_non_finite_check_and_unscale_"
     return each and not any(argument.is_out for argument in _torch.schema(operator).arguments)
 
 

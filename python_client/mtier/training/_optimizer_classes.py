@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,11 @@ _KNOWN = {
     *((package, "FusedAdam") for package in ("apex", "deepspeed", "transformer_engine")),
     *((package, "FusedSGD") for package in ("apex", "transformer_engine")),
     ("deepspeed", "FusedLion"),
+}
+# These treat each element alone.
+_ELEMENTWISE = {("torch", name) for name in _OF_PYTORCH.split()} - {
+    ("torch", "Adafactor"),
+    ("torch", "Muon"),
 }
 
 # What PyTorch wraps a class's `step` in. It runs the hooks.
@@ -43,18 +49,43 @@ def in_place_of(step: Any) -> Callable[[Any], Callable[..., Any]]:
     return decorate
 
 
+def intercept(kind: type[Optimizer], wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    """Wraps a class's bare `step` within the hooks, once. A hook may do so for its own step.
+
+    Schedulers and Accelerate keep the `step` that they found, so a new one would not be called.
+    """
+    step = inspect.unwrap(kind.step, stop=lambda f: getattr(f, "__code__", None) is _HOOK_RUNNER)
+    if getattr(step, "__code__", None) is _HOOK_RUNNER:
+        cell = _torch.cell_within_hooks(step)
+        if cell.cell_contents is step.__wrapped__:
+            cell.cell_contents = wrap(step.__wrapped__)
+
+
+def _name(kind: type) -> tuple[str, str]:
+    return kind.__module__.partition(".")[0], kind.__name__
+
+
 def known_bases(kind: type[Optimizer]) -> list[type[Optimizer]]:
     """Its known base classes, unless it overrides the method by which they gather their state."""
     return [
         base
         for base in kind.__mro__
-        if (base.__module__.partition(".")[0], base.__name__) in _KNOWN
+        if _name(base) in _KNOWN
         and getattr(kind, _torch.INIT_GROUP, None) is getattr(base, _torch.INIT_GROUP, None)
     ]
 
 
-def is_known(kind: type[Optimizer]) -> bool:
-    return any(without_hooks(kind.step) is without_hooks(base.step) for base in known_bases(kind))
+def _owners(kind: type[Optimizer], step: Any) -> list[type[Optimizer]]:
+    return [base for base in known_bases(kind) if without_hooks(step) is without_hooks(base.step)]
+
+
+def is_known(kind: type[Optimizer], step: Any) -> bool:
+    """Whether `step`, called for an optimizer of this kind, treats each parameter alone."""
+    return bool(_owners(kind, step))
+
+
+def is_elementwise(kind: type[Optimizer], step: Any) -> bool:
+    return any(_name(base) in _ELEMENTWISE for base in _owners(kind, step))
 
 
 def is_patched(optimizer: Optimizer) -> bool:

@@ -38,6 +38,12 @@ def storages_of(states: Iterable[dict[Any, Any]]) -> list[PagedStorage]:
     return storages_in(_parts_of(states))
 
 
+def movable_bytes(state: dict[Any, Any]) -> int:
+    """Of a parameter's state, wherever it is."""
+    parts = _parts_of([state])
+    return sum(p.nbytes for p in parts if isinstance(p, PagedTensor) or _storage.is_pageable(p))
+
+
 def _reduce_to(kind: type, args: tuple[Any, ...], items: dict[Any, Any]) -> tuple[Any, ...]:
     return kind, args, None, None, iter(dict.items(items))
 
@@ -55,6 +61,16 @@ class StateLoader:
         self._gathering = False
         #: While this is set, the dicts give what they hold.
         self.paused = False
+        #: The bytes of new state that may still stay in memory.
+        self.spare: float = 0
+
+    def admit(self, state: dict[Any, Any], size: int) -> bool:
+        """Whether a state of this size stays in memory. It does if there is room to spare."""
+        if not isinstance(state, ParameterState):
+            return False
+        if not state.stays and 0 < size <= self.spare:
+            state.stays, self.spare = True, self.spare - size
+        return state.stays
 
     def note_use(self, state: dict[Any, Any], value: object) -> None:
         """`value` has been stored in `state`, or asked for."""
@@ -117,7 +133,10 @@ class StateLoader:
         """For each state of which the program still holds tensors, returns their bytes."""
         held = []
         for state in states:
-            if size := sum(self._page_out(state, key) for key in list(state)):
+            is_new = self.spare > 0 and getattr(state, "is_new", False)
+            if self.admit(state, movable_bytes(state) if is_new else 0):
+                self._loaded.pop(id(state), None)
+            elif size := sum(self._page_out(state, key) for key in list(state)):
                 held.append(size)
             else:
                 self._loaded.pop(id(state), None)
@@ -148,6 +167,8 @@ class StateLoader:
         value = dict.__getitem__(state, key)
         if not (size := sum(part.nbytes for part in filter(self._can_page, _storage.parts(value)))):
             return 0
+        if isinstance(state, ParameterState):
+            state.is_new = False
         original = weakref.ref(value)
         with _torch.inference_mode(False):
             dict.__setitem__(state, key, _storage.map_parts(page, value))
@@ -160,6 +181,11 @@ class StateLoader:
 
 class ParameterState(LazyDict):
     """One parameter's state, which tells the loader of each use."""
+
+    #: Whether its tensors are ordinary ones between steps too.
+    stays = False
+    #: Whether none of its tensors has been paged.
+    is_new = True
 
     def __init__(self, loader: StateLoader, items: Any = ()) -> None:
         super().__init__(items)
@@ -191,7 +217,7 @@ class State(collections.defaultdict[Any, Any]):
 
     def __init__(self, loader: StateLoader, items: dict[Any, Any]) -> None:
         super().__init__(functools.partial(ParameterState, loader), items)
-        self._loader = loader
+        self.loader = loader
         self._last_key: object = None
 
     def __setitem__(self, key: Any, state: Any) -> None:
@@ -199,7 +225,7 @@ class State(collections.defaultdict[Any, Any]):
         # A plain dict does not report what is put in it, but the last one has been filled by now.
         for each in (self.get(self._last_key, ()), state):
             for value in list(each.values()) if type(each) in _PLAIN_DICTS else ():
-                self._loader.note_use(each, value)
+                self.loader.note_use(each, value)
         self._last_key = key
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -211,7 +237,7 @@ class State(collections.defaultdict[Any, Any]):
         """Their states. A plain dict that nothing else holds first becomes a ParameterState."""
         for key in list(keys):
             if type(self.get(key)) in _PLAIN_DICTS and self._holds_alone(key):
-                dict.__setitem__(self, key, ParameterState(self._loader, self[key]))
+                dict.__setitem__(self, key, ParameterState(self.loader, self[key]))
             if isinstance(state := self.get(key), dict):
                 yield state
 

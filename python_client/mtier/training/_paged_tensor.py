@@ -239,6 +239,9 @@ class PagedTensor(torch.Tensor):
         return f"PagedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 
+_torch.allow_foreach(PagedTensor)
+
+
 def storages_in(values: Iterable[object]) -> list[PagedStorage]:
     """The storages of the paged tensors that the values are or wrap, each once."""
     parts = (part for value in values for part in _storage.parts(value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections.abc import Container, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from mtier import _cuda, _torch
 from mtier._weak import WeakSet, WeakValues
 from mtier.bank_info import BankRef
 from mtier.remote import RemoteTensor
@@ -38,7 +40,7 @@ class Cast(NamedTuple):
 
 
 class PagedStorage(BankedStorage):
-    """Its bytes are those of `memory` if it has any, else of `cast`, else of `remote`.
+    """Its bytes are those of `memory` if it has any, else of `cast`, `pieces` or `remote`.
 
     `memory` may be written at any time, and `remote` is None once it certainly has been. Memory
     that is not on `device` is only the source for a copy.
@@ -54,6 +56,8 @@ class PagedStorage(BankedStorage):
         self.cast: Cast | None = None
         #: Those whose `cast` has this one as its source.
         self.casts: WeakSet[PagedStorage] = WeakSet()
+        #: Consecutive parts of it, which load and leave one by one.
+        self.pieces: list[PagedStorage] = []
         self._alias: weakref.ref[Storage] | None = None
 
     def start_loading(self) -> None:
@@ -114,9 +118,9 @@ class Pager:
     It is thread-safe. What a bank refuses stays in memory, with a warning.
     """
 
-    def __init__(self, bank: BankRef, subject: str) -> None:
+    def __init__(self, bank: BankRef, subject: str, stats: TransferStats | None = None) -> None:
         self.bank = bank
-        self.stats = TransferStats()
+        self.stats = stats or TransferStats()
         self.warning = WarnOnce(subject)
         #: The bytes that stay in memory between uses, and that one `foreach` call takes at a time.
         self.window = 0
@@ -151,7 +155,7 @@ class Pager:
             # In this order, so that it has its bytes wherever a Ctrl-C comes.
             before, paged.claim, paged.memory = paged.memory, None, memory
             paged.size, paged.cast, paged.write_tried = memory.nbytes(), None, False
-            paged.claim = _storage.flat(memory)
+            paged.claim, paged.pieces = _storage.flat(memory), []
             paged.unload()
             if before is not None:
                 self._resident.discard(before)
@@ -179,12 +183,33 @@ class Pager:
                 paged.remote = None
             return [paged.get() for paged in written]
 
+    def load_for_reading(self, paged: PagedStorage) -> Storage:
+        """It stays loaded until its `unload`."""
+        with self.lock:
+            self._prepare([paged])
+            return paged.get()
+
+    def split(self, paged: PagedStorage, sizes: list[int]) -> list[PagedStorage]:
+        """Its pieces, which have these sizes. There are none if it has to stay in memory."""
+        with self.lock:
+            if [piece.size for piece in paged.pieces] != sizes:
+                self._join(paged)
+                self._send([paged] if paged.can_leave() else [])
+                self._finish_writes()
+                if paged.memory is None and (remote := paged.remote) is not None:
+                    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+                    paged.unload()
+                    paged.pieces = [self.add(remote[a:b], paged.device) for a, b in bounds]
+                    paged.remote = None
+            return paged.pieces
+
     def expose(self, paged: PagedStorage, *, for_saving: bool) -> Storage:
         """For the program itself, which may or may not write it.
 
         A checkpoint holds every tensor at once, so `for_saving` maps the bank or a file instead.
         """
         with self.lock:
+            self._join(paged)
             if paged in self.leaving:
                 self._finish_writes()
             if for_saving and not paged.is_mapped() and paged.can_leave():
@@ -209,6 +234,21 @@ class Pager:
             idle = [paged for paged in self._idle() if paged not in keeping]
             self._send(first_bytes(idle, sum(paged.size for paged in idle) - most_bytes))
 
+    def write_back(self, most_pending: float, keeping: Container[PagedStorage] = ()) -> None:
+        """Starts to send all that are idle, and waits until at most so many bytes are under way."""
+        with self.lock:
+            self._send([paged for paged in self._idle() if paged not in keeping], most_pending)
+
+    def held(self) -> int:
+        """The bytes that it has on their devices."""
+        return sum(
+            paged.size
+            for paged in self._resident.values()
+            if (memory := paged.memory) is not None
+            and memory.device == paged.device
+            and not paged.is_mapped()
+        )
+
     def flush(self) -> None:
         """On return, all that can leave memory has left it."""
         with self.lock:
@@ -232,6 +272,7 @@ class Pager:
         if not self.leaving.isdisjoint(used):
             self._finish_writes()
         for paged in used:
+            self._join(paged)
             if paged.memory is not None and paged.memory.device != paged.device:
                 if paged.is_stored():
                     self.release(paged)
@@ -239,7 +280,19 @@ class Pager:
                     moved = _storage.flat(paged.memory).to(paged.device)
                     self.set_memory(paged, moved.untyped_storage())
 
-    def _send(self, leaving: list[PagedStorage]) -> None:
+    def _join(self, paged: PagedStorage) -> None:
+        """Makes one memory of its pieces. That is the host's, since it may only be saved."""
+        if paged.pieces:
+            with _torch.inference_mode(False):
+                whole = torch.empty(paged.size, dtype=torch.uint8, device=_cuda.CPU)
+                for piece, part in zip(paged.pieces, whole.split([p.size for p in paged.pieces])):
+                    if piece.memory is None and piece.remote is not None:
+                        piece.remote.prefetch(part, reuse=True)
+                    else:
+                        part.copy_(_storage.flat(piece.get()))
+            self.set_memory(paged, whole.untyped_storage())
+
+    def _send(self, leaving: list[PagedStorage], most_pending: float | None = None) -> None:
         """It waits for earlier writes only once these have started, so the link is never idle."""
         earlier = self._writes.pending_bytes()
         by_device: dict[torch.device, list[PagedStorage]] = {}
@@ -252,7 +305,9 @@ class Pager:
         for device, there in by_device.items():
             if (fence := DeviceFence.make(device, _PATIENCE)) is not None:
                 self._start_writes(there, fence)
-        if leaving:
+        if most_pending is not None:
+            self._writes.wait(most_pending)
+        elif leaving:
             self._writes.wait(self._writes.pending_bytes() - earlier)
 
     def _start_writes(self, leaving: list[PagedStorage], fence: DeviceFence) -> None:

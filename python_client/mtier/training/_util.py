@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -59,3 +60,8 @@ def overriding(owner: object, **values: object) -> Iterator[None]:
         yield
     finally:
         vars(owner).update(before)
+
+
+def instances_of(kind: type[T]) -> list[T]:
+    """All that exist. It is slow, and `isinstance` would wake every lazy proxy."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,6 +13,7 @@ from mtier.training import _mapped_memory, _memory
 from mtier.training._pager import PagedStorage, Pager
 from mtier.training._storage import Storage
 from mtier.training._transfers import first_bytes, load
+from mtier.training.stats import TransferStats
 
 # Bounds what is learnt from a model whose order is never the same.
 _PAIRS_PER_WEIGHT = 16
@@ -49,11 +51,17 @@ class UseOrder:
 
 
 class WeightPager(Pager):
-    """Weights are mostly read, so they keep their room in the bank. A write goes there at once."""
+    """A weight keeps its room in the bank while it is read. `window` is how far it loads ahead."""
 
-    def __init__(self, bank: BankRef) -> None:
-        super().__init__(bank, "some weights stay resident")
+    def __init__(
+        self, bank: BankRef, kind: str = "weights", stats: TransferStats | None = None
+    ) -> None:
+        super().__init__(bank, f"some {kind} stay resident", stats)
         self.order = UseOrder()
+        #: The bytes of writes that may be under way between operations.
+        self.behind = 0
+        #: It loads nothing ahead that would take all that it holds past this.
+        self.most_bytes = math.inf
         self._loaded: WeakSet[PagedStorage] = WeakSet()
 
     def use(self, used: Sequence[PagedStorage]) -> list[Storage]:
@@ -64,15 +72,30 @@ class WeightPager(Pager):
             for paged in needed:
                 paged.write_tried = False
                 self.order.note_use(paged)
-            guessed = dict.fromkeys(first_bytes(self.order.coming(), self.window))
-            coming = [paged for paged in guessed if paged not in needed]
-            for paged in set(self._loaded).difference(needed, coming):
-                paged.unload()
-            self._loaded = WeakSet(needed + coming)
             if self._resident:
-                self.trim(0, needed)
-                self._finish_writes()
+                self.write_back(self.behind, needed)
+            coming = self._coming(needed)
+            for paged in set(self._loaded).difference(needed, coming):
+                paged.evict()
+            self._loaded = WeakSet(needed + coming)
             return load(used, coming)
+
+    def _coming(self, needed: list[PagedStorage]) -> list[PagedStorage]:
+        spare = self.most_bytes - self._writes.pending_bytes() - sum(p.size for p in needed)
+        coming = []
+        for paged in dict.fromkeys(first_bytes(self.order.coming(), self.window)):
+            if paged not in needed and (spare := spare - paged.size) >= 0:
+                coming.append(paged)
+        return coming
+
+    def allow(self, most_bytes: int, largest: int) -> None:
+        """Loads ahead and writes behind within `most_bytes`. `largest` is its largest storage."""
+        self.most_bytes = self.window = most_bytes
+        self.behind = max(most_bytes - largest, 0)
+
+    def held(self) -> int:
+        loaded = (paged for paged in self._loaded if paged.memory is None and paged.is_loaded())
+        return super().held() + sum(paged.size for paged in loaded)
 
     def take(self, paged: PagedStorage) -> Storage:
         """Loads it for good, into memory like any other tensor's."""
@@ -86,10 +109,13 @@ class WeightPager(Pager):
             return self.load_for_writing([paged])[0]
 
     def after_write(self) -> None:
-        super().flush()
+        if self.behind:  # the latest stays, since the next operation may write it again
+            self.write_back(self.behind, self._resident.values()[-1:])
+        else:
+            super().flush()
 
     def flush(self) -> None:
         with self.lock:
             for paged in self._loaded:
-                paged.unload()
+                paged.evict()
             super().flush()

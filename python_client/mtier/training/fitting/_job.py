@@ -41,7 +41,7 @@ class Job:
         self.steps = 0
         #: The last step that was measured, one that learns if there has been any.
         self.latest: Measured | None = None
-        self.state = ModelState([], device, bank, functools.partial(_room, meter, budget))
+        self.state = ModelState(device, bank, functools.partial(_room, meter, budget))
         self.values = ResidentValues(budget, meter, bank, self.state.shed)
         self._meter = meter
         self._bank = bank

@@ -1,0 +1,53 @@
+"""Notices the steps, saves and loads of the optimizers of fitted models."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from mtier import _dynamo
+from mtier._weak import WeakSet
+from mtier.training._optimizer_classes import intercept
+from mtier.training.fitting._fitted_optimizer import FittedOptimizer
+
+Function = Callable[..., Any]
+
+
+class Owner(Protocol):
+    def claim(self, optimizer: Optimizer) -> FittedOptimizer | None:
+        """None unless it keeps that optimizer's state."""
+
+
+owners: WeakSet[Owner] = WeakSet()
+
+
+def _fitted(optimizer: Optimizer) -> FittedOptimizer | None:
+    if _dynamo.is_tracing():
+        return None
+    return next(filter(None, (owner.claim(optimizer) for owner in owners)), None)
+
+
+def _through(method: Function, original: Function) -> Function:
+    @functools.wraps(original)
+    def call(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if (fitted := _fitted(optimizer)) is None or fitted.is_busy:
+            return original(optimizer, *args, **kwargs)
+        return method(fitted, original, *args, **kwargs)
+
+    return call
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if _fitted(optimizer) is not None:
+        intercept(type(optimizer), functools.partial(_through, FittedOptimizer.step))
+
+
+@functools.cache
+def wrap_pytorch() -> None:
+    kind: Any = Optimizer
+    register_optimizer_step_pre_hook(_before_step)
+    kind.state_dict = _through(FittedOptimizer.save, kind.state_dict)
+    kind.load_state_dict = _through(FittedOptimizer.load, kind.load_state_dict)
