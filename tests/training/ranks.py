@@ -10,8 +10,10 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import mtier
+from mtier.training.fitting._model_state import ModelState
 from tests.harness import PATIENCE
 from tests.training.recipes import ALL, EACH, Helpers
 from tests.training.support import assert_same, batch, transformer
@@ -19,13 +21,16 @@ from tests.training.support import assert_same, batch, transformer
 PARALLEL, DEVICE, DIRECTORY = sys.argv[1:]
 
 
-def build(parallel, helpers):
-    model = helpers.model(transformer(DEVICE))
+def distribute(parallel, model):
     if parallel == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    else:
-        for module in (*model.blocks, model):
-            fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
+    return model
+
+
+def build(parallel, helpers):
+    model = distribute(parallel, helpers.model(transformer(DEVICE)))
     return model, helpers.optimizer(model)
 
 
@@ -79,9 +84,47 @@ def train_from_a_share():
         mtier.publish("start", transformer(DEVICE), "hbm")
     attached, helpers = transformer(DEVICE), Helpers("", used=False)
     mtier.attach("start", timeout=PATIENCE, into=attached)
-    model = torch.nn.parallel.DistributedDataParallel(attached)
+    model = DistributedDataParallel(attached)
     losses = train(helpers, model, helpers.optimizer(model), range(2))
     assert losses == train(helpers, *build("ddp", helpers), range(2))
+
+
+def fit(parallel):
+    """Whether it comes before the wrapper or after, it moves only what the wrapper can spare."""
+    helpers = Helpers("", used=False)
+    baseline = build(parallel, helpers)
+    expected = train(helpers, *baseline, range(3))
+    for is_early in (False, True):
+        model, kept = (
+            transformer(DEVICE),
+            ModelState(torch.empty(0, device=DEVICE).device, None, lambda: 100_000),
+        )
+        if is_early:
+            kept.add(model), kept.limit(0)
+        model = distribute(parallel, model)
+        kept.add(model), kept.limit(0)
+        optimizer = helpers.optimizer(model)
+        assert train(helpers, model, optimizer, range(3)) == expected
+        assert kept.sizes()[:2] == (0, 0)
+        assert kept.sizes().optimizer > kept.held() == 0
+        kept.remove()
+        assert_same(state(model, optimizer), state(*baseline))
+
+
+def stream_trainable_weights():
+    helpers = Helpers("", used=False)
+    baseline = build("ddp", helpers)
+    expected = train(helpers, *baseline, range(3))
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="before you wrap"):
+        mtier.offload_weights(baseline[0], trainable=True)
+    for as_view in (False, True):
+        weights = mtier.offload_weights(model := transformer(DEVICE), trainable=True)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=as_view)
+        optimizer = mtier.OffloadOptimizer(helpers.optimizer(model))
+        assert train(helpers, model, optimizer, range(3)) == expected
+        assert_same(model, baseline[0])
+        with pytest.raises(mtier.MTierInvalidArgumentError, match="Delete the DDP wrapper"):
+            weights.restore()
 
 
 def main(parallel, directory):
@@ -98,6 +141,9 @@ def main(parallel, directory):
         else:
             usable = names.replace("weights+", "") if parallel == "fsdp2" else names
             compare(parallel, usable, f"{directory}/{names}")
+    fit(parallel)
+    if parallel == "ddp":
+        stream_trainable_weights()
     distributed.destroy_process_group()
 
 

@@ -160,7 +160,7 @@ def test_only_a_step_that_is_pytorchs_own_is_known():
 
     Renamed([torch.ones(1)])  # which wraps its step
     kinds = [optim.SGD, Renamed, Grouping, Clipping, optim.LBFGS, Own, type("SGD", (Own,), {})]
-    assert list(map(_optimizer_classes.is_known, kinds)) == [
+    assert [_optimizer_classes.is_known(kind, kind.step) for kind in kinds] == [
         True,
         True,
         False,

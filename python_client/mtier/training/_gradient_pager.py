@@ -37,7 +37,7 @@ class GradientPager(WeightPager):
         """From now on its gradient is paged."""
         self._unhook(parameter)
         hook = functools.partial(self._page, place)
-        self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+        self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
         hook(parameter)
 
     def stop(self, parameter: torch.Tensor) -> None:

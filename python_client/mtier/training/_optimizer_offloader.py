@@ -104,11 +104,15 @@ class StateOffloader:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        state = self._state(inner)
+        fresh = [p for p in parameters_of(inner) if p not in state]
         with overriding(self.loader, paused=True):
             members = ((member, member[2].size) for member in self._members(step, inner))
             buckets = self._loaded(in_buckets(members, self.pager.window))
             with contextlib.closing(buckets):
                 step_each(inner, buckets, lambda: step(inner, **options))
+        for parameter in filter(state.__contains__, fresh):  # into a plain step's order
+            dict.__setitem__(state, parameter, state.pop(parameter))
         return loss
 
     def _members(self, step: Function, inner: Optimizer) -> Iterator[_Member]:

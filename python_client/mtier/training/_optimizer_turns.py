@@ -42,7 +42,7 @@ def can_stand_in(parameter: torch.Tensor) -> bool:
 
 def can_slice(parameter: torch.Tensor, state: dict[Any, Any]) -> bool:
     """Whether its gradient and its state have their elements in the same order as it has."""
-    tensors = [v for v in (parameter.grad, *dict.values(state)) if _has_elements(v)]
+    tensors: list[Any] = [v for v in (parameter.grad, *dict.values(state)) if _has_elements(v)]
     return (
         parameter.is_floating_point()
         and _aliases.is_dense(parameter)
@@ -90,7 +90,7 @@ def _standing_in(parameter: torch.Tensor, span: range | None, unscales: bool) ->
 
 def whole(parameter: torch.Tensor, state: State, *, stands_in: bool, unscales: bool) -> Turn:
     if parameter.grad is None:
-        return Turn(0, [], functools.partial(contextlib.nullcontext, parameter))
+        return Turn(0, [], lambda: contextlib.nullcontext(parameter))
     paged = storages_in([parameter, parameter.grad]) if stands_in else []
 
     @contextlib.contextmanager
@@ -190,7 +190,11 @@ class Sliced:
                 _ordinary(entire, self._spans[index]).copy_(value)
 
     def _new(self, dtype: torch.dtype, stays: bool) -> torch.Tensor:
-        shape, strides, device = self._parameter.shape, self._parameter.stride(), self._parameter.device
+        shape, strides, device = (
+            self._parameter.shape,
+            self._parameter.stride(),
+            self._parameter.device,
+        )
         like = torch.empty_strided(shape, strides, dtype=dtype, device=device if stays else "meta")
         if stays:
             return like

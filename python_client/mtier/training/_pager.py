@@ -285,7 +285,8 @@ class Pager:
         if paged.pieces:
             with _torch.inference_mode(False):
                 whole = torch.empty(paged.size, dtype=torch.uint8, device=_cuda.CPU)
-                for piece, part in zip(paged.pieces, whole.split([p.size for p in paged.pieces])):
+                parts = whole.split_with_sizes([piece.size for piece in paged.pieces])
+                for piece, part in zip(paged.pieces, parts):
                     if piece.memory is None and piece.remote is not None:
                         piece.remote.prefetch(part, reuse=True)
                     else:

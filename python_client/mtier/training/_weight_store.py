@@ -62,9 +62,11 @@ def _replace(entry: ModelTensor, data: torch.Tensor) -> None:
     replace_data(tensor, data, entry.places)
     _torch.set_version(tensor, version)
     accumulator.register_prehook(functools.partial(_pass_on, tensor))
-    accumulator.variable.grad = None
+    old = accumulator.variable
+    old.grad = None
+    setattr(old, _torch.POST_ACCUMULATE_HOOKS, {})
     if not is_saved:
-        accumulator.variable.data = _storage.nothing_like(accumulator.variable)
+        old.data = _storage.nothing_like(old)
 
 
 def store(
@@ -74,7 +76,7 @@ def store(
     pager: WeightPager,
     device: torch.device | None,
 ) -> None:
-    """Pages the weights, and their aliases that `may_page`. Changes nothing until all are stored."""
+    """Pages the weights, and their aliases that `may_page`. Nothing changes if one fails."""
     keys = (_storage.key_of(part) for weight in weights for part in _storage.parts(weight))
     groups: dict[int, list[ModelTensor]] = {key: [] for key in keys if key}
     for entry in tensors_of(model):

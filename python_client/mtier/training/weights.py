@@ -54,7 +54,13 @@ def _layer_bytes(model: nn.Module) -> int:
 class OffloadedWeights:
     """What `offload_weights` returns. The weights stay offloaded without it."""
 
-    def __init__(self, model: nn.Module, pager: WeightPager, gradients: GradientPager, frozen: list[nn.Parameter]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        pager: WeightPager,
+        gradients: GradientPager,
+        frozen: list[nn.Parameter],
+    ) -> None:
         self._model = model
         self._pager = pager
         self._frozen = frozen
@@ -154,9 +160,7 @@ def _load_share(
     streamed = set(storages_in(selection.weights()))
 
     def stays(entry: ModelTensor) -> bool:
-        return not may_page(entry.tensor) or streamed.isdisjoint(
-            storages_in([entry.tensor])
-        )
+        return not may_page(entry.tensor) or streamed.isdisjoint(storages_in([entry.tensor]))
 
     make_ordinary(pager, list(filter(stays, tensors_of(model))))
 

@@ -164,9 +164,9 @@ class FittedOptimizer:
         ratio = most if new else min(self.size / max(memory.total, 1), most)
         capacity, unmoved = room + budget.held(), memory._replace(largest_paged=0)
         self.ceiling = math.inf
-        if self.held == self.size and memory == unmoved:
-            if memory.at_once() + new <= room and new <= max(budget.spare(), 0):
-                return None
+        fits = memory.at_once() + new <= room and new <= max(budget.spare(), 0)
+        if fits and self.held == self.size and memory == unmoved:
+            return None
         if new or budget.spare() < 0 or budget.away() + unmoved.least() > room:
             moving = memory._replace(state=ratio)
             self.ceiling = capacity - moving.needed(moving.preferred(capacity))

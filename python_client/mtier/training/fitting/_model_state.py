@@ -141,7 +141,10 @@ class ModelState:
             each.count()
 
     def _place(self) -> None:
-        ceiling, own = min((each.ceiling for each in self._fitted()), default=math.inf), sum(self._sizes)
+        ceiling, own = (
+            min((each.ceiling for each in self._fitted()), default=math.inf),
+            sum(self._sizes),
+        )
         left = min(self._limit, ceiling) - own
         with torch.inference_mode(False):
             if (bounds := (min(self._limit, own), min(ceiling, own))) != self._placed:

@@ -56,7 +56,9 @@ class Placement:
         #: How many of each kind stay, from the most.
         self._choices = [(len(weights), count) for count in range(len(gradients), 0, -1)]
         self._choices += [(count, 0) for count in range(len(weights), -1, -1)]
-        self.least = min(sum(weights) + sum(gradients), self._kinds[0].largest[0] + self._kinds[1].largest[0])
+        self.least = min(
+            sum(weights) + sum(gradients), self._kinds[0].largest[0] + self._kinds[1].largest[0]
+        )
 
     def within(self, limit: float, most_staying: float) -> tuple[Share, Share]:
         """Below `least`, it keeps to `least`."""
