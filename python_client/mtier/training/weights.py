@@ -87,7 +87,7 @@ class OffloadedWeights:
             )
         with torch.inference_mode(False):
             make_ordinary(self._pager, tensors_of(self._model))
-            for parameter in self._model.parameters():
+            for parameter in self._gradients.parameters:
                 self._gradients.stop(parameter)
         while self._hooks:
             self._hooks.pop().remove()

@@ -60,7 +60,7 @@ class FittedParameters:
         self._streamed_weights: Collection[int] | None = None
         self._staying_weights = 0
         self._staying_gradients: list[Movable] = []
-        self._streamed_gradients: WeakSet[torch.Tensor] = WeakSet()
+        self._streamed_gradients = self._gradient_pager.parameters
 
     def add(self, model: nn.Module) -> None:
         self._models.add(model)
@@ -117,7 +117,6 @@ class FittedParameters:
         for parameter in self._streamed_gradients:
             if id(parameter) not in streamed:
                 self._gradient_pager.stop(parameter)
-                self._streamed_gradients.discard(parameter)
         self._staying_gradients = staying
 
     def stream_gradients(self, gradients: Share) -> None:
@@ -127,7 +126,6 @@ class FittedParameters:
             parameter = self.gradients[place].parameter()
             if parameter is not None and parameter not in self._streamed_gradients:
                 self._gradient_pager.start(parameter, place)
-                self._streamed_gradients.add(parameter)
         self._staying_gradients = [
             each
             for each in self._staying_gradients
