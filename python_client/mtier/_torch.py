@@ -259,6 +259,10 @@ COLLECTIVE_CHECKS = ("_check_single_tensor", "_check_tensor_list")
 UNCOMPILED = "_orig_mod"
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return UNCOMPILED in submodules(module) or module._compiled_call_impl is not None
+
+
 def pre_hooks(owner: nn.Module | Optimizer) -> list[Any]:
     """The ordered dicts of hooks before its forward pass or step, its saving, and its loading."""
     if isinstance(owner, nn.Module):

@@ -72,7 +72,7 @@ def _call_outermost(module: nn.Module, call: Callable[..., Any], args: Any, kwar
             observe(own)
         if (runner := runner_of(own)) is not None:
             with _running:
-                return runner.run(own, functools.partial(call, module), args, kwargs)
+                return runner.run(module, functools.partial(call, module), args, kwargs)
     return call(module, *args, **kwargs)
 
 

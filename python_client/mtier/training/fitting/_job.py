@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mtier import _torch
 from mtier.bank_info import BankRef
 from mtier.errors import MTierOutOfMemoryError, MTierWarning
 from mtier.training.fitting import _calls, _link, _planner, _report
@@ -52,6 +53,7 @@ class Job:
         self._limits = [collections.deque[float](maxlen=_STEPS_REMEMBERED) for _ in range(2)]
         self._strays = self._strays_in_a_row = 0
         self._recomputes = True
+        self._is_compiled = False
         self._widest = 1
         self._trainable: weakref.ref[torch.Tensor] | None = None
 
@@ -79,6 +81,7 @@ class Job:
         inputs = list(inputs_in((args, kwargs)))
         size, guess = sum(map(torch.Tensor.numel, inputs)), functools.partial(self._guess, inputs)
         if self._step is None or not self._step.is_open():
+            self._is_compiled = _torch.is_compiled(module)
             self._step = self._begin(self._signature(module, inputs, size), guess)
         return self._step.run(functools.partial(call, *args, **kwargs), size, guess)
 
@@ -196,7 +199,9 @@ class Job:
         if refused:
             raise MTierOutOfMemoryError(_report.bank_was_full(self.budget, peak, refused))
         if least > self.budget:
-            raise MTierOutOfMemoryError(_report.too_small(self.budget, least, self.device))
+            raise MTierOutOfMemoryError(
+                _report.too_small(self.budget, least, self.device, is_compiled=self._is_compiled)
+            )
         warnings.warn(_report.overshot(self.budget, peak), MTierWarning, stacklevel=2)
 
 

@@ -19,8 +19,9 @@ from mtier.training import _memory
 # What is left of a full device for the gaps between tensors, and for libraries.
 _GAPS = 1 / 16
 _LEAST_GAPS = 64 << 20
-# For what is resident besides tensors, such as mtier's own code and objects.
+# On a CPU: for mtier's own code and objects, and for holes in the heap, which vary between steps.
 _CPU_MARGIN = 8 << 20
+_HOLES = 1.04
 
 _Statistics = dict[str, Any]
 
@@ -140,14 +141,14 @@ class CpuMeter:
         self.total = sizes["MemTotal:"]
         self.most = _less_gaps(sizes["MemAvailable:"])
         _memory.trim_heap()
-        self._start = _resident() - _CPU_MARGIN
-        self._last = _resident(), resource.getrusage(resource.RUSAGE_SELF)
+        self._start = _resident()
+        self._last = self._start, resource.getrusage(resource.RUSAGE_SELF)
 
     def in_use(self) -> int:
-        return _resident() - self._start
+        return self._counted(_resident())
 
     def room(self, budget: int) -> int:
-        return budget - (_resident() - self._start)
+        return budget - self.in_use()
 
     def reclaim(self) -> bool:
         _memory.trim_heap()
@@ -161,12 +162,14 @@ class CpuMeter:
             faulted = (usage.ru_minflt - before.ru_minflt) * mmap.PAGESIZE
             peak = max(min(peak, resident + faulted), _resident())
         self.reclaim()
-        in_use = self.in_use()
-        self._last = in_use + self._start, resource.getrusage(resource.RUSAGE_SELF)
-        return in_use, peak - self._start
+        self._last = _resident(), resource.getrusage(resource.RUSAGE_SELF)
+        return self._counted(self._last[0]), self._counted(peak)
 
     def now(self) -> Any:
         return time.perf_counter()
 
     def seconds(self, start: Any, end: Any) -> float:
         return float(end - start)
+
+    def _counted(self, resident: int) -> int:
+        return int((resident - self._start) * _HOLES) + _CPU_MARGIN

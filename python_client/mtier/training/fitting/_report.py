@@ -27,10 +27,11 @@ def _size(size: float, rounded: Callable[[float], int] = round) -> str:
     return f"{rounded(amount * scale) / scale:g} {_UNITS[power]}"
 
 
-def too_small(budget: int, least: int, device: torch.device) -> str:
+def too_small(budget: int, least: int, device: torch.device, *, is_compiled: bool) -> str:
+    remedy = "compile the model layer by layer" if is_compiled else "use a smaller batch"
     return (
         f"this job cannot fit in {_size(budget)} on {device}: the least that would do is "
-        f"{_size(least * _MARGIN, math.ceil)}. Give it that, or use a smaller batch"
+        f"{_size(least * _MARGIN, math.ceil)}. Give it that, or {remedy}"
     )
 
 
@@ -90,7 +91,7 @@ def describe(
     plain = _planner.plain_peak(profile, state)
     if plan is None:
         least = _size(_planner.least_budget(profile, state) * _MARGIN, math.ceil)
-        yield f"Everything moves, and none of it ahead of time. That would take {least}."
+        yield f"Everything moves, and none of it ahead of time. To plan ahead, it needs {least}."
         return
     if not plan.moves(sum(state.sizes)):
         yield f"The step's peak is {_size(plain)}. It fits, so nothing moves or is recomputed."
