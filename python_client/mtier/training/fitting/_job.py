@@ -27,8 +27,10 @@ from mtier.training.fitting._step import Caution, Step
 
 # Until a step has been measured, this part of the budget is left for it, or more by `_guess`.
 _LEAST_GUESS = 1 / 8
-# Four float32 copies of a layer's output, as a loss over a vocabulary takes.
-_BYTES_PER_OUTPUT = 16
+# The bytes that a step may need for each output of its widest layer. A loss over a vocabulary takes
+# four float32 copies, and a gated layer with adapters eight.
+_BYTES_PER_LOGIT = 16
+_BYTES_PER_HIDDEN = 32
 # State comes back once so many steps have had room for it.
 _STEPS_REMEMBERED = 16
 # After so many steps have strayed from their plans, that is taken to be the job's way.
@@ -43,7 +45,7 @@ class Job:
         #: The last step that was measured, one that learns if there has been any.
         self.latest: Measured | None = None
         self.state = ModelState(device, bank, functools.partial(_room, meter, budget))
-        self.values = ResidentValues(budget, meter, bank, self.state.shed)
+        self.values = ResidentValues(budget, meter, bank, self.state)
         self._meter = meter
         self._bank = bank
         self._history = History()
@@ -54,7 +56,7 @@ class Job:
         self._strays = self._strays_in_a_row = 0
         self._recomputes = True
         self._is_compiled = False
-        self._widest = 1
+        self._bytes_per_row = 1
         self._trainable: weakref.ref[torch.Tensor] | None = None
 
     def add(self, model: nn.Module) -> None:
@@ -62,11 +64,15 @@ class Job:
         room = self.budget - self._other()
         self.state.limit(max(room * (1 - _LEAST_GUESS), self.state.least()))
         _calls.watch(model.modules(), self)
+        widths = collections.Counter[int]()
         for module in model.modules():
             for weight in module.parameters(recurse=False):
                 self._trainable = weakref.ref(weight) if weight.requires_grad else self._trainable
                 if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and weight.dim() > 1:
-                    self._widest = max(self._widest, *weight.shape)
+                    widths[max(weight.shape)] += 1
+        for width, count in widths.items():
+            each = _BYTES_PER_HIDDEN if count > 1 else _BYTES_PER_LOGIT
+            self._bytes_per_row = max(self._bytes_per_row, width * each)
 
     def remove(self) -> None:
         _calls.forget(self)
@@ -95,10 +101,7 @@ class Job:
         return self._link
 
     def _other(self) -> int:
-        return self._meter.in_use() - self._movable()[0]
-
-    def _movable(self) -> tuple[int, int]:
-        return self.state.held() + self.values.bytes(), self.state.missing()
+        return self._meter.in_use() - self.state.held() - self.values.bytes()
 
     def _signature(self, module: nn.Module, inputs: list[torch.Tensor], size: int) -> Signature:
         weight = None if self._trainable is None else self._trainable()
@@ -115,7 +118,7 @@ class Job:
             is_tokens = tensor.dim() <= 2 and not tensor.is_floating_point()
             return tensor.numel() if is_tokens else tensor.shape[:-1].numel()
 
-        return max(map(rows, inputs), default=0) * self._widest * _BYTES_PER_OUTPUT
+        return max(map(rows, inputs), default=0) * self._bytes_per_row
 
     def _begin(self, signature: Signature, guess: Callable[[], int]) -> Step:
         if self._step is not None:
@@ -134,7 +137,7 @@ class Job:
             caution = self._begin_unplanned(signature, guess)
         profiler = None
         if not (known and plan and known.is_near(signature)) or known.is_doubted:
-            profiler = Profiler(self._meter, self.values.least_bytes, self._movable)
+            profiler = Profiler(self._meter, self.state, self.values.least_bytes, self.values.bytes)
         planned = (known.profile, plan) if known and plan else None
         on_end = functools.partial(self._end, signature, known, self.values.stats.refused_bytes)
         return Step(self.values, self.device, caution, planned, profiler, on_end)
@@ -160,7 +163,7 @@ class Job:
             most = max(_planner.working_sets(known.profile)) - known.profile.events[0].other
             needed = int(most * known.scale_to(signature))
         unmade = 0 if signature.learns else self.state.missing()
-        limit = min([room - needed + unmade, *self._limits[0]])
+        limit = min([self.sizes().limit_for(room - needed, unmade), *self._limits[0]])
         self.state.limit(max(limit, self.state.least()))
         if known is None:
             return Caution(0, max(needed, self._half_of_the_room()))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +28,16 @@ class State(NamedTuple):
     sizes: Sequence[int] = (0, 0, 0)
     #: The least of it that must stay.
     least: int = 0
+
+    def held(self, limit: float, missing: int) -> float:
+        """The most that a limit keeps on the device, while so much of the gradients is missing."""
+        weights, gradients, optimizer = self.sizes
+        staying = min(max(limit - weights - gradients, 0), optimizer)
+        return min(limit, weights + gradients - missing) + staying
+
+    def limit_for(self, room: float, missing: int) -> float:
+        """The highest limit that keeps no more than `room`."""
+        return room + missing if room + missing >= sum(self.sizes[:2]) else room
 
 
 def _padded(growth: int) -> int:
@@ -64,7 +76,8 @@ def working_sets(profile: Profile) -> list[int]:
 
 def least_budget(profile: Profile, state: State) -> int:
     least = min(state.least, sum(state.sizes))
-    return min(max(working_sets(profile)) + least, plain_peak(profile, state))
+    held = (state.held(least, event.missing) for event in profile.events)
+    return int(min(max(map(operator.add, working_sets(profile), held)), plain_peak(profile, state)))
 
 
 def _state_seconds(state: State, limit: float, link: Link) -> float:
@@ -75,7 +88,14 @@ def _state_seconds(state: State, limit: float, link: Link) -> float:
     return crossings * max(link.out, link.back, link.toll)
 
 
-def _best_schedule(
+def _shared(link: Link, state: State, limit: float, seconds: float) -> Link:
+    """Where streamed weights and gradients keep the link busy, other copies delay them."""
+    streamed = state._replace(sizes=state.sizes[:2])
+    busy = min(_state_seconds(streamed, limit, link) / max(seconds, 1e-9), 1)
+    return link._replace(toll=link.toll + busy * link.back)
+
+
+def _best_turn(
     profile: Profile, rooms: Sequence[float], levels: list[list[list[int]]], link: Link
 ) -> Schedule | None:
     """Recomputing more costs ever more, and waits for the link ever less. This finds the turn."""
@@ -94,6 +114,18 @@ def _best_schedule(
         neighbours = counts[max(at - 1, 0) : at + 2]
         counts = sorted({*neighbours, *((best + each) // 2 for each in neighbours)})
     return schedule(min(counts, key=cost))
+
+
+def _best_schedule(profile: Profile, rooms: Sequence[float], link: Link) -> Schedule | None:
+    """Values that are made from one another all come back at once, so it tries shorter chains."""
+    best, room, price = None, statistics.median(rooms), link.out + link.back + link.toll
+    tried = []
+    for longest in (math.inf, room / 2, room / 4):
+        if (levels := cheapest_first(profile, price, longest)) not in tried:
+            tried.append(levels)
+            found = _best_turn(profile, rooms, levels, link)
+            best = found if not best or (found and found.seconds < best.seconds) else best
+    return best
 
 
 def _complete(profile: Profile, outline: Plan) -> Plan:
@@ -115,23 +147,24 @@ def plan(profile: Profile, state: State, budget: int, link: Callable[[], Link]) 
     if (spare := budget - plain_peak(profile, state)) >= 0:
         return Plan(Schedule(spare=spare), total + spare, 0, [event.growth for event in events])
     rates = link()
-    levels = cheapest_first(profile, rates.out + rates.back + rates.toll)
     reserves = [_padded(event.growth) for event in events]
     left = [budget - needed for needed in working_sets(profile)]
-    most = min([total, *(room for room, e in zip(left, events) if room < total - e.missing)])
+    most = min([total, *(state.limit_for(room, e.missing) for room, e in zip(left, events))])
     if most < (least := min(state.least, total)):
         return None
     best: Plan | None = None
     # Moving more state than it must may let copies overlap, which can save more than it costs.
     for limit in dict.fromkeys(max(most - extra * max(reserves), least) for extra in (0, 1, 2, 4)):
         seconds = _state_seconds(state, limit, rates)
-        if best is not None and seconds >= best.seconds:
+        starts_streaming = limit < sum(state.sizes[:2]) <= most
+        if best is not None and (seconds >= best.seconds or starts_streaming):
             break
         rooms = [
-            budget - event.other - reserve - min(limit, total - event.missing)
+            budget - event.other - reserve - state.held(limit, event.missing)
             for event, reserve in zip(events, reserves)
         ]
-        if (schedule := _best_schedule(profile, rooms, levels, rates)) is not None:
+        shared = _shared(rates, state, limit, sum(event.seconds for event in events))
+        if (schedule := _best_schedule(profile, rooms, shared)) is not None:
             found = _complete(profile, Plan(schedule, limit, seconds, reserves))
             best = found if best is None or found.seconds < best.seconds else best
     return best

@@ -11,6 +11,7 @@ from typing import Any
 
 from mtier.training._saved_tensor import SavedTensor
 from mtier.training.fitting._meter import Meter
+from mtier.training.fitting._model_state import ModelState
 from mtier.training.fitting._profile import Event, OperationProfile, Profile, ValueProfile
 from mtier.training.fitting._value import Value, Witness
 
@@ -49,13 +50,15 @@ class _Gauge:
 
 class Profiler:
     def __init__(
-        self, meter: Meter, least_bytes: int, movable: Callable[[], tuple[int, int]]
+        self, meter: Meter, state: ModelState, least_bytes: int, values: Callable[[], int]
     ) -> None:
-        """`movable` gives the bytes in use that could leave, and those of missing gradients."""
+        """`values` gives the bytes of those that only mtier holds."""
         self.gauge = _Gauge(meter)
         self.functions: list[object] = []
         self._least_bytes = least_bytes
-        self._movable = movable
+        self._state = state
+        self._state_held = 0
+        self._value_bytes = values
         #: Each with the stretch that follows it.
         self._events: list[tuple[Event, int]] = []
         #: Each value's number, by its serial.
@@ -85,18 +88,22 @@ class Profiler:
         number = self._numbers.get(value.serial)
         return ValueProfile(0) if number is None else self._values[number]
 
-    def note_event(self, key: Any, size: int) -> None:
-        """The gauge has been paused for it."""
+    def begin_event(self) -> None:
+        self.gauge.pause()
+        if self._events:  # state that has left meanwhile may have hidden as much growth
+            hidden = max(self._state_held - self._state.held(), 0)
+            self._events[-1][0].growth = self.gauge.top + hidden
+
+    def end_event(self, key: Any, size: int) -> None:
         gauge = self.gauge
-        if self._events:
-            self._events[-1][0].growth = gauge.top
         gauge.resume()
         gauge.level = gauge.top = 0
         while self._ended:
             self._values[self._live.pop(self._ended.pop())].end = len(self._events)
-        movable, missing = self._movable()
+        self._state_held = self._state.held()
+        other = gauge.in_use - self._state_held - self._value_bytes()
         saves, uses = map(self._saved.get, (key, ~key)) if type(key) is int else (None, None)
-        event = Event(key, size, saves, uses, gauge.in_use - movable, missing)
+        event = Event(key, size, saves, uses, other, self._state.missing())
         self._events.append((event, len(gauge.stretches)))
 
     def note_saved(self, number: int, saved: SavedTensor, value: Value) -> None:

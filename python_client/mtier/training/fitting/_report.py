@@ -81,8 +81,11 @@ def _recomputed(profile: Profile, plan: Plan) -> str:
 
 
 def _cost(profile: Profile, plan: Plan) -> str:
-    plain = sum(event.seconds for event in profile.events)
-    return f"{plan.seconds * 1000:.3g} ms ({plan.seconds / max(plain, 1e-9):.0%})"
+    seconds = plan.seconds
+    time = f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+    if plan.state_seconds:  # how much of that the computation hides is not known
+        return f"at most {time}"
+    return f"{time} ({seconds / max(sum(event.seconds for event in profile.events), 1e-9):.0%})"
 
 
 def describe(
@@ -100,7 +103,7 @@ def describe(
     yield from _table(profile, state, plan)
     if plan.schedule.dropped:
         yield _recomputed(profile, plan)
-    yield f"That should add {_cost(profile, plan)} to forward and backward."
+    yield f"That should add {_cost(profile, plan)} to each step."
     more = (budget + plain) // 2
     if better := _planner.plan(profile, state, more, link):
         cost = _cost(profile, better)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
@@ -20,6 +20,7 @@ from mtier.training._storage import Storage
 from mtier.training._transfers import REFUSALS, WriteQueue, first_bytes
 from mtier.training.fitting._held import HeldValues
 from mtier.training.fitting._meter import Meter
+from mtier.training.fitting._model_state import ModelState
 from mtier.training.fitting._value import Value
 from mtier.training.stats import TransferStats, WarnOnce
 
@@ -27,10 +28,7 @@ from mtier.training.stats import TransferStats, WarnOnce
 class ResidentValues:
     """The values that only mtier holds. It holds them weakly, so they end with their graph."""
 
-    def __init__(
-        self, budget: int, meter: Meter, bank: BankRef, shed: Callable[[float], int]
-    ) -> None:
-        """`shed` moves some of the model's state out, as a last resort."""
+    def __init__(self, budget: int, meter: Meter, bank: BankRef, state: ModelState) -> None:
         self.stats = TransferStats()
         self.held = HeldValues(self.stats)
         self.held.on_release = self._add
@@ -39,7 +37,7 @@ class ResidentValues:
         self._budget = budget
         self._meter = meter
         self._bank = bank
-        self._shed = shed
+        self._state = state
         self._warning = WarnOnce("some activations stay resident")
         self._writes = WriteQueue(self.stats, self._warning)
         self._frees = DeferredFrees()
@@ -123,19 +121,27 @@ class ResidentValues:
             if self._has_room(size):
                 return True
         lack = needed - size - self._slack
-        return lack <= 0 or self._shed(lack) >= lack
+        return lack <= 0 or self._state.shed(lack) >= lack
 
     def _has_room(self, size: int) -> bool:
         """Waits for writes if that helps. `_slack` is then what would be left."""
         self._slack -= size
         while self._slack < 0:
-            self._slack = self._meter.room(self._budget) - size
+            self._slack = self._room() - size
             if self._slack < 0 and self._meter.reclaim():
-                self._slack = self._meter.room(self._budget) - size
+                self._slack = self._room() - size
             if self._slack >= 0 or not (pending := self._writes.pending_bytes()):
                 break
             self._writes.wait(pending + self._slack)
         return self._slack >= 0
+
+    def _room(self) -> int:
+        """Streamed weights and gradients may take the rest of their limit at any time."""
+        room, state = self._meter.room(self._budget), self._state
+        sizes = state.sizes()
+        if (limit := state.spare() + sum(sizes)) < (streamable := sizes.weights + sizes.gradients):
+            room -= max(int(min(limit, streamable - state.missing())) - state.held(), 0)
+        return room
 
     def _add(self, value: Value) -> None:
         self._values[value.serial] = value

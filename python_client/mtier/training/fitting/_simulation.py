@@ -177,7 +177,10 @@ class _Simulation:
             now += stage.seconds
         sent = sum(sizes[number] for number in self._evicted)
         now += sent * link.toll + max(sent - link.capacity, 0) * link.out * _OVERFLOW_PENALTY
-        added = max(now - sum(event.seconds for event in self._profile.events), 0)
+        plain = sum(event.seconds for event in self._profile.events)
+        # The shorter a step's operations are, the less time the host has to spare for transfers.
+        host_bound = min(link.latency * len(self._profile.functions) / max(plain, 1e-9), 1)
+        added = max(now - plain, 0) + 2 * len(self._evicted) * link.latency * host_bound
         dropped, spare = frozenset(self.dropped), min(self._spare)
         return Schedule(dropped, dict(sends), dict(loads), added, spare)
 

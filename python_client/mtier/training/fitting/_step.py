@@ -226,7 +226,7 @@ class Step:
     def _begin(self, key: Hashable, size: int = 0) -> Event | None:
         """Starts the copies that are due at an event, and returns that if it is in the plan."""
         if self.profiler:
-            self.profiler.gauge.pause()
+            self.profiler.begin_event()
             self._values.held.poll()
         if (plan := self._plan) is None:
             return None
@@ -249,7 +249,7 @@ class Step:
         elif key != "backward":
             self._make_room_for(size if type(key) is int else 0)
         if self.profiler:
-            self.profiler.note_event(key, size)
+            self.profiler.end_event(key, size)
 
     def _make_room_for(self, size: int) -> None:
         needed, wanted, largest = self._caution
