@@ -49,6 +49,8 @@ class Measured:
     profile: Profile
     #: Whether it is to be measured again, as one is whose kernels were still warming up.
     is_doubted: bool
+    #: What its plans have been found to lack, as when the allocator rounds otherwise.
+    shortfall: int = 0
     _planned: tuple[State, int, Plan | None] | None = None
 
     @functools.cached_property

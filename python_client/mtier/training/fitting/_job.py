@@ -148,11 +148,11 @@ class Job:
         def growth() -> int:
             return self._other() - known.profile.events[0].other
 
-        state, grown = self.sizes(), growth()
-        if not known.has_plan(state, self.budget - max(grown, 0)) and self._meter.reclaim():
+        state, budget, grown = self.sizes(), self.budget - known.shortfall, growth()
+        if not known.has_plan(state, budget - max(grown, 0)) and self._meter.reclaim():
             grown = growth()
         known.is_doubted |= grown < -self.budget / 16
-        return known.plan(state, self.budget - max(grown, 0), self.link)
+        return known.plan(state, budget - max(grown, 0), self.link)
 
     def _begin_unplanned(self, signature: Signature, guess: Callable[[], int]) -> Caution:
         self._meter.reclaim()
@@ -184,6 +184,7 @@ class Job:
         self._strays_in_a_row = run = self._strays_in_a_row + 1 if step.has_strayed else 0
         if known is not None:
             known.is_doubted = step.was_short or (run > 1 and run.bit_count() == 1)
+            known.shortfall += self.values.shortfall if step.has_plan() else 0
         if step.profiler is None:
             return
         profile = step.profiler.profile()

@@ -34,6 +34,8 @@ class ResidentValues:
         self.held.on_release = self._add
         #: Smaller tensors are not worth a transfer.
         self.least_bytes = min(max(budget >> 12, 256), 64 << 10)
+        #: The most that was lacking in this step, once the writes under way had ended.
+        self.shortfall = 0
         self._budget = budget
         self._meter = meter
         self._bank = bank
@@ -54,7 +56,7 @@ class ResidentValues:
         self._warning.start_step()
         self._untracked = [each for each in self._untracked if each()]
         self._sent = [each for each in self._sent if each()]
-        self._slack = 0
+        self._slack = self.shortfall = 0
 
     def end_backward(self) -> None:
         self._frees.release(held_too=True)
@@ -111,6 +113,7 @@ class ResidentValues:
         size = max(needed, wanted)
         if self._has_room(size):
             return True
+        self.shortfall = max(self.shortfall, -self._slack)
         self._track_all()
         # Sending more than is lacking lets the next copies overlap the work.
         while idle := first_bytes(self._idle(), size // 2 - self._slack):

@@ -71,6 +71,9 @@ class Step:
         """Whether another call of the model would be a part of it."""
         return not self.has_run_backward and any(each() for each in self._first_saves)
 
+    def has_plan(self) -> bool:
+        return self._plan is not None
+
     def close(self) -> None:
         """What is left of its graph may yet be used, but not by the plan."""
         self._plan = self.profiler = self._values.held.profiler = None
