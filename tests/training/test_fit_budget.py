@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch import nn
 
 import mtier
 from tests.harness import KIB, MIB
@@ -202,3 +203,16 @@ def test_generating_between_steps(ram, device):
     fitted = Run(step, room := plain.peak / 2, make, steps=3)
     assert fitted.peak <= room
     assert_same(fitted.results, plain.results)
+
+
+def test_evaluating_before_the_first_step_brings_no_weights_back(ram, device):
+    idle = in_use()
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(24)))
+    torch.cuda.reset_peak_memory_stats()
+    mtier.fit(model, idle + 16 * MIB, device=device)
+    for learns in (False, False, True, True, False):
+        with torch.set_grad_enabled(learns):
+            loss = model(torch.ones(64, 512, device=device)).sum()
+        if learns:
+            loss.backward()
+    assert in_use("peak") <= idle + 16 * MIB
