@@ -21,7 +21,7 @@ _BLOCKS = 8
 WARM_UP = 2
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     """A transformer's, less attention."""
 
     def __init__(self, width: int) -> None:
@@ -45,7 +45,7 @@ class Cost(NamedTuple):
 def blocks(effort: Effort) -> tuple[nn.Sequential, torch.Tensor]:
     width = effort.count(4096, 128)
     with torch.device("cuda"):
-        model = nn.Sequential(*(_Block(width).bfloat16() for _ in range(_BLOCKS)))
+        model = nn.Sequential(*(Block(width).bfloat16() for _ in range(_BLOCKS)))
         return model, torch.randn(width, width, dtype=torch.bfloat16)
 
 
