@@ -46,8 +46,7 @@ class FittedParameters:
         #: In the models' order.
         self.weights: list[Movable] = []
         self.gradients: list[Movable] = []
-        #: The ids of all parameters.
-        self.ids: set[int] = set()
+        self.all: WeakSet[torch.Tensor] = WeakSet()
         self._device = device
         self._models: WeakSet[nn.Module] = WeakSet()
         #: Those that are still to move to the device.
@@ -73,7 +72,7 @@ class FittedParameters:
         seen = [(id(p), p.requires_grad, p.dtype, type(p)) for p in models.parameters()]
         if (version := (seen, _replicas.count_wrappers(), len(self._models))) == self._seen:
             return False
-        self._seen, self.ids = version, {each[0] for each in seen}
+        self._seen, self.all = version, WeakSet(models.parameters())
         chosen = WeightSelection(models, self._can_move(models)).weights()
         self.gradients = [
             Movable(weakref.ref(p), _storage.bytes_of(p)) for p in chosen if p.requires_grad

@@ -121,7 +121,7 @@ class ModelState:
         if (
             isinstance(optimizer.state, State)
             or len(with_wrapped(optimizer)) > 1
-            or self._parameters.ids.isdisjoint(map(id, parameters_of(optimizer)))
+            or not any(each in self._parameters.all for each in parameters_of(optimizer))
         ):
             return None
         fitted = FittedOptimizer(optimizer, self._bank, self)

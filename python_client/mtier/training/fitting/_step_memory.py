@@ -9,6 +9,7 @@ from mtier.training._optimizer_offloader import default_bucket
 # A step makes at most so many temporaries of a parameter's size at a time.
 _TEMPORARIES = 3
 _LEAST_BUCKET = 4 << 10
+_MOST_BUCKETS = 2048
 # With this share for a bucket, the copies of a step take up to half of the memory.
 _BUCKETS_IN_MEMORY = 32
 
@@ -56,7 +57,8 @@ class StepMemory(NamedTuple):
         """The fastest that fit in `room`, or else the smallest."""
         moves = self.state or self.largest_paged
         most = self.preferred(capacity).size if moves else _power_of_two(self.total)
-        sizes = [most >> shift for shift in range((most // _LEAST_BUCKET).bit_length())]
+        smallest = min(_power_of_two(self.total / _MOST_BUCKETS), most)
+        sizes = [most >> shift for shift in range((most // smallest).bit_length())]
         choices = [Buckets(size, overlap=True) for size in sizes[:3]]
         choices += [Buckets(size, overlap=False) for size in sizes]
         least = self.needed(choices[-1])
