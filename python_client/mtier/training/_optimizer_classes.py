@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +50,7 @@ def in_place_of(step: Any) -> Callable[[Any], Callable[..., Any]]:
     return decorate
 
 
-def intercept(kind: type[Optimizer], wrap: Callable[[Any], Callable[..., Any]]) -> None:
+def intercept(kind: type[Optimizer], wrap: Callable[[Any], Any], undo: contextlib.ExitStack) -> None:
     """Wraps a class's bare `step` within the hooks, once. A hook may do so for its own step.
 
     Schedulers and Accelerate keep the `step` that they found, so a new one would not be called.
@@ -58,6 +59,7 @@ def intercept(kind: type[Optimizer], wrap: Callable[[Any], Callable[..., Any]]) 
     if getattr(step, "__code__", None) is _HOOK_RUNNER:
         cell = _torch.cell_within_hooks(step)
         if cell.cell_contents is step.__wrapped__:
+            undo.callback(setattr, cell, "cell_contents", step.__wrapped__)
             cell.cell_contents = wrap(step.__wrapped__)
 
 

@@ -16,7 +16,7 @@ from mtier import _layout
 from mtier.bank_info import BankRef
 from mtier.training._optimizer_classes import is_elementwise, is_known
 from mtier.training._optimizer_offloader import StateOffloader, check_can_move, parameters_of
-from mtier.training._optimizer_state import movable_bytes, storages_of
+from mtier.training._optimizer_state import State, movable_bytes, storages_of
 from mtier.training._paged_tensor import PagedTensor
 from mtier.training._storage import bytes_of
 from mtier.training._util import overriding
@@ -69,6 +69,10 @@ class FittedOptimizer:
     @property
     def optimizer(self) -> Optimizer:
         return typing.cast(Optimizer, self._optimizer())
+
+    def is_wrapped(self) -> bool:
+        """Whether the program has given it to OffloadOptimizer."""
+        return self._offloader is None and isinstance(self.optimizer.state, State)
 
     def count(self, *, force: bool = False) -> None:
         state = self.optimizer.state

@@ -69,7 +69,7 @@ class FittedParameters:
     def survey(self) -> bool:
         """Lists what can move again, and returns True, if the models' parameters have changed."""
         models = nn.ModuleList(self._models)
-        seen = [(id(p), p.requires_grad, p.dtype, type(p)) for p in models.parameters()]
+        seen = [(id(p), p.requires_grad, p.dtype, p.is_cpu, type(p)) for p in models.parameters()]
         if (version := (seen, _replicas.count_wrappers(), len(self._models))) == self._seen:
             return False
         self._seen, self.all = version, WeakSet(models.parameters())
@@ -175,7 +175,8 @@ class FittedParameters:
 
 
 def _has_gradient(movable: Movable) -> bool:
-    return (parameter := movable.parameter()) is not None and parameter.grad is not None
+    gradient = getattr(movable.parameter(), "grad", None)
+    return gradient is not None and not gradient.is_sparse
 
 
 def _key_and_size(part: torch.Tensor) -> tuple[object, int]:

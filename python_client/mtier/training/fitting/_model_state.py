@@ -15,7 +15,6 @@ from mtier.bank_info import BankRef
 from mtier.training import _replicas
 from mtier.training._optimizer_classes import with_wrapped
 from mtier.training._optimizer_offloader import parameters_of
-from mtier.training._optimizer_state import State
 from mtier.training._util import instances_of
 from mtier.training.fitting import _optimizer_calls
 from mtier.training.fitting._fitted_optimizer import FittedOptimizer
@@ -50,8 +49,7 @@ class ModelState:
         self._parameters.add(model)
         self._survey()
         _replicas.listeners.add(self)
-        _optimizer_calls.owners.add(self)
-        _optimizer_calls.wrap_pytorch()
+        _optimizer_calls.watch(self)
         for optimizer in instances_of(Optimizer):
             if vars(optimizer).get("state"):
                 self.claim(optimizer)
@@ -109,27 +107,23 @@ class ModelState:
                 each.remove()
         self._optimizers.clear()
         _replicas.listeners.discard(self)
-        _optimizer_calls.owners.discard(self)
+        _optimizer_calls.forget(self)
 
     def before_replicating(self) -> None:
         self.limit(self._limit)
 
     def claim(self, optimizer: Optimizer) -> FittedOptimizer | None:
         """Of one that wraps others, it takes those as they step. It leaves an OffloadOptimizer."""
-        if (fitted := self._optimizers.get(weakref.ref(optimizer))) is not None:
-            return fitted
-        if (
-            isinstance(optimizer.state, State)
-            or len(with_wrapped(optimizer)) > 1
-            or not any(each in self._parameters.all for each in parameters_of(optimizer))
-        ):
-            return None
-        fitted = FittedOptimizer(optimizer, self._bank, self)
-        self._optimizers[weakref.ref(optimizer, self._optimizers.pop)] = fitted
-        return fitted
+        if (fitted := self._optimizers.get(weakref.ref(optimizer))) is None:
+            is_ours = any(each in self._parameters.all for each in parameters_of(optimizer))
+            if not is_ours or len(with_wrapped(optimizer)) > 1:
+                return None
+            fitted = FittedOptimizer(optimizer, self._bank, self)
+            self._optimizers[weakref.ref(optimizer, self._optimizers.pop)] = fitted
+        return None if fitted.is_wrapped() else fitted
 
     def _fitted(self) -> list[FittedOptimizer]:
-        return list(self._optimizers.values())
+        return [each for each in self._optimizers.copy().values() if not each.is_wrapped()]
 
     def _survey(self) -> None:
         if self._parameters.survey():

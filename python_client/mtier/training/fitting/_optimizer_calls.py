@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from mtier import _dynamo
 from mtier._weak import WeakSet
 from mtier.training._optimizer_classes import intercept
 from mtier.training.fitting._fitted_optimizer import FittedOptimizer
@@ -21,13 +21,13 @@ class Owner(Protocol):
         """None unless it keeps that optimizer's state."""
 
 
-owners: WeakSet[Owner] = WeakSet()
+_owners: WeakSet[Owner] = WeakSet()
+#: Gives steps back to PyTorch, since `torch.compile` cannot trace those that are noticed.
+_undo = contextlib.ExitStack()
 
 
 def _fitted(optimizer: Optimizer) -> FittedOptimizer | None:
-    if _dynamo.is_tracing():
-        return None
-    return next(filter(None, (owner.claim(optimizer) for owner in owners)), None)
+    return next(filter(None, (owner.claim(optimizer) for owner in _owners)), None)
 
 
 def _through(method: Function, original: Function) -> Function:
@@ -42,12 +42,25 @@ def _through(method: Function, original: Function) -> Function:
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if _fitted(optimizer) is not None:
-        intercept(type(optimizer), functools.partial(_through, FittedOptimizer.step))
+        intercept(type(optimizer), functools.partial(_through, FittedOptimizer.step), _undo)
 
 
 @functools.cache
-def wrap_pytorch() -> None:
+def _wrap_checkpoints() -> None:
     kind: Any = Optimizer
-    register_optimizer_step_pre_hook(_before_step)
     kind.state_dict = _through(FittedOptimizer.save, kind.state_dict)
     kind.load_state_dict = _through(FittedOptimizer.load, kind.load_state_dict)
+
+
+def watch(owner: Owner) -> None:
+    _wrap_checkpoints()
+    if not _owners:
+        _undo.close()
+        _undo.enter_context(register_optimizer_step_pre_hook(_before_step))
+    _owners.add(owner)
+
+
+def forget(owner: Owner) -> None:
+    _owners.discard(owner)
+    if not _owners:
+        _undo.close()
