@@ -123,6 +123,51 @@ def test_a_closure_may_change_the_limit(keep, kind):
     assert_same(model, plain)
 
 
+def test_a_closure_may_fit_the_model(keep):
+    model, other = transformer(layers=1), keep(nn.Linear(2, 2), math.inf)
+    optimizer, made = optim.NAdam(model.parameters()), []
+
+    def closure():
+        made.append(keep(model, 0))
+        model(batch(0)).backward()
+
+    optimizer.step(closure)
+    assert made[0].sizes().optimizer > made[0].held() == 0
+    made[0].remove(), other.remove()
+    optimizer.step()
+    assert {type(own) for own in optimizer.state.values()} == {dict}
+
+
+def test_an_offload_optimizer_keeps_its_own_state(keep):
+    plain, model = transformer(layers=1), transformer(layers=1)
+    baseline, inner = optim.AdamW(plain.parameters()), optim.AdamW(model.parameters())
+    state = keep(model, math.inf)
+    train(plain, baseline, [0]), train(model, inner, [0])
+    optimizer = mtier.OffloadOptimizer(inner)
+    state.limit(0)
+    assert train(model, optimizer, [1]) == train(plain, baseline, [1])
+    state.remove()
+    assert state.sizes().optimizer == 0
+    assert mtier.memory_allocated() == 2 * sum(p.nbytes for p in model.parameters())
+    assert_same([model, optimizer], [plain, baseline])
+
+
+def test_a_parked_model_leaves_its_room_to_another(keep, device):
+    plain, model, other = (transformer(device, layers=1) for _ in "abc")
+    baseline, optimizer = optim.AdamW(plain.parameters()), optim.AdamW(model.parameters())
+    state = keep(model, math.inf)
+    state.add(other)
+    state.limit(limit := state.sizes().weights)
+    train(plain, baseline, [0]), train(model, optimizer, [0])
+    with mtier.park(model, optimizer):
+        state.limit(limit)
+        other(batch(0, device)).backward()
+    state.limit(limit)
+    assert train(model, optimizer, [1]) == train(plain, baseline, [1])
+    assert state.held() <= limit
+    assert_same([model, optimizer], [plain, baseline])
+
+
 def test_a_checkpoint_is_saved_and_loaded_within_the_limit(keep, device):
     plain, model = transformer(device, layers=1), transformer(device, layers=1)
     baseline, state = optim.AdamW(plain.parameters()), keep(model, 0)

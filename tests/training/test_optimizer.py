@@ -1,6 +1,7 @@
 """OffloadOptimizer, beside the optimizer that it wraps."""
 
 import copy
+import functools
 import io
 import resource
 import warnings
@@ -10,7 +11,7 @@ import torch
 from torch import optim
 
 import mtier
-from mtier.training import _storage
+from mtier.training import _memory, _storage
 from mtier.training._paged_tensor import PagedTensor
 from tests.harness import MIB
 from tests.training.support import assert_same, batch, no_collection, train, transformer
@@ -112,6 +113,26 @@ def test_each_kind_steps_the_same_with_no_state_resident(ram, device, kind, whol
     assert (mtier.memory_allocated() > 0) == (kind != "stateless")
     assert_same(model, plain)
     assert_same(optimizer, baseline)
+
+
+@pytest.mark.parametrize(("kind", "threads"), [("AdamW", 3), ("RMSprop", 2), ("fused", 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_parameter_steps_in_slices(ram, device, monkeypatch, request, kind, threads, dtype):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    loads, make = [], _memory.temporary_target
+    monkeypatch.setattr(
+        _memory, "temporary_target", lambda *args: (loads.append(args[0].size), make(*args))[1]
+    )
+    start = torch.randn(1009, 331, dtype=dtype, device=device).t()
+    ours, theirs = start.clone().requires_grad_(), start.clone().requires_grad_()
+    baseline = KINDS[kind]([theirs])
+    optimizer = mtier.OffloadOptimizer(KINDS[kind]([ours]), bucket_bytes=start.nbytes // 7)
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn_like(start)
+        optimizer.step(), baseline.step()
+    assert 0 < max(loads) < start.nbytes / 6
+    assert_same([ours, optimizer], [theirs, baseline])
 
 
 def test_any_bank_will_do_and_dropping_it_frees_the_state(bank, device):

@@ -50,7 +50,9 @@ def in_place_of(step: Any) -> Callable[[Any], Callable[..., Any]]:
     return decorate
 
 
-def intercept(kind: type[Optimizer], wrap: Callable[[Any], Any], undo: contextlib.ExitStack) -> None:
+def intercept(
+    kind: type[Optimizer], wrap: Callable[[Any], Any], undo: contextlib.ExitStack
+) -> None:
     """Wraps a class's bare `step` within the hooks, once. A hook may do so for its own step.
 
     Schedulers and Accelerate keep the `step` that they found, so a new one would not be called.

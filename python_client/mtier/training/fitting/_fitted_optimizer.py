@@ -99,14 +99,7 @@ class FittedOptimizer:
 
     def step(self, bare: Function, *args: Any, **options: Any) -> Any:
         with overriding(self, is_busy=True):
-            if not is_known(type(self.optimizer), bare):
-                return self._step(bare, *args, **options)
-            # The closure makes the gradients, and so decides what room there is.
-            closure = args[0] if args else options.pop("closure", None)
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            self._step(bare, **options)
-            return loss
+            return self._step(bare, *args, **options)
 
     def save(self, state_dict: Function) -> Any:
         call = functools.partial(state_dict, self.optimizer)

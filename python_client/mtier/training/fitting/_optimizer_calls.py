@@ -7,10 +7,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from mtier._weak import WeakSet
-from mtier.training._optimizer_classes import intercept
+from mtier.training._optimizer_classes import intercept, is_known
 from mtier.training.fitting._fitted_optimizer import FittedOptimizer
 
 Function = Callable[..., Any]
@@ -40,9 +41,25 @@ def _through(method: Function, original: Function) -> Function:
     return call
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _fitted(optimizer) is not None:
-        intercept(type(optimizer), functools.partial(_through, FittedOptimizer.step), _undo)
+def _stepping(bare: Function) -> Function:
+    """A closure runs first if it may, since it decides what room there is, and what is fitted."""
+    through = _through(FittedOptimizer.step, bare)
+
+    def step(optimizer: Optimizer, /, *args: Any, **options: Any) -> Any:
+        if not is_known(type(optimizer), bare):
+            return through(optimizer, *args, **options)
+        closure = args[0] if args else options.pop("closure", None)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        through(optimizer, **options)
+        return loss
+
+    return step
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if any(map(callable, (*args, *kwargs.values()))) or _fitted(optimizer) is not None:
+        intercept(type(optimizer), _stepping, _undo)
 
 
 @functools.cache
@@ -64,3 +81,14 @@ def forget(owner: Owner) -> None:
     _owners.discard(owner)
     if not _owners:
         _undo.close()
+
+
+class _Nobody:
+    @staticmethod
+    def claim(optimizer: Optimizer) -> None:
+        return None
+
+
+def wrap_pytorch() -> None:
+    """For good, for a process in which a step's own closure may fit its model."""
+    watch(_Nobody)
