@@ -78,11 +78,13 @@ def _is_too_large(module: Any, target: Any) -> bool:
         if tensor.device.type == "cpu" and "Uninitialized" not in type(tensor).__name__:
             is_cast = tensor.is_floating_point() and target.is_floating_point()
             size += tensor.numel() * (target if is_cast else tensor).element_size()
+    if not size:
+        return False
     free, total = cuda.mem_get_info(target.device)
     most = free + cuda.memory_reserved(target.device)
     if _BUDGET != "free":
         most = min(most, total * float(_BUDGET[:-1]) / 100 if "%" in _BUDGET else int(_BUDGET))
-    return bool(size and cuda.memory_allocated(target.device) + size > most)
+    return bool(cuda.memory_allocated(target.device) + size > most)
 
 
 def _watch_moves(torch: Any, name: str) -> None:
@@ -98,7 +100,7 @@ def _watch_moves(torch: Any, name: str) -> None:
             _start().leave_cpu()
         if not (target.is_cuda and _is_too_large(module, target) and _try_to_start()):
             return original(module, *args, **kwargs, **layout)
-        dtype = target.dtype if target.is_floating_point() else None
+        dtype = None if target.dtype is empty.dtype else target.dtype
         if dtype or layout:
             original(module, dtype=dtype, **layout)
         return module if _start().stream(module, target.device) else original(module, target.device)

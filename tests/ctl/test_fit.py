@@ -9,7 +9,7 @@ import sysconfig
 import pytest
 
 from tests.ctl.support import ctl, output
-from tests.harness import MTIERCTL, PATIENCE
+from tests.harness import MTIERCTL, PATIENCE, ROOT
 
 HOOKED = "import sys; print('mtier_startup' in sys.modules)"
 BASE_PYTHON = os.path.realpath(sys.executable)
@@ -124,3 +124,42 @@ print("trained")
     result = ctl("fit", "--", BASE_PYTHON, "-c", program, env=variables)
     assert (result.returncode, result.stdout) == (1, "inferred\n")
     assert f"cannot fit this process: {BASE_PYTHON} cannot import mtier" in result.stderr
+
+
+def fitted(program):
+    """The daemon is a private one, which has a disk bank."""
+    start = "import torch; model, x = torch.nn.Linear(1, 1), torch.ones(1)\n"
+    command = [MTIERCTL, "fit", "--memory=1GiB", "--", sys.executable, "-c", start + program]
+    return ctl("run", "--", *command, env={"PYTHONPATH": str(ROOT / "python_client")})
+
+
+def test_a_loop_with_no_optimizer_is_fitted_from_its_first_call():
+    result = fitted("model(x).backward()")
+    assert result.returncode == 0
+    assert "with a budget of 1 GiB on cpu\nThe step's peak" in result.stderr
+
+
+def test_a_script_that_calls_fit_keeps_its_own_budget():
+    result = fitted("""
+import mtier
+own = mtier.fit(model, "2GiB")
+model(torch.nn.Linear(1, 1)(x)).backward()
+print(own.steps, own)
+""")
+    assert result.stdout.startswith("1 mtier.fit, with a budget of 2 GiB")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_model_on_the_cpu_that_only_prepares_data_is_left_alone():
+    result = fitted("x.requires_grad_().sum().backward(); model.requires_grad_(False)(x)")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "status", "message"),
+    [("model.parameters()", 1, "no call of the model"), ("[x]", 0, "so nothing is fitted")],
+)
+def test_a_process_that_trains_unfitted_says_so(parameters, status, message):
+    result = fitted(f"torch.optim.SGD({parameters}).step()")
+    assert result.returncode == status
+    assert message in result.stderr

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import atexit
-import gc
+import functools
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from mtier import _cuda, _dynamo
 from mtier.errors import MTierUnsupportedError
-from mtier.training.fitting import _calls
+from mtier.training._optimizer_offloader import parameters_of
+from mtier.training._util import instances_of
+from mtier.training.fitting import _calls, _optimizer_calls
 from mtier.training.fitting.fitted import Fitted, fit
 
 # By then the plan rests on a measured step that had all of the optimizer's state.
@@ -31,9 +30,8 @@ def _devices(module: nn.Module) -> set[torch.device]:
 
 def _modules(accept: Callable[[nn.Module], bool]) -> list[nn.Module]:
     """From the whole process, since a module does not know its parent."""
-    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
     # One that is still being made cannot list its members.
-    return [each for each in modules if hasattr(each, "training") and accept(each)]
+    return [each for each in instances_of(nn.Module) if hasattr(each, "training") and accept(each)]
 
 
 def _whole_model(part: nn.Module) -> nn.Module:
@@ -41,6 +39,11 @@ def _whole_model(part: nn.Module) -> nn.Module:
     devices = _devices(part)
     holders = _modules(lambda each: part in each.modules() and _devices(each) == devices)
     return max([part, *holders], key=lambda each: len(list(each.modules())))
+
+
+def _modules_trained_by(optimizer: Optimizer) -> list[nn.Module]:
+    learning = set(map(id, parameters_of(optimizer)))
+    return _modules(lambda each: not learning.isdisjoint(map(id, each.parameters(recurse=False))))
 
 
 def _is_first_rank() -> bool:
@@ -60,9 +63,9 @@ class AutomaticFit:
         self._has_reported = False
         _calls.observers.append(self._on_call)
         _calls.wrap_pytorch()
-        register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        atexit.register(self._report)
+        self._watch_loads()
+        atexit.register(self._at_exit)
 
     def stream(self, model: nn.Module, device: torch.device) -> bool:
         """Takes the place of a move to a GPU that has no room. False if the move is to be made."""
@@ -75,6 +78,22 @@ class AutomaticFit:
         """A job that uses a GPU means its budget for that."""
         if fitted := self._fitted.pop(_cuda.CPU, None):
             fitted.remove()
+
+    def _watch_loads(self) -> None:
+        """A job resumes before its first call, and the optimizer's state may not fit."""
+        _optimizer_calls.wrap_pytorch()  # first, since it must find the model fitted
+        kind: Any = Optimizer
+        original = kind.load_state_dict
+
+        @functools.wraps(original)
+        def load(optimizer: Optimizer, state_dict: dict[str, Any]) -> Any:
+            if state_dict.get("state") and any(each.is_cuda for each in parameters_of(optimizer)):
+                for module in _modules_trained_by(optimizer):
+                    if _calls.runner_of(module) is None:
+                        self._on_call(module)
+            return original(optimizer, state_dict)
+
+        kind.load_state_dict = load
 
     def _script_fits(self) -> bool:
         """Whether it calls `fit` itself, and so chooses its models and their budget."""
@@ -99,20 +118,21 @@ class AutomaticFit:
         if len(devices) != 1 or self._is_fitting or torch.utils.data.get_worker_info():
             return
         [device] = devices
-        is_beside_a_gpu = device == _cuda.CPU and self._fitted.keys() - {device}
-        if device.type != "meta" and not is_beside_a_gpu and not self._script_fits():
+        is_wanted = self._fits_on_cpu(module) if device == _cuda.CPU else device.type == "cuda"
+        if is_wanted and not self._script_fits():
             self._fit(_whole_model(module), device)
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        """Says so if the process trains with nothing fitted."""
-        if self._runners or self._script_fits():
-            return
-        learning = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        if _modules(lambda each: any(id(own) in learning for own in each.parameters())):
+    def _fits_on_cpu(self, module: nn.Module) -> bool:
+        """Not one that only prepares data for a GPU."""
+        if self._fitted:
+            return _cuda.CPU in self._fitted
+        return torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
+
+    def _report_unfitted(self, optimizer: Optimizer) -> None:
+        if _modules_trained_by(optimizer):
             raise MTierUnsupportedError(
                 "mtierctl fit cannot fit this process: it has seen no call of the model that is "
-                "being trained. Call it as model(...), and give torch.compile the model instead "
-                "of a function that calls it"
+                "being trained. Call it as model(...), from a function that is not compiled"
             )
         self._runners.add(None)
         print(
@@ -120,10 +140,17 @@ class AutomaticFit:
             file=sys.stderr,
         )
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        # Not before the step, whose closure may make the first call.
+        if not (self._runners or self._script_fits()):
+            self._report_unfitted(optimizer)
         if not _is_first_rank():
             self._has_reported = True
         elif any(fitted.steps >= _STEPS_BEFORE_REPORT for fitted in self._fitted.values()):
+            self._report()
+
+    def _at_exit(self) -> None:
+        if not hasattr(sys, "last_value"):  # an error must stay the last thing printed
             self._report()
 
     def _report(self) -> None:
