@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indir
 
 
 def in_use(figure="current"):
-    return torch.cuda.memory_stats()[f"active_bytes.all.{figure}"]
+    return torch.cuda.memory_stats().get(f"active_bytes.all.{figure}", 0)
 
 
 def tokens(length=64, rows=16):

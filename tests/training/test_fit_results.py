@@ -300,6 +300,29 @@ def test_a_transformer_under_any_plan(plans, device, seed):
     assert plans.rerun
 
 
+LAYERS = {
+    "encoder": lambda: nn.TransformerEncoderLayer(WIDE // 4, 4, 64, batch_first=True),
+    "pre-norm encoder": lambda: nn.TransformerEncoderLayer(WIDE // 4, 4, 64, norm_first=True),
+    "convolution": lambda: nn.Sequential(nn.Conv1d(8, 8, 3, padding=1), nn.GroupNorm(2, 8)),
+    "instance norm": lambda: nn.InstanceNorm1d(8, affine=True, track_running_stats=True),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(*[WIDE // 4] * 2)),
+    "pooling": lambda: nn.Sequential(nn.MaxPool1d(3, 1, 1), nn.AvgPool1d(3, 1, 1), nn.RReLU()),
+    "dropouts": lambda: nn.Sequential(nn.Dropout1d(), nn.AlphaDropout(), nn.RMSNorm(WIDE // 4)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_pytorchs_own_layers(plans, device, name):
+    def make():
+        model = Wrapped(lambda model, x: model.layer(x.view(16, 8, -1) * 2).reshape_as(x))
+        model.layer = LAYERS[name]()
+        return model
+
+    torch.use_deterministic_algorithms(False)  # some have no other kernel, but are exact here
+    compare(make, device)
+    assert plans.rerun
+
+
 def test_hooks_run_once(plans, device):
     calls = []
 

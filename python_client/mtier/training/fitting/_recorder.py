@@ -248,7 +248,7 @@ class Recorder(TorchFunctionMode):
         if value.operation is None:
             value.memory = storage
             self._held.watch(value, tensor)
-        return Operand(value, View.of(tensor), tensor.requires_grad)
+        return Operand(value, View.of(tensor), tensor.requires_grad, id(tensor))
 
     def _note_results(self, call: _Call, result: object) -> None:
         if profiler := self._held.profiler:

@@ -86,6 +86,8 @@ class Operand(NamedTuple):
     value: Value
     view: View
     requires_grad: bool
+    #: Equal for arguments that are one object. Attention chooses its kernels by that.
+    identity: int
 
 
 def kernel_settings(device: torch.device) -> list[object]:
@@ -107,6 +109,12 @@ def _with_operands(argument: Any, operands: Iterator[Operand]) -> Any:
     if type(argument) in (list, tuple):
         return type(argument)(_with_operands(each, operands) for each in argument)
     return next(operands) if isinstance(argument, torch.Tensor) else argument
+
+
+def _with_tensors(argument: Any, tensors: dict[int, torch.Tensor]) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)(_with_tensors(each, tensors) for each in argument)
+    return tensors[argument.identity] if type(argument) is Operand else argument
 
 
 class _EnoughError(Exception):
@@ -180,25 +188,24 @@ class Operation:
                     raise _EnoughError
 
         with self._as_it_was(), torch.autograd.graph.saved_tensors_hooks(capture, torch.empty):
+            tensors = self._tensors(inputs)
+            kwargs = {name: _with_tensors(each, tensors) for name, each in self._kwargs.items()}
             try:
-                result = self._function(
-                    *self._filled(self._args, inputs),
-                    **{name: self._filled(each, inputs) for name, each in self._kwargs.items()},
-                )
+                result = self._function(*_with_tensors(self._args, tensors), **kwargs)
             except _EnoughError:
                 return made
         for place, tensor in enumerate(_operators.tensors_in([result])):
             made[RESULT - place] = tensor.untyped_storage()
         return made
 
-    def _filled(self, argument: Any, inputs: dict[Value, torch.Tensor]) -> Any:
-        if type(argument) is Operand:
-            tensor = argument.view.on(inputs[argument.value].untyped_storage())
-            # PyTorch chooses kernels by this, but refuses to update a leaf that has it.
-            return tensor.requires_grad_(argument.requires_grad and not self._in_place)
-        if type(argument) in (list, tuple):
-            return type(argument)(self._filled(each, inputs) for each in argument)
-        return argument
+    def _tensors(self, inputs: dict[Value, torch.Tensor]) -> dict[int, torch.Tensor]:
+        # PyTorch chooses kernels by `requires_grad`, but refuses to update a leaf that has it.
+        return {
+            identity: view.on(inputs[value].untyped_storage()).requires_grad_(
+                requires_grad and not self._in_place
+            )
+            for value, view, requires_grad, identity in self.operands
+        }
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
