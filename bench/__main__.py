@@ -94,6 +94,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--gpu", action="store_true", help="run only the groups that need a GPU")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="only draw rate against size")
     parser.add_argument(
+        "--plot-fit", type=Path, metavar="SVG", help="only draw a step's time against its memory"
+    )
+    parser.add_argument(
         "--quick", action="store_true", help="tiny sizes, whose figures mean nothing"
     )
     arguments = parser.parse_args()
@@ -102,7 +105,7 @@ def _arguments() -> argparse.Namespace:
     if unknown := [name for name in arguments.groups if name not in _GROUPS]:
         parser.error(f"there is no group {unknown[0]!r}. Use: {', '.join(_GROUPS)}")
     if not torch.cuda.is_available():
-        if _ON_GPU.keys() & arguments.groups:
+        if _ON_GPU.keys() & arguments.groups or arguments.plot_fit:
             parser.error("PyTorch sees no GPU")
         if not arguments.groups and not arguments.plot:
             print("PyTorch sees no GPU, so the groups that need one are left out.", file=sys.stderr)
@@ -117,10 +120,10 @@ def main() -> None:
     threads = int(os.environ.setdefault("MTIER_COPY_THREADS", str(min(torch.get_num_threads(), 8))))
     torch.set_num_threads(threads)
     print(f"PyTorch {torch.__version__}, copying on {threads} threads.", file=sys.stderr)
-    if arguments.plot:
+    if file := arguments.plot or arguments.plot_fit:
         from bench import plot
 
-        plot.draw(arguments.plot, Effort(arguments.quick))
+        (plot.rates if arguments.plot else plot.budgets)(file, Effort(arguments.quick))
         return
     results, rows = [], sys.stderr if arguments.json else sys.stdout
     for name in arguments.groups or _GROUPS:

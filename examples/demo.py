@@ -1,11 +1,10 @@
-"""Two processes fine-tune a small transformer, with activations and optimizer state in one daemon.
+"""Two processes train a small transformer in 40% of the memory that it needs, with one daemon.
 
-Each then trains again with plain PyTorch, and compares the memory, the time and the losses.
+Each first trains with plain PyTorch, and compares the memory, the time and the losses.
 """
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
 import re
@@ -23,7 +22,8 @@ from torch import nn
 import mtier
 
 JOBS = 2
-STEPS = 4
+STEPS = 5
+PART = 0.4
 VOCABULARY = 1024
 WIDTH = 512
 LAYERS = 6
@@ -33,6 +33,7 @@ class Run(NamedTuple):
     losses: list[float]
     step_seconds: float
     peak_bytes: int
+    plan: str
 
 
 def transformer() -> nn.Module:
@@ -71,26 +72,22 @@ def stopwatch(device: str) -> Callable[[], float]:
     return seconds
 
 
-def train(seed: int, device: str, bank: str | None, midway: Callable[[], None]) -> Run:
-    """With no bank, this is plain PyTorch."""
+def train(seed: int, device: str, budget: int | None, midway: Callable[[], None]) -> Run:
+    """With no budget, this is plain PyTorch."""
     torch.manual_seed(seed)
     model = transformer().to(device)
-    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters())
-    offloading: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-    if bank is not None:
-        optimizer = mtier.OffloadOptimizer(optimizer, bank)
-        offloading = mtier.offload_activations(bank, in_flight_bytes="32MiB")
+    optimizer = torch.optim.AdamW(model.parameters())
+    fitted = None if budget is None else mtier.fit(model, budget)  # nothing else changes
 
     tokens = torch.randint(VOCABULARY, (8, 129), device=device)
     losses, seconds = [], []
     peak_since_last(device)
-    before = peak_since_last(device)
+    # On a CPU, a budget is for what the process takes from now on.
+    before = peak_since_last(device) if device == "cpu" else 0
     for step in range(STEPS):
         elapsed = stopwatch(device)
-        with offloading:
-            loss = nn.functional.cross_entropy(
-                model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
-            )
+        logits = model(tokens[:, :-1])
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
         if step == 1:
             midway()
         loss.backward()  # type: ignore[no-untyped-call]
@@ -98,10 +95,10 @@ def train(seed: int, device: str, bank: str | None, midway: Callable[[], None]) 
         optimizer.zero_grad()
         losses.append(loss.item())
         seconds.append(elapsed())
-    return Run(losses, min(seconds[2:]), peak_since_last(device) - before)
+    return Run(losses, min(seconds[2:]), peak_since_last(device) - before, str(fitted))
 
 
-def job(number: int, device: str, bank: str, parent: Connection) -> None:
+def job(number: int, device: str, parent: Connection) -> None:
     os.environ["MTIER_JOB"] = name = f"trainer-{number}"
     # Some GPU kernels would otherwise differ from one run to the next, with or without mtier.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -113,15 +110,15 @@ def job(number: int, device: str, bank: str, parent: Connection) -> None:
         parent.send("between forward and backward")
         parent.recv()
 
-    ours = train(number, device, bank, wait_to_be_listed)
     plain = train(number, device, None, lambda: None)
+    ours = train(number, device, int(plain.peak_bytes * PART), wait_to_be_listed)
     if ours.losses != plain.losses:
         sys.exit(f"{name}: the losses {ours.losses} differ from plain PyTorch's {plain.losses}")
     memory = f"{ours.peak_bytes >> 20} MiB at the peak, against {plain.peak_bytes >> 20} MiB"
     seconds = f"{ours.step_seconds:.3g} s a step, against {plain.step_seconds:.3g} s"
     losses = " ".join(f"{loss:.4f}" for loss in ours.losses)
     parent.send(
-        f"\n{name}\n"
+        f"\n{name}: {ours.plan}\n"
         f"  memory  {memory}: {1 - ours.peak_bytes / plain.peak_bytes:.0%} saved\n"
         f"  time    {seconds}: {ours.step_seconds / plain.step_seconds - 1:+.0%}\n"
         f"  losses  {losses}, equal to plain PyTorch's bit for bit"
@@ -138,16 +135,14 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     context = multiprocessing.get_context("spawn")
     with mtier.local_daemon():
-        # Offloading CPU tensors to RAM would save nothing, so they go to the disk bank.
-        bank = mtier.banks()[0 if device == "cuda" else -1].name
         where = "GPU" if device == "cuda" else "CPU"
-        print(f'Training {JOBS} transformers on the {where}, offloading to "{bank}".', flush=True)
+        print(f"Training {JOBS} transformers on the {where}, plainly and then fitted.", flush=True)
         if "FAKE_CUDA_CLOCK" in os.environ:
             print("This GPU is simulated, and its times are a model.", flush=True)
         jobs = []
         for number in range(JOBS):
             ours, theirs = context.Pipe()
-            process = context.Process(target=job, args=(number, device, bank, theirs), daemon=True)
+            process = context.Process(target=job, args=(number, device, theirs), daemon=True)
             process.start()
             theirs.close()
             jobs.append((process, ours))

@@ -27,14 +27,15 @@ STEP_LIMITS = {
     "gpu": 60,
     "conformance": 90,
     "training": 150,
-    "headline": 120,
+    "headline": 180,
     "constants": 45,
     "rates": 150,
     "tests": TOTAL_LIMIT,
 }
 GRACE = 4
 
-TRAINING = ["tests/training/test_side_streams.py", "tests/training/test_gpu_memory.py"]
+TRAINING = ["tests/training/test_fit_results.py", "tests/training/test_fit_budget.py"]
+TRAINING += ["tests/training/test_side_streams.py", "tests/training/test_gpu_memory.py"]
 TRAINING += ["tests/training/test_pairings.py::test_with_the_habits_of_a_loop"]
 
 PROBE = """
@@ -122,7 +123,7 @@ class Step:
         return self._pytest(*TRAINING)
 
     def headline(self) -> str:
-        return self._bench("gpu-training")
+        return self._bench("gpu-fit", "gpu-training")
 
     def constants(self) -> str:
         return self._bench("gpu-constants")
@@ -144,9 +145,9 @@ class Step:
             raise StepError(f"every test was skipped. See {self._log.name}")
         return str(totals[-1])
 
-    def _bench(self, group: str) -> str:
+    def _bench(self, *groups: str) -> str:
         path = self._log.with_suffix(".txt")
-        command = [sys.executable, "-m", "bench", group, *["--quick"] * self._quick]
+        command = [sys.executable, "-m", "bench", *groups, *["--quick"] * self._quick]
         figures = self._run(command, results=path, shown=".").splitlines()
         if not figures:
             raise StepError(f"it gave no figure. See {self._log.name}")

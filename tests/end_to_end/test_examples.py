@@ -25,9 +25,9 @@ def test_python_example():
     assert "; 0 bytes are left" in run(MTIERCTL, "run", "--", sys.executable, "examples/offload.py")
 
 
-def test_readme_example():
+def test_readme_example_needs_no_daemon():
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "RemoteTensor" in run(MTIERCTL, "run", "--", sys.executable, "-c", program)
+    assert "MiB, down from" in run(sys.executable, "-c", program)
 
 
 @pytest.mark.parametrize("under", [(), (*SIM_GPU, "--")], ids=["cpu", "simulated-gpu"])
@@ -35,7 +35,8 @@ def test_demo_saves_memory_for_the_same_losses_and_shows_who_holds_what(under):
     printed = run(*under, sys.executable, "examples/demo.py")
     assert not under or "on the GPU" in printed
     assert printed.count("equal to plain PyTorch's bit for bit") == 2
-    assert len(re.findall(r"MiB: \d+% saved\n  time ", printed)) == 2
+    assert len(re.findall(r"MiB: [6-9]\d% saved\n  time ", printed)) == 2
+    assert printed.count("mtier.fit, with a budget of") == 2
     assert len(re.findall(r"trainer-\d +(disk|host) .* MiB", printed)) == 2
 
 
@@ -68,6 +69,7 @@ def test_benchmarks_run_at_a_tiny_size():
     assert groups >= {"cache", "shares", "disk", "dpu", "footprint", "casts", "kernel-cache"}
     assert groups >= {"activations", "optimizer", "weights", "parking", "hooks", "death", "import"}
     assert groups >= {"small-tensors", "processes", "lease-tail", "scale", "gpu-model"}
+    assert groups >= {"fit", "fit-model", "budgets-model"}
     if systemd.obstacle(BUILD) is None:
         kills = [result for result in results if result["name"].startswith("SIGKILL")]
         assert [result["value"] for result in kills] == [0, 0]
@@ -76,3 +78,10 @@ def test_benchmarks_run_at_a_tiny_size():
 def test_the_plot_has_mtier_beside_its_baselines(tmp_path):
     run(sys.executable, "-m", "bench", "--quick", "--plot", tmp_path / "rates.svg")
     assert "two plain copies" in (tmp_path / "rates.svg").read_text()
+
+
+def test_the_plot_of_fit_says_that_it_is_modelled(tmp_path):
+    bench = sys.executable, "-m", "bench", "--quick", "--plot-fit", tmp_path / "fit.svg"
+    run(*SIM_GPU, "--shapes-only", "--", *bench)
+    drawn = (tmp_path / "fit.svg").read_text()
+    assert all(text in drawn for text in ("Modelled", "mtier.fit", "checkpointing", "save_on_cpu"))

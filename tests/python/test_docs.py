@@ -19,6 +19,7 @@ OWNERS = {
     "mtier": mtier,
     "xmem": xmem,
     "fence": mtier.Fence,
+    "fitted": mtier.Fitted,
     "parked": mtier.Parked,
     "pool": mtier.PinnedMemoryPool,
     "remote": mtier.RemoteTensor,
