@@ -21,6 +21,7 @@ from bench import (
     crowds,
     files,
     fit,
+    fit_state,
     gpu,
     gpu_constants,
     gpu_model,
@@ -39,6 +40,7 @@ from bench.measure import BUILD, Effort, Result
 
 _ON_GPU = {
     "gpu-fit": fit.headline,
+    "gpu-beyond": fit_state.beyond_the_gpu,
     "gpu-budgets": fit.budgets,
     "gpu-training": gpu_training.helpers,
     "gpu-constants": gpu_constants.measured,

@@ -123,7 +123,7 @@ class Step:
         return self._pytest(*TRAINING)
 
     def headline(self) -> str:
-        return self._bench("gpu-fit", "gpu-training")
+        return self._bench("gpu-fit", "gpu-beyond", "gpu-training")
 
     def constants(self) -> str:
         return self._bench("gpu-constants")
