@@ -263,6 +263,12 @@ def is_compiled(module: nn.Module) -> bool:
     return UNCOMPILED in submodules(module) or module._compiled_call_impl is not None
 
 
+def compiled_parameters(model: nn.Module) -> set[int]:
+    """The ids of those in its compiled modules, and of any others that Dynamo has met."""
+    met = {id(each) for each in model.parameters() if hasattr(each, "_dynamo_static_input_type")}
+    return met | {id(p) for each in filter(is_compiled, model.modules()) for p in each.parameters()}
+
+
 def pre_hooks(owner: nn.Module | Optimizer) -> list[Any]:
     """The ordered dicts of hooks before its forward pass or step, its saving, and its loading."""
     if isinstance(owner, nn.Module):

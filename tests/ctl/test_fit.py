@@ -160,6 +160,10 @@ def test_a_model_on_the_cpu_that_only_prepares_data_is_left_alone():
     [("model.parameters()", 1, "no call of the model"), ("[x]", 0, "so nothing is fitted")],
 )
 def test_a_process_that_trains_unfitted_says_so(parameters, status, message):
-    result = fitted(f"torch.optim.SGD({parameters}).step()")
-    assert result.returncode == status
+    result = fitted(f"""
+torch.optim.SGD({parameters}, lr=0).step()  # as a resume may
+print("resumed")
+torch.optim.SGD({parameters}).step()
+""")
+    assert (result.returncode, result.stdout) == (status, "resumed\n")
     assert message in result.stderr

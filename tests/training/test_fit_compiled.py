@@ -78,6 +78,23 @@ def test_a_compiled_model_has_the_same_graphs_and_results(fit, compile_it):
     assert_same(run(fit), plain)
 
 
+def by_forward(model, backend):
+    model.forward = torch.compile(model.forward, backend=backend)
+    return model
+
+
+@pytest.mark.parametrize("compile_it", [by_layers, wrapped, by_forward])
+def test_compiled_weights_are_not_streamed(compile_it):
+    model = support.transformer(layers=1)
+    model.blocks[0].up = nn.Sequential(nn.Linear(support.WIDTH, 1 << 14), nn.Linear(1 << 14, 128))
+    fitted = mtier.fit(model, bank_id="ram")
+    compile_it(model, "eager")(support.batch(0))
+    fitted._job.state.limit(0)
+    kinds = {type(each) for each in model.blocks.parameters()}
+    fitted.remove()
+    assert kinds == {nn.Parameter}
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_compiled_function_that_trains_the_model_is_refused(fit, fullgraph):
     fit(model := support.transformer(layers=1))

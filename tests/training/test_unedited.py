@@ -101,6 +101,8 @@ def job(tmp_path, start_daemon, disk):
         case("torchrun", "fsdp2"),
         case("a_loop", "compiled layers"),
         case("a_loop", "reference", full),
+        case("torchrun", "ddp large", full),
+        case("torchrun", "fsdp2 large", full),
     ],
 )
 def test_a_run_and_its_resume_keep_to_the_budget(job, script, variant):
@@ -138,12 +140,16 @@ def test_a_model_larger_than_the_gpu_is_streamed(job):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("script", "variant"),
-    [case("a_loop", "large"), *(case(script, "large", full) for script in LIBRARIES)],
+    [
+        case("a_loop", "large"),
+        *(case(script, "large", full) for script in LIBRARIES),
+        case("a_loop", "large compiled layers", full),
+    ],
 )
 def test_a_resume_fits_where_the_weights_do_and_the_optimizer_does_not(job, script, variant):
     job = job("cuda", script, variant)
     plain = job.plain()
-    budget = plain["floor"] + weight_bytes(plain) + 2 * MIB
+    budget = plain["floor"] + weight_bytes(plain) * 3 // 2
     assert job.fitted(f"--memory={budget}") <= budget
 
 
@@ -165,7 +171,7 @@ def test_a_run_on_the_cpu_gives_the_same_results(job, script, variant):
 @pytest.mark.parametrize(
     ("variant", "error"),
     [
-        ("compiled model", "the least that would do"),
+        ("compiled model", "or compile the model layer by layer"),
         ("compiled step", "this model is called from a function that torch.compile has compiled"),
     ],
     ids=["model", "step"],

@@ -11,9 +11,14 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from mtier import _cuda, _dynamo
+from mtier._weak import WeakSet
 from mtier.errors import MTierUnsupportedError
 from mtier.training._optimizer_offloader import parameters_of
 from mtier.training._util import instances_of
@@ -59,12 +64,13 @@ class AutomaticFit:
         self._memory = int(memory) if memory and memory.isdigit() else memory
         self._fitted: dict[torch.device, Fitted] = {}
         self._runners: set[_calls.Runner | None] = set()
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._has_checked = False
         self._is_fitting = False
         self._has_reported = False
         _calls.observers.append(self._on_call)
         _calls.wrap_pytorch()
-        register_optimizer_step_post_hook(self._after_step)
-        self._watch_loads()
+        self._watch_optimizers()
         atexit.register(self._at_exit)
 
     def stream(self, model: nn.Module, device: torch.device) -> bool:
@@ -79,21 +85,31 @@ class AutomaticFit:
         if fitted := self._fitted.pop(_cuda.CPU, None):
             fitted.remove()
 
-    def _watch_loads(self) -> None:
-        """A job resumes before its first call, and the optimizer's state may not fit."""
-        _optimizer_calls.wrap_pytorch()  # first, since it must find the model fitted
+    def _watch_optimizers(self) -> None:
+        """In this order, a model is fitted before `_optimizer_calls` looks for it."""
+        register_optimizer_step_pre_hook(self._before_state)
+        register_optimizer_step_post_hook(self._after_step)
+        _optimizer_calls.wrap_pytorch()
         kind: Any = Optimizer
         original = kind.load_state_dict
 
         @functools.wraps(original)
         def load(optimizer: Optimizer, state_dict: dict[str, Any]) -> Any:
-            if state_dict.get("state") and any(each.is_cuda for each in parameters_of(optimizer)):
-                for module in _modules_trained_by(optimizer):
-                    if _calls.runner_of(module) is None:
-                        self._on_call(module)
+            if state_dict.get("state"):
+                self._before_state(optimizer)
             return original(optimizer, state_dict)
 
         kind.load_state_dict = load
+
+    def _before_state(self, optimizer: Optimizer, *_: object) -> None:
+        """A job that resumes makes the optimizer's state, which may not fit, before any call."""
+        if optimizer in self._optimizers:
+            return
+        self._optimizers.add(optimizer)
+        if any(each.is_cuda for each in parameters_of(optimizer)):
+            for module in _modules_trained_by(optimizer):
+                if _calls.runner_of(module) is None:
+                    self._on_call(module)
 
     def _script_fits(self) -> bool:
         """Whether it calls `fit` itself, and so chooses its models and their budget."""
@@ -128,22 +144,25 @@ class AutomaticFit:
             return _cuda.CPU in self._fitted
         return torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
 
-    def _report_unfitted(self, optimizer: Optimizer) -> None:
+    def _check_calls(self, optimizer: Optimizer) -> None:
+        """Says so if the process trains, and no call of a model has been seen."""
+        self._has_checked = True
+        if self._script_fits() or any(each._job._step for each in self._fitted.values()):
+            return
         if _modules_trained_by(optimizer):
             raise MTierUnsupportedError(
                 "mtierctl fit cannot fit this process: it has seen no call of the model that is "
                 "being trained. Call it as model(...), from a function that is not compiled"
             )
-        self._runners.add(None)
         print(
             "mtierctl fit: these parameters are in no nn.Module, so nothing is fitted",
             file=sys.stderr,
         )
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        # Not before the step, whose closure may make the first call.
-        if not (self._runners or self._script_fits()):
-            self._report_unfitted(optimizer)
+        # To resume, torch.distributed.checkpoint first steps at a rate of 0.
+        if not self._has_checked and any(each.get("lr", 1) for each in optimizer.param_groups):
+            self._check_calls(optimizer)
         if not _is_first_rank():
             self._has_reported = True
         elif any(fitted.steps >= _STEPS_BEFORE_REPORT for fitted in self._fitted.values()):

@@ -23,6 +23,9 @@ _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transformer
 
 
 class Runner(Protocol):
+    def add(self, model: nn.Module) -> None:
+        """Takes that model too."""
+
     def run(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Makes the call of that module."""
 
@@ -71,6 +74,8 @@ def _call_outermost(module: nn.Module, call: Callable[..., Any], args: Any, kwar
         for observe in observers if runner_of(own) is None else ():
             observe(own)
         if (runner := runner_of(own)) is not None:
+            if runner_of(module) is None:
+                runner.add(module)
             with _running:
                 return runner.run(module, functools.partial(call, module), args, kwargs)
     return call(module, *args, **kwargs)

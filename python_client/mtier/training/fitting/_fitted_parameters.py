@@ -70,7 +70,10 @@ class FittedParameters:
         """Lists what can move again, and returns True, if the models' parameters have changed."""
         models = nn.ModuleList(self._models)
         seen = [(id(p), p.requires_grad, p.dtype, p.is_cpu, type(p)) for p in models.parameters()]
-        if (version := (seen, _replicas.count_wrappers(), len(self._models))) == self._seen:
+        # A graph would miss that a weight had left, or break at it and so round differently.
+        compiled = _torch.compiled_parameters(models)
+        version = seen, compiled, _replicas.count_wrappers(), len(self._models)
+        if version == self._seen:
             return False
         self._seen, self.all = version, WeakSet(models.parameters())
         chosen = WeightSelection(models, self._can_move(models)).weights()
@@ -78,7 +81,7 @@ class FittedParameters:
             Movable(weakref.ref(p), _storage.bytes_of(p)) for p in chosen if p.requires_grad
         ]
         self.weights, counted = [], set[object]()
-        for weight in chosen:
+        for weight in (each for each in chosen if id(each) not in compiled):
             sizes = dict(map(_key_and_size, _storage.parts(weight)))
             if size := sum(sizes[key] for key in sizes.keys() - counted):
                 self.weights.append(Movable(weakref.ref(weight), size))
