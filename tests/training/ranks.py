@@ -102,7 +102,8 @@ def fit(parallel):
         if is_early:
             kept.add(model), kept.limit(0)
         model = distribute(parallel, model)
-        kept.add(model), kept.limit(0)
+        kept.add(model.requires_grad_(False)), kept.limit(0)  # as a GAN's loop does for a while
+        model.requires_grad_()
         optimizer = helpers.optimizer(model)
         assert train(helpers, model, optimizer, range(3)) == expected
         assert kept.sizes()[:2] == (0, 0)

@@ -15,6 +15,7 @@ from mtier.training._paged_tensor import PagedTensor, storages_in
 from mtier.training.fitting._model_state import ModelState
 from tests.harness import MIB
 from tests.training.support import assert_same, batch, train, transformer
+from tests.training.test_gpu_memory import captured
 from tests.training.test_trainable_weights import fine_tune
 
 pytestmark = pytest.mark.filterwarnings("error::mtier.MTierWarning")
@@ -211,6 +212,33 @@ def test_new_parameters_are_noticed_and_nothing_is_kept_alive(keep):
     assert mtier.memory_allocated() == 0
     state.limit(0)
     assert sum(state.sizes()) == state.held() == 0
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_limit_may_change_while_a_graph_waits_for_backward(keep, device, frozen):
+    torch.manual_seed(0)
+    plain = nn.Sequential(*(nn.Conv1d(8, 8, 1) for _ in range(6))).to(device)
+    model = copy.deepcopy(plain)
+    state = keep(model, math.inf)
+    for each in (plain, model):
+        with torch.no_grad():
+            each[2].weight.requires_grad_(not frozen).mul_(2)  # so that it has a version
+        for limits in ((math.inf, 0), (0, math.inf)):
+            state.limit(limits[0])
+            with mtier.offload_activations():
+                loss = each(torch.ones(1, 8, 4, device=device)).sum()
+            state.limit(limits[1])
+            loss.backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (model, plain)))
+
+
+@pytest.mark.gpu
+def test_nothing_moves_while_a_cuda_graph_may_use_it(keep):
+    model, x = layers().cuda(), torch.ones(256, device="cuda")
+    state, graph = keep(model, math.inf), captured(lambda: model(x))
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="captured CUDA graph"):
+        state.limit(1.5 * state.sizes().weights)
+    graph.reset()
 
 
 def layers():

@@ -109,6 +109,30 @@ def test_a_graph_from_before_the_weights_moved_still_gives_their_gradients(ram, 
     assert calls == ["before", "after"]
 
 
+def test_a_weight_whose_accumulator_a_library_holds_is_refused(ram):
+    model = transformer(layers=1)
+    model(batch(0)).backward()
+    held = torch.autograd.graph.get_gradient_edge(model.blocks[0].up.weight).node
+    with pytest.raises(mtier.MTierInvalidArgumentError, match=r"'blocks.0.up.weight' cannot move"):
+        mtier.offload_weights(model, trainable=True)
+    assert mtier.memory_allocated() == 0
+    del held
+    weights = mtier.offload_weights(model, trainable=True)
+    _held = torch.autograd.graph.get_gradient_edge(model.embedding.weight).node
+    with pytest.raises(mtier.MTierInvalidArgumentError, match="gradient accumulator"):
+        weights.restore()
+
+
+def test_training_from_a_share_leaves_the_share_as_it_was(ram):
+    plain, model = transformer(layers=1), transformer(layers=1)
+    mtier.publish("start", plain)
+    mtier.offload_weights(model, share="start", trainable=True)
+    for each in (plain, model):
+        train(each, optim.SGD(each.parameters(), 0.1))
+    assert_same(model, plain)
+    assert_same(mtier.attach("start")["embedding.weight"], transformer().embedding.weight)
+
+
 def test_the_banks_room_goes_with_the_model(ram):
     with no_collection():
         model = transformer(layers=1)

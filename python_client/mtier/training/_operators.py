@@ -109,7 +109,7 @@ def is_foreach(operator: Any) -> bool:
     return each and not any(argument.is_out for argument in _torch.schema(operator).arguments)
 
 
-def split_foreach(args: Any, most_bytes: int) -> Iterator[list[Any]]:
+def split_foreach(args: Any, most_bytes: float) -> Iterator[list[Any]]:
     """The arguments of calls that together do what one `foreach` call does with these."""
     lists = [value for value in args if isinstance(value, (list, tuple)) and value]
     if len(set(map(len, lists))) != 1:  # PyTorch will say what is wrong

@@ -69,6 +69,8 @@ class StateOffloader:
         self.bucket_bytes = bucket_bytes
         #: Whether one bucket loads, and another leaves, while a third steps.
         self.overlaps = True
+        #: Whether what a bucket frees goes back to the system at once, which is slower.
+        self.trims_heap = False
 
     @property
     def optimizer(self) -> Optimizer:
@@ -155,6 +157,8 @@ class StateOffloader:
                 paged.unload()
             for pager in dict.fromkeys([self.pager, *(paged.pager for paged in now)]):
                 pager.trim(0, later) if self.overlaps else pager.write_back(0, later)
+            if self.trims_heap:
+                _memory.trim_heap()
 
     def save(self, state_dict: Function) -> dict[str, Any]:
         self.page_out()

@@ -283,7 +283,7 @@ def _run_foreach(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a part of the lists at a time. The results are as large, so they are paged too."""
     pager = _paged_in([*args, *kwargs.values()])[0].paged.pager
     results: list[torch.Tensor] = []
-    for part in _operators.split_foreach(args, pager.window):
+    for part in _operators.split_foreach(args, pager.foreach_bytes()):
         results += page_results(pager, _run(operator, part, kwargs)) or ()
     return results if _torch.schema(operator).returns else None
 

@@ -122,7 +122,7 @@ class Pager:
         self.bank = bank
         self.stats = stats or TransferStats()
         self.warning = WarnOnce(subject)
-        #: The bytes that stay in memory between uses, and that one `foreach` call takes at a time.
+        #: The bytes that stay in memory between uses.
         self.window = 0
         #: Whether the results of operations are paged too.
         self.pages_results = False
@@ -221,6 +221,10 @@ class Pager:
                 self._prepare([paged])
                 self.set_memory(paged, paged.get())
             return paged.get()
+
+    def foreach_bytes(self) -> float:
+        """What one `foreach` call takes at a time."""
+        return self.window
 
     def warn_of_address(self) -> None:
         self.warning.warn("the program has taken a tensor's address, and may use it at any time")

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mtier import _torch
 from mtier._weak import WeakSet
 from mtier.training._util import instances_of
 
@@ -26,12 +27,12 @@ class Listener(Protocol):
 
 
 listeners: WeakSet[Listener] = WeakSet()
-#: By the wrapper, the module that it wraps.
-_modules: dict[weakref.ref[nn.Module], nn.Module] = {}
+#: By the wrapper, the parameters that it took. The program may have frozen them since.
+_taken: dict[weakref.ref[nn.Module], list[nn.Parameter]] = {}
 
 
-def _note(wrapper: nn.Module, module: nn.Module) -> None:
-    _modules[weakref.ref(wrapper, _modules.pop)] = module
+def _note(wrapper: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
+    _taken[weakref.ref(wrapper, _taken.pop)] = list(parameters)
 
 
 @functools.cache
@@ -41,7 +42,7 @@ def _watch() -> None:
 
     @functools.wraps(original)
     def init(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        _note(wrapper, module)
+        _note(wrapper, (p for p in module.parameters() if p.requires_grad))
         for listener in listeners:
             listener.before_replicating()
         original(wrapper, module, *args, **kwargs)
@@ -49,22 +50,19 @@ def _watch() -> None:
     kind.__init__ = init
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances_of(DistributedDataParallel):
-            _note(wrapper, getattr(wrapper, "module", nn.Module()))
-
-
-def count_wrappers() -> int:
-    return len(_modules)
+            # DDP's native code has a reference to each that it took.
+            _note(wrapper, (p for p in wrapper.parameters() if _torch.use_count(p) > 1))
 
 
 def replicated() -> set[int]:
-    """The ids of the trainable parameters of every DDP wrapper."""
+    """The ids of the parameters that any DDP wrapper has taken."""
     _watch()
-    return {id(p) for each in list(_modules.values()) for p in each.parameters() if p.requires_grad}
+    return {id(parameter) for each in list(_taken.values()) for parameter in each}
 
 
 def any_replicated(parameters: Iterable[torch.Tensor]) -> bool:
-    trainable = {id(p) for p in parameters if p.requires_grad}
-    if not trainable or trainable.isdisjoint(replicated()):
+    ids = set(map(id, parameters))
+    if ids.isdisjoint(replicated()):
         return False
     gc.collect()  # a wrapper that the program has dropped may be in a cycle
-    return not trainable.isdisjoint(replicated())
+    return not ids.isdisjoint(replicated())

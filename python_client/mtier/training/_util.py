@@ -35,7 +35,7 @@ def size_or_part(given: int | str, name: str) -> tuple[int, float]:
     return 0, float(percent[1]) / 100
 
 
-def in_buckets(sized: Iterable[tuple[T, int]], most_bytes: int) -> list[list[T]]:
+def in_buckets(sized: Iterable[tuple[T, int]], most_bytes: float) -> list[list[T]]:
     """Splits the items into one bucket or more. A nearly empty bucket takes an item of any size.
 
     Otherwise a norm's weight between two large weights would leave the link idle for a whole turn.

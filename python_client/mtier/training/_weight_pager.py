@@ -72,16 +72,16 @@ class WeightPager(Pager):
             for paged in needed:
                 paged.write_tried = False
                 self.order.note_use(paged)
+            spare = max(self.most_bytes - sum(paged.size for paged in needed), 0)
             if self._resident:
-                self.write_back(self.behind, needed)
-            coming = self._coming(needed)
+                self.write_back(min(self.behind, spare), needed)
+            coming = self._coming(needed, spare - self._writes.pending_bytes())
             for paged in set(self._loaded).difference(needed, coming):
                 paged.evict()
             self._loaded = WeakSet(needed + coming)
             return load(used, coming)
 
-    def _coming(self, needed: list[PagedStorage]) -> list[PagedStorage]:
-        spare = self.most_bytes - self._writes.pending_bytes() - sum(p.size for p in needed)
+    def _coming(self, needed: list[PagedStorage], spare: float) -> list[PagedStorage]:
         coming = []
         for paged in dict.fromkeys(first_bytes(self.order.coming(), self.window)):
             if paged not in needed and (spare := spare - paged.size) >= 0:
@@ -92,6 +92,9 @@ class WeightPager(Pager):
         """Loads ahead and writes behind within `most_bytes`. `largest` is its largest storage."""
         self.most_bytes = self.window = most_bytes
         self.behind = max(most_bytes - largest, 0)
+
+    def foreach_bytes(self) -> float:
+        return min(self.window, self.most_bytes / 3)  # one part loads, and one leaves, meanwhile
 
     def held(self) -> int:
         loaded = (paged for paged in self._loaded if paged.memory is None and paged.is_loaded())

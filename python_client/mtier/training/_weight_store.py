@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from mtier import _aliases, _layout, _torch
 from mtier._aliases import ModelTensor
 from mtier._replace import replace_data
+from mtier.errors import MTierInvalidArgumentError
 from mtier.tensors import offload_many
 from mtier.training import _storage, _unmovable
 from mtier.training._paged_tensor import PagedTensor, paged_kind, storages_in
@@ -45,6 +47,25 @@ def keep_kind(tensor: torch.Tensor, kind: type) -> None:
         del vars(tensor)[_torch.IS_PARAM]
 
 
+def is_hooked(weight: torch.Tensor) -> bool:
+    """Whether Python holds the node that accumulates its gradient, as Horovod and Megatron do."""
+    if not (weight.requires_grad and weight.is_leaf) or _torch.use_count(weight) < _OWN_USES:
+        return False
+    with torch.inference_mode(False):
+        node, alone = get_gradient_edge(weight).node, object()
+    return sys.getrefcount(node) > sys.getrefcount(alone)
+
+
+def _check_unhooked(entries: Iterable[ModelTensor]) -> None:
+    """A weight that moves gets another node, which would not have the hooks."""
+    for entry in entries:
+        if is_hooked(entry.tensor):
+            raise MTierInvalidArgumentError(
+                f"{entry.name!r:.200} cannot move to or from a bank, because a library holds its "
+                "gradient accumulator, and would stop getting its gradient. Remove that wrapper"
+            )
+
+
 def _pass_on(tensor: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
     if tensor.requires_grad:
         get_gradient_edge(tensor).node(*gradients)  # type: ignore[operator]
@@ -54,19 +75,21 @@ def _pass_on(tensor: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tup
 def _replace(entry: ModelTensor, data: torch.Tensor) -> None:
     """A graph may live on. It holds what the weight was, whose gradient must reach the weight."""
     tensor = entry.tensor
-    if tensor.is_inference() or not (tensor.requires_grad and tensor.is_leaf):
+    if tensor.is_inference() or data.is_inference():
         replace_data(tensor, data, entry.places)
         return
-    accumulator: Any = get_gradient_edge(tensor).node
+    learns = tensor.requires_grad and tensor.is_leaf
+    accumulator: Any = get_gradient_edge(tensor).node if learns else None
     version, is_saved = _torch.version(tensor), _torch.use_count(tensor) > _OWN_USES
     replace_data(tensor, data, entry.places)
     _torch.set_version(tensor, version)
-    accumulator.register_prehook(functools.partial(_pass_on, tensor))
-    old = accumulator.variable
-    old.grad = None
-    setattr(old, _torch.POST_ACCUMULATE_HOOKS, {})
-    if not is_saved:
-        old.data = _storage.nothing_like(old)
+    if learns:
+        accumulator.register_prehook(functools.partial(_pass_on, tensor))
+        old = accumulator.variable
+        old.grad = None
+        setattr(old, _torch.POST_ACCUMULATE_HOOKS, {})
+        if not is_saved:
+            old.data = _storage.nothing_like(old)
 
 
 def store(
@@ -82,6 +105,7 @@ def store(
     for entry in tensors_of(model):
         if (key := _storage.key_of(entry.tensor)) in groups and may_page(entry.tensor):
             groups[key].append(entry)
+    _check_unhooked(entry for group in groups.values() for entry in group)
     flats = (_storage.flat(group[0].tensor.untyped_storage()) for group in groups.values())
     remotes = offload_many(flats, pager.bank)
     for group, remote in zip(groups.values(), remotes):
@@ -101,6 +125,7 @@ def store(
 
 def make_ordinary(pager: WeightPager, tensors: list[ModelTensor]) -> None:
     """Loads them for good. Views of them, as in an earlier `state_dict()`, stay views of them."""
+    _check_unhooked(entry for entry in tensors if isinstance(entry.tensor, PagedTensor))
     pager.flush()
     for entry in tensors:
         if isinstance(tensor := entry.tensor, PagedTensor) and tensor.paged.pager is pager:

@@ -117,8 +117,8 @@ class FittedOptimizer:
             self.count()
 
     def _offloading(self) -> StateOffloader:
+        check_can_move(self.optimizer)
         if self._offloader is None:
-            check_can_move(self.optimizer)
             self._offloader = StateOffloader(self.optimizer, self._bank, None)
             self._offloader.keep(math.inf)
         return self._offloader
@@ -138,6 +138,7 @@ class FittedOptimizer:
                 return bare(optimizer, *args, **options)
             offloader = self._offloading()
             offloader.bucket_bytes, offloader.overlaps = buckets
+            offloader.trims_heap = any(p.is_cpu for p in stepping)
             with offloader.stepping():
                 if is_known(type(optimizer), bare):
                     return offloader.step_in_buckets(bare, optimizer, **options)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from mtier import _torch
+from mtier import _graphs, _torch
 from mtier._weak import WeakSet
 from mtier.bank_info import BankRef
 from mtier.training import _replicas, _storage, _unmovable
@@ -21,6 +21,7 @@ from mtier.training._weight_pager import UseOrder, WeightPager
 from mtier.training._weight_store import (
     WeightSelection,
     hook_state_dicts,
+    is_hooked,
     make_ordinary,
     store,
     tensors_of,
@@ -72,7 +73,7 @@ class FittedParameters:
         seen = [(id(p), p.requires_grad, p.dtype, p.is_cpu, type(p)) for p in models.parameters()]
         # A graph would miss that a weight had left, or break at it and so round differently.
         compiled = _torch.compiled_parameters(models)
-        version = seen, compiled, _replicas.count_wrappers(), len(self._models)
+        version = seen, compiled, _replicas.replicated(), len(self._models)
         if version == self._seen:
             return False
         self._seen, self.all = version, WeakSet(models.parameters())
@@ -126,7 +127,10 @@ class FittedParameters:
         self._gradient_pager.allow(gradients.allowance, gradients.largest)
         for place in gradients.streamed:
             parameter = self.gradients[place].parameter()
-            if parameter is not None and parameter not in self._streamed_gradients:
+            if parameter is None or not parameter.requires_grad:
+                continue
+            if parameter not in self._streamed_gradients:
+                _graphs.check_none_on([self._device])
                 self._gradient_pager.start(parameter, place)
         self._staying_gradients = [
             each
@@ -140,7 +144,7 @@ class FittedParameters:
         self.place(nothing, nothing)
         while self._hooks:
             self._hooks.pop().remove()
-        self._models = WeakSet()
+        self._models, self._seen = WeakSet(), None
 
     def _can_move(self, models: nn.Module) -> Callable[[torch.Tensor], bool]:
         """FSDP gathers its weights itself, and DDP holds the trainable ones and their gradients."""
@@ -149,6 +153,7 @@ class FittedParameters:
         arriving = {id(p) for model in self._arriving for p in model.parameters()}
         return lambda weight: (
             id(weight) not in fixed
+            and not is_hooked(weight)
             and (weight.device == self._device or id(weight) in arriving)
             and all(paged.pager is self._weight_pager for paged in storages_in([weight]))
         )
