@@ -72,5 +72,6 @@ def _fitted(effort: Effort, tokens: int, rates: tuple[float, float]) -> Iterator
 def beyond_the_gpu(effort: Effort) -> Iterator[Result]:
     rates = link_rates(effort)
     with mtier.local_daemon(f"kind=host,size={effort.count(7936, 256)}MiB,reserve=0"):
-        for tokens in (256, 1024, 2048):
+        # With 2,048 tokens the activations alone are over three budgets, and share the link.
+        for tokens in (256, 1024, 2048)[: effort.count(3)]:
             yield from _fitted(effort, tokens, rates)

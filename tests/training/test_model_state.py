@@ -14,6 +14,7 @@ import mtier
 from mtier.training._paged_tensor import PagedTensor, storages_in
 from mtier.training.fitting._model_state import ModelState
 from tests.harness import MIB
+from tests.python import gpus
 from tests.training.support import assert_same, batch, train, transformer
 from tests.training.test_gpu_memory import captured
 from tests.training.test_trainable_weights import fine_tune
@@ -239,6 +240,18 @@ def test_nothing_moves_while_a_cuda_graph_may_use_it(keep):
     with pytest.raises(mtier.MTierInvalidArgumentError, match="captured CUDA graph"):
         state.limit(1.5 * state.sizes().weights)
     graph.reset()
+
+
+@pytest.mark.gpu
+def test_weights_that_cannot_come_back_are_a_clear_error(keep):
+    model, x = nn.Linear(4096, 2048, device="cuda"), torch.ones(4096, device="cuda")
+    expected, state = model(x).detach(), keep(model, math.inf)
+    state.add(other := copy.deepcopy(model))
+    state.limit(0)
+    with gpus.room_for(48 * MIB), pytest.raises(mtier.MTierOutOfMemoryError, match="come back"):
+        state.remove()
+    state.remove()
+    assert_same([model(x), other(x)], [expected, expected])
 
 
 def layers():

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from mtier import _graphs, _torch
 from mtier._weak import WeakSet
 from mtier.bank_info import BankRef
+from mtier.errors import MTierOutOfMemoryError
 from mtier.training import _replicas, _storage, _unmovable
 from mtier.training._gradient_pager import GradientPager
 from mtier.training._paged_tensor import PagedTensor, storages_in
@@ -173,7 +174,14 @@ class FittedParameters:
         if self._hooks:
             away = set(storages_in(streamed))
             returning = (e for e in tensors_of(models) if away.isdisjoint(storages_in([e.tensor])))
-            make_ordinary(pager, list(returning))
+            try:
+                make_ordinary(pager, list(returning))
+            except torch.OutOfMemoryError as error:
+                raise MTierOutOfMemoryError(
+                    f"the weights must come back to {self._device}, which has no room for them. "
+                    "DDP, torch.compile and remove() need them there. Use FSDP in place of DDP, "
+                    "or do not compile"
+                ) from error
         for model in self._arriving:
             with overriding(pager, pages_results=True):
                 model.to(self._device)
