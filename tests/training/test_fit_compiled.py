@@ -141,3 +141,12 @@ def test_a_compiled_function_may_evaluate_the_model_and_train_another(fit):
 
     plain = run(id)
     assert_same(run(fit), plain)
+
+
+def test_a_compiled_step_of_its_optimizer_is_refused(fit):
+    fit(model := support.transformer(layers=1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(support.batch(0)).backward()
+    optimizer.step()
+    with pytest.raises(mtier.MTierUnsupportedError, match="optimizer whose step"):
+        torch.compile(optimizer.step, backend="eager")()

@@ -88,7 +88,7 @@ def weight_bytes(outcome):
 
 @pytest.fixture
 def job(tmp_path, start_daemon, disk):
-    daemon = start_daemon("name=ram,kind=host,size=1GiB,reserve=0", disk)
+    daemon = start_daemon("name=ram,kind=host,size=1GiB,reserve=0", disk.replace("256MiB", "1GiB"))
     return lambda *choices: Job(tmp_path, daemon, *choices)
 
 

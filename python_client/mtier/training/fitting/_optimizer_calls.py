@@ -10,7 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from mtier import _torch
 from mtier._weak import WeakSet
+from mtier.errors import MTierUnsupportedError
 from mtier.training._optimizer_classes import intercept, is_known
 from mtier.training.fitting._fitted_optimizer import FittedOptimizer
 
@@ -58,6 +60,11 @@ def _stepping(bare: Function) -> Function:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if _torch.dynamo_callback() and _fitted(optimizer) is not None:
+        raise MTierUnsupportedError(
+            "fit cannot move the state of an optimizer whose step torch.compile has compiled. Call "
+            "step() outside it"
+        )
     if any(map(callable, (*args, *kwargs.values()))) or _fitted(optimizer) is not None:
         intercept(type(optimizer), _stepping, _undo)
 
@@ -71,6 +78,7 @@ def _wrap_checkpoints() -> None:
 
 def watch(owner: Owner) -> None:
     _wrap_checkpoints()
+    _torch.compile_callees(_before_step)  # or it could not tell that its caller is compiled
     if not _owners:
         _undo.close()
         _undo.enter_context(register_optimizer_step_pre_hook(_before_step))
