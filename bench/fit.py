@@ -100,7 +100,7 @@ def budgets(effort: Effort) -> Iterator[Result]:
         yield from _judged("ResNet-50", sweep(fit_jobs.resnet, effort))
 
 
-class _Counter(TorchDispatchMode):
+class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
     operations = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -60,6 +60,7 @@ def budgets(file: Path, effort: Effort) -> None:
     where = "Modelled on a simulated H100" if simulated else torch.cuda.get_device_name()
     axes.set(xlabel="peak memory on the GPU, in GiB", ylabel="times the plain step's time")
     axes.set(title=f"{where}, with a link of {link}", xlim=0, yscale="log")
+    axes.set_ylim(top=7)  # room for the legend
     axes.set_yticks([1, 1.25, 1.5, 2, 3, 4, 5])
     _save(axes, file)
 
@@ -73,5 +74,5 @@ def _save(axes: Any, file: Path) -> None:
     axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(ncols=2)
     axes.figure.savefig(file, metadata={"Date": None, "Creator": None})

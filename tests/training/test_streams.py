@@ -5,8 +5,8 @@ import torch
 
 import mtier
 from mtier.training import _storage
+from mtier.training._saved_tensor import unpack
 from mtier.training._weight_pager import UseOrder, WeightPager
-from mtier.training.activations import _unpack
 from tests.harness import MIB
 from tests.python.test_cuda_ordering import (  # noqa: F401 (fixtures)
     SIZE,
@@ -47,7 +47,7 @@ def test_activations_leave_after_their_kernels_and_their_memory_is_reused_safely
         # Each is used on another stream than the one that was current when it began to load.
         for number in reversed(range(12)):
             with torch.cuda.stream((consumer, producer)[number % 2]):
-                results[number].copy_(_unpack(saved.pop()))
+                results[number].copy_(unpack(saved.pop()))
                 empty(gpu).fill_(-1)
 
     in_backward(backward)
@@ -66,7 +66,7 @@ def test_an_activation_follows_the_stream_that_saved_it(gpu, bank):  # noqa: F81
     assert not saved.moved.activation.remote.is_ready()
     gate.open()
     offloader._forward._writer.queue.wait()
-    assert values(_unpack(saved)) == {5}
+    assert values(unpack(saved)) == {5}
 
 
 class Delaying(torch.optim.Optimizer):
