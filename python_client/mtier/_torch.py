@@ -6,12 +6,14 @@ on hot paths are plain aliases, so they cost no call of Python.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
 from typing import Any
@@ -72,7 +74,8 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 #: `tensor.data`, past any property of a subclass.
-get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
+DATA: Any = Tensor.data
+get_data: Callable[[Tensor], Tensor] = DATA.__get__
 
 
 def use_count(tensor: Tensor) -> int:
@@ -217,6 +220,58 @@ def has_saved_tensor_hooks() -> bool:
     hooks = _C._autograd
     allowed = hooks._saved_tensors_hooks_is_enabled()
     return not allowed or hooks._top_saved_tensors_default_hooks(False) is not None
+
+
+def suspend_hooks_in_transforms(unpack: Function) -> None:
+    """`torch.func.grad` refuses saved-tensor hooks. Those with this `unpack` will step aside."""
+    hooks: Any = _C._autograd
+    disable, enable = hooks._saved_tensors_hooks_disable, hooks._saved_tensors_hooks_enable
+    thread = threading.local()
+
+    @functools.wraps(disable)
+    def suspend(*args: Any, **kwargs: Any) -> None:
+        if (top := hooks._top_saved_tensors_default_hooks(False)) and top[1] is unpack:
+            hooks._pop_saved_tensors_default_hooks()
+            thread.suspended = top
+        disable(*args, **kwargs)
+
+    @functools.wraps(enable)
+    def resume() -> None:
+        enable()
+        if top := vars(thread).pop("suspended", None):
+            hooks._push_saved_tensors_default_hooks(*top)
+
+    hooks._saved_tensors_hooks_disable, hooks._saved_tensors_hooks_enable = suspend, resume
+
+
+#: Whether a transform of `torch.func` is running.
+in_transform: Callable[[], bool] = _find("_are_functorch_transforms_active")
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A tensor that is made within one may have no storage. It yields those that it leaves."""
+    if not in_transform():
+        return contextlib.nullcontext()
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def within_transforms(transforms: Any, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with torch._functorch.pyfunctorch.temporarily_restore_interpreter_stack(transforms):
+        return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """Dispatch modes, and that of the older `vmap` which `is_grads_batched` uses."""
+    with _C._ExcludeDispatchKeyGuard(_old_vmap_mode()), contextlib.ExitStack() as undo:
+        if dispatch_mode_count():
+            undo.enter_context(_python_dispatch._disable_current_modes())
+        yield
+
+
+@functools.cache
+def _old_vmap_mode() -> object:
+    return _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
 
 
 def in_forward_mode() -> bool:

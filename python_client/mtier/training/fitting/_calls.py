@@ -34,6 +34,8 @@ class Runner(Protocol):
 _runners: dict[int, tuple[weakref.ref[nn.Module], Runner]] = {}
 #: Held during an outermost call. Calls on other threads meanwhile run as they are.
 _running = threading.Lock()
+#: The thread that last trained. While it lives, evaluation on any other runs as it is.
+_trainer = threading.main_thread()
 #: Each is told of every call of a module that is not fitted, outside those that are.
 observers: list[Callable[[nn.Module], None]] = []
 
@@ -68,12 +70,21 @@ def _call_within(module: nn.Module, call: Callable[..., Any], args: Any, kwargs:
         _torch.push_function_mode(mode)
 
 
+def _takes_turn() -> bool:
+    """A step that began during another thread's backward pass or update would disturb that."""
+    global _trainer
+    if torch.is_grad_enabled() or not _trainer.is_alive():
+        _trainer = threading.current_thread()
+    return _trainer is threading.current_thread()
+
+
 def _call_outermost(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if _torch.backward_id() < 0:
-        own = _torch.submodules(module).get(_torch.UNCOMPILED, module)
+        inner = _torch.submodules(module)  # no dict, in TorchScript
+        own = inner[_torch.UNCOMPILED] if _torch.UNCOMPILED in inner else module  # noqa: SIM401
         for observe in observers if runner_of(own) is None else ():
             observe(own)
-        if (runner := runner_of(own)) is not None:
+        if (runner := runner_of(own)) is not None and _takes_turn():
             if runner_of(module) is None:
                 runner.add(module)
             with _running:

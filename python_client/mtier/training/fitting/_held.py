@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from mtier import _torch
 from mtier._weak import WeakSet, WeakValues
 from mtier.training import _storage
+from mtier.training._optimizer_offloader import parameters_of
 from mtier.training._saved_tensor import is_weight, without_bytes
 from mtier.training._storage import Storage
 from mtier.training.fitting._profiler import Profiler
@@ -21,14 +23,36 @@ from mtier.training.stats import TransferStats
 _LEAST_WATCHED = 64 << 10
 
 _watching: WeakSet[HeldValues] = WeakSet()
+#: Ends the watch on optimizers and on `.data`.
+_undo = contextlib.ExitStack()
 
 
-def _data_of_parameter(parameter: torch.Tensor) -> torch.Tensor:
-    """A write through `.data` has a version counter of its own."""
-    data = _torch.get_data(parameter)
-    for held in _watching:
-        held.note_alias(data)
-    return data
+class _WatchedData:
+    """Stands for `Tensor.data`, since a write through that has a version counter of its own."""
+
+    def __get__(self, tensor: torch.Tensor | None, kind: type) -> Any:
+        if tensor is None:  # torch functions know the attribute by this object
+            return _torch.DATA
+        data = _torch.get_data(tensor)
+        for held in _watching:
+            held.note_alias(data)
+        return data
+
+    __set__ = staticmethod(_torch.DATA.__set__)
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Fused optimizers count no versions."""
+    for held in filter(None, _watching):
+        held.note_stepped(each for each in parameters_of(optimizer) if each.grad is not None)
+
+
+def _watch(held: HeldValues) -> None:
+    if "data" not in vars(kind := cast(Any, torch.Tensor)):
+        kind.data = _WatchedData()
+        _undo.callback(delattr, kind, "data")
+        _undo.enter_context(register_optimizer_step_post_hook(_after_step))
+    _watching.add(held)
 
 
 class HeldValues:
@@ -50,7 +74,9 @@ class HeldValues:
     def value_of(self, tensor: torch.Tensor, storage: Storage) -> Value:
         key, version = _torch.storage_key(storage), _torch.version(tensor)
         if (value := self.find(key)) and (
-            value.version not in (None, version) or value.size != storage.nbytes()
+            value.version not in (None, version)
+            or value.size != storage.nbytes()
+            or value.was_written_unseen()
         ):
             self.before_write(storage)  # or after, if its witnesses say so
             value = self.find(key)
@@ -78,8 +104,9 @@ class HeldValues:
             return
         if value.is_saved:
             value.overwritten = storage
-        if value.is_operand and value.operation is None:
-            value.memory = _storage.flat(storage).clone().untyped_storage()
+        if value.is_operand and value.operation is None and not value.was_written_unseen():
+            with _torch.outside_transforms():
+                value.memory = _storage.flat(storage).clone().untyped_storage()
         value.witnesses[:] = [each for each in value.witnesses if not each.agrees()]
         self._release(value)
 
@@ -95,21 +122,35 @@ class HeldValues:
             value.memory, value.operation = storage, None
             if self.profiler:
                 self.profiler.note_kept(value)
-        if len(self._weights):
-            kind: Any = nn.Parameter
-            kind.data = property(_data_of_parameter, _torch.set_data)
-            _watching.add(self)
+        if self._watches_any():
+            _watch(self)
 
     def end_step(self) -> None:
+        """Another graph may still need them."""
+        if not self._watches_any():
+            self.stop_watching()
+
+    def stop_watching(self) -> None:
         _watching.discard(self)
-        if not len(_watching) and "data" in vars(nn.Parameter):
-            del nn.Parameter.data
+        if not len(_watching):
+            _undo.close()
 
     def note_alias(self, data: torch.Tensor) -> None:
         with _torch.no_torch_functions():
-            key = None if data.is_inference() else _storage.key_of(data)
-            if key is not None and (value := self._weights.get(key)) is not None:
+            if not data.is_inference() and (value := self._watched(data)):
                 value.witnesses.append(Witness(without_bytes(data), _torch.version(data)))
+
+    def note_stepped(self, weights: Iterable[torch.Tensor]) -> None:
+        with _torch.no_torch_functions():
+            for value in filter(None, map(self._watched, weights)):
+                value.witnesses[0] = value.witnesses[0]._replace(version=-1)
+
+    def _watched(self, tensor: torch.Tensor) -> Value | None:
+        value = None if (key := _storage.key_of(tensor)) is None else self.find(key)
+        return value if value and value.witnesses else None
+
+    def _watches_any(self) -> bool:
+        return len(self._weights) > 0 or any(each.witnesses for each in self._values.values())
 
     def poll(self) -> None:
         for value in self._values.values():

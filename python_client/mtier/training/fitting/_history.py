@@ -37,7 +37,7 @@ class Signature(NamedTuple):
     family: Hashable
     #: Whether gradients will be computed, and whatever else decides the operations.
     learns: bool
-    mode: Hashable
+    mode: object
     #: The inputs' dimensions, and their elements in all.
     dimensions: tuple[int, ...]
     size: int

@@ -24,6 +24,7 @@ from mtier.training.fitting._profile import Link, Plan
 from mtier.training.fitting._profiler import Profiler
 from mtier.training.fitting._resident import ResidentValues
 from mtier.training.fitting._step import Caution, Step
+from mtier.training.fitting._value import kernel_settings
 
 # Until a step has been measured, this part of the budget is left for it, or more by `_guess`.
 _LEAST_GUESS = 1 / 8
@@ -68,7 +69,8 @@ class Job:
         for module in model.modules():
             for weight in module.parameters(recurse=False):
                 self._trainable = weakref.ref(weight) if weight.requires_grad else self._trainable
-                if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and weight.dim() > 1:
+                is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+                if not (is_table or nn.parameter.is_lazy(weight)) and weight.dim() > 1:
                     widths[max(weight.shape)] += 1
         for width, count in widths.items():
             each = _BYTES_PER_HIDDEN if count > 1 else _BYTES_PER_LOGIT
@@ -79,16 +81,23 @@ class Job:
         if self._step is not None:
             self._step.close()
         self._step = None
+        self.values.held.stop_watching()
         self.state.remove()
 
     def run(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        is_captured = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if is_captured or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return call(*args, **kwargs)
+        if _torch.in_transform():
+            with _torch.outside_transforms() as transforms:
+                within = functools.partial(_torch.within_transforms, transforms, call)
+                return self.run(module, within, args, kwargs)
         inputs = list(inputs_in((args, kwargs)))
         size, guess = sum(map(torch.Tensor.numel, inputs)), functools.partial(self._guess, inputs)
         if self._step is None or not self._step.is_open():
             self._is_compiled = _torch.is_compiled(module)
-            self._step = self._begin(self._signature(module, inputs, size), guess)
+            with self.values.lock:
+                self._step = self._begin(self._signature(module, inputs, size), guess)
         return self._step.run(functools.partial(call, *args, **kwargs), size, guess)
 
     def sizes(self) -> State:
@@ -106,7 +115,8 @@ class Job:
     def _signature(self, module: nn.Module, inputs: list[torch.Tensor], size: int) -> Signature:
         weight = None if self._trainable is None else self._trainable()
         accumulates = weight is not None and weight.grad is not None
-        mode = module.training, accumulates, torch.is_autocast_enabled(self.device.type)
+        autocast = torch.is_autocast_enabled(self.device.type)
+        mode = module.training, accumulates, autocast, kernel_settings(self.device)
         family = id(module), tuple(each.dim() for each in inputs)
         dimensions = tuple(length for each in inputs for length in each.shape)
         return Signature(family, torch.is_grad_enabled(), mode, dimensions, size)
@@ -121,10 +131,10 @@ class Job:
         return max(map(rows, inputs), default=0) * self._bytes_per_row
 
     def _begin(self, signature: Signature, guess: Callable[[], int]) -> Step:
+        if self._recomputes and self.values.failed_to_repeat:
+            self._recomputes = False
+            self._history.clear()
         if self._step is not None:
-            if self._step.failed_to_repeat:
-                self._recomputes = False
-                self._history.clear()
             self._step.close()
         known = self._history.covering(signature)
         plan = known and self.plan(known)

@@ -19,8 +19,9 @@ from torch.overrides import TorchFunctionMode
 from mtier import _dynamo, _layout, _torch
 from mtier.training import _storage
 from mtier.training._operators import tensors_in
-from mtier.training._saved_tensor import is_weight
+from mtier.training._saved_tensor import is_weight, unpack
 from mtier.training._storage import Storage, View, WeakStorage
+from mtier.training.fitting import _autocast
 from mtier.training.fitting._functions import PRODUCTS, Effect, effect_of
 from mtier.training.fitting._held import HeldValues
 from mtier.training.fitting._profile import OperationProfile
@@ -95,8 +96,8 @@ class Recorder(TorchFunctionMode):
         #: Whether any operation may be recorded.
         self.records = False
         self.settings = kernel_settings(device)
-        #: The operations that cast a weight. Autocast may have given them an outdated cast.
-        self.casting: list[int] = []
+        #: Whether autocast may give out casts that it made before the weights were changed.
+        self.has_old_casts = False
         self._guide = guide
         self._held = held
         self._device = device
@@ -204,7 +205,8 @@ class Recorder(TorchFunctionMode):
             if profiler := self._held.profiler:
                 self._profile(profiler, tensors, values)
         if effect in (Effect.UPDATES, Effect.WRITES_FIRST):
-            self.note_writes(tensors[:1])
+            # Autocast may go on with its cast of a weight as that was.
+            self.note_writes(tensors[:1], exposes=any(map(_autocast.may_be_cached, tensors[:1])))
         elif effect is Effect.NORMALIZES:
             self.note_writes(tensors[1:])
         elif effect in (Effect.WRITES, Effect.EXPOSES):
@@ -216,8 +218,6 @@ class Recorder(TorchFunctionMode):
         for tensor, value in zip(tensors, values):
             self._held.watch(value, tensor)
         profiler.note_operation(values)
-        if torch.is_autocast_enabled(self._device.type) and any(map(is_weight, tensors)):
-            self.casting.append(len(profiler.functions) - 1)
 
     def _repeatable_storages(
         self, tensors: list[torch.Tensor], arguments: tuple[Any, dict[str, Any]]
@@ -226,7 +226,9 @@ class Recorder(TorchFunctionMode):
         if not (
             torch.is_grad_enabled()
             and _is_plain((*arguments[0], *arguments[1].values()))
-            and not (_torch.dispatch_mode_count() or _torch.in_forward_mode())
+            and not (
+                _torch.dispatch_mode_count() or _torch.in_forward_mode() or _torch.in_transform()
+            )
             and kernel_settings(self._device) == self.settings
         ):
             return None
@@ -236,6 +238,7 @@ class Recorder(TorchFunctionMode):
                 (storage := _storage.of(tensor)) is None
                 or storage.device != self._device
                 or tensor.is_inference()
+                or (self.has_old_casts and _autocast.may_be_cached(tensor))
                 or _torch.storage_key(storage) in self._exposed
                 or (_storage.is_foreign(storage) and not is_weight(tensor))
             ):
@@ -296,6 +299,7 @@ def _wrap_pytorch() -> None:
         return note_and_check
 
     base.apply = classmethod(apply)
+    _torch.suspend_hooks_in_transforms(unpack)
     if collectives := sys.modules.get("torch.distributed.distributed_c10d"):
         for name in _torch.COLLECTIVE_CHECKS:
             setattr(collectives, name, noting(getattr(collectives, name)))

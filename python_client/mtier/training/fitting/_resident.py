@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -21,7 +22,7 @@ from mtier.training._transfers import REFUSALS, WriteQueue, first_bytes
 from mtier.training.fitting._held import HeldValues
 from mtier.training.fitting._meter import Meter
 from mtier.training.fitting._model_state import ModelState
-from mtier.training.fitting._value import Value
+from mtier.training.fitting._value import NotRepeatableError, Value
 from mtier.training.stats import TransferStats, WarnOnce
 
 
@@ -29,6 +30,8 @@ class ResidentValues:
     """The values that only mtier holds. It holds them weakly, so they end with their graph."""
 
     def __init__(self, budget: int, meter: Meter, bank: BankRef, state: ModelState) -> None:
+        #: Backward has threads of its own, and may overlap a call of the model.
+        self.lock = threading.RLock()
         self.stats = TransferStats()
         self.held = HeldValues(self.stats)
         self.held.on_release = self._add
@@ -36,6 +39,7 @@ class ResidentValues:
         self.least_bytes = min(max(budget >> 12, 256), 64 << 10)
         #: The most that was lacking in this step, once the writes under way had ended.
         self.shortfall = 0
+        self.failed_to_repeat = False
         self._budget = budget
         self._meter = meter
         self._bank = bank
@@ -174,7 +178,7 @@ class ResidentValues:
         self.held.poll()
 
     def _for_backward(self, value: Value) -> Storage:
-        with _torch.no_torch_functions():
+        with self.lock, _torch.no_torch_functions(), _torch.outside_transforms():
             self._frees.release()
             storage = value.overwritten or self._fetch(value)
             if value.remote and value.device.type == "cuda" and _torch.in_custom_backward():
@@ -188,7 +192,13 @@ class ResidentValues:
             for operand in operation.operands:
                 inputs[operand.value] = _storage.flat(self._fetch(operand.value))
             self.make_room(operation.growth)
-            for product in operation.rerun(inputs):
+            try:
+                with _torch.outside_modes():
+                    products = operation.rerun(inputs)
+            except NotRepeatableError:
+                self.failed_to_repeat = True
+                raise
+            for product in products:
                 self._add(product)
         elif not value.is_loaded():
             self.make_room(value.size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -14,11 +13,12 @@ from mtier import _torch
 from mtier._weak import WeakValues
 from mtier.training import _saved_objects, _storage
 from mtier.training._saved_tensor import SavedTensor, base_of, movable_storage, unpack
+from mtier.training.fitting import _autocast
 from mtier.training.fitting._profile import Event, OperationProfile, Plan, Profile
 from mtier.training.fitting._profiler import Profiler
 from mtier.training.fitting._recorder import Recorder
 from mtier.training.fitting._resident import ResidentValues
-from mtier.training.fitting._value import NotRepeatableError, Operation, Value, kernel_settings
+from mtier.training.fitting._value import Operation, Value, kernel_settings
 
 # The work on a tensor is taken to need so many times its size, and may need twice that.
 _TEMPORARIES = 3
@@ -48,14 +48,14 @@ class Step:
     ) -> None:
         """`on_end` is called after each backward pass, or after a call that saves nothing."""
         self.profiler = values.held.profiler = profiler
-        self.has_strayed = self.was_short = self.has_run_backward = self.failed_to_repeat = False
+        self.has_strayed = self.was_short = self.has_run_backward = False
         self._values = values
         self._device = device
         self._caution = caution
         self._profile = planned[0] if planned else Profile([], [], {})
         self._plan = planned[1] if planned else None
         self._on_end = on_end
-        self._lock = threading.RLock()
+        self._lock = values.lock
         self._recorder = Recorder(self, values.held, device)
         self._recorder.warns = self._plan is None
         self._recorder.records = bool(profiler or (self._plan and self._plan.rerun))
@@ -84,13 +84,16 @@ class Step:
         """`size` is that of the model's inputs, and `guess` gives the memory that they may need."""
         self._calls += 1
         try:
-            self._begin(key := ("call", self._calls), size)
-            if self._plan is None and self._calls > 1:
-                self._caution = self._caution._replace(wanted=max(self._caution.wanted, guess()))
-            self._end(key, size)
+            with self._lock:
+                self._begin(key := ("call", self._calls), size)
+                if self._plan is None and self._calls > 1:
+                    wanted = max(self._caution.wanted, guess())
+                    self._caution = self._caution._replace(wanted=wanted)
+                self._end(key, size)
             result = self._call(call)
-            self._begin(key := ("return", self._calls))
-            self._end(key)
+            with self._lock:
+                self._begin(key := ("return", self._calls))
+                self._end(key)
         except BaseException:
             self.close()
             raise
@@ -99,6 +102,7 @@ class Step:
         return result
 
     def _call(self, call: Callable[[], Any]) -> Any:
+        self._recorder.has_old_casts = _autocast.was_cached_before(self._device)
         # Under the program's own hooks, as within a checkpoint, those decide what is saved.
         if not torch.is_grad_enabled() or _torch.has_saved_tensor_hooks():
             return call()
@@ -125,7 +129,7 @@ class Step:
         return self._profile.operations[number] if number in plan.rerun else None
 
     def expect(self, size: int) -> None:
-        with self._lock, _torch.no_torch_functions():
+        with self._lock, _torch.no_torch_functions(), _torch.outside_transforms():
             if self.profiler:
                 self.profiler.gauge.pause()
             self._make_room_for(size)
@@ -184,15 +188,11 @@ class Step:
     def _use(self, number: int, size: int, saved: SavedTensor) -> None:
         if (backward := _torch.backward_id()) < 0:  # the program is looking at the graph
             return
-        with self._lock, _torch.no_torch_functions():
+        with self._lock, _torch.no_torch_functions(), _torch.outside_transforms():
             if self._backward < 0:
                 self._begin_backward(backward)
             self._begin(~number, size)
-            try:
-                _in_use = saved.moved and _storage.flat(saved.moved[2]())
-            except NotRepeatableError:
-                self.failed_to_repeat = True
-                raise
+            _in_use = saved.moved and _storage.flat(saved.moved[2]())
             for _ in range(2) if self._plan is None else ():
                 self._values.load_latest(self._caution.wanted)
             self._end(~number, size)
@@ -200,11 +200,8 @@ class Step:
     def _begin_backward(self, backward: int) -> None:
         self._backward = backward
         _torch.after_backward(self._end_backward)
-        if self.profiler:
-            if kernel_settings(self._device) != self._recorder.settings:
-                self.profiler.forget_operations(range(self._operations))
-            if torch.is_autocast_enabled(self._device.type):
-                self.profiler.forget_operations(self._recorder.casting)
+        if self.profiler and kernel_settings(self._device) != self._recorder.settings:
+            self.profiler.forget_operations(range(self._operations))
 
     def _end_backward(self) -> None:
         with self._lock, _torch.no_torch_functions():

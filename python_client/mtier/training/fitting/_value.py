@@ -65,6 +65,9 @@ class Value(BankedStorage):
             return not self._reading and _storage.holders(self._copy.untyped_storage()) > 1
         return _torch.storage_use_count(self.key) > 0
 
+    def was_written_unseen(self) -> bool:
+        return not all(map(Witness.agrees, self.witnesses))
+
     def start_loading(self) -> None:
         if not self.is_loaded():
             super().start_loading()
@@ -162,12 +165,15 @@ class Operation:
     def rerun(self, inputs: dict[Value, torch.Tensor]) -> list[Value]:
         """Gives memory to the products that lack it, and returns them. `inputs` are flat."""
         for value, flat in inputs.items():
-            if flat.nbytes != value.size or not all(map(Witness.agrees, value.witnesses)):
+            if flat.nbytes != value.size or value.was_written_unseen():
                 raise NotRepeatableError(self.name, "one of its inputs has been changed")
         if kernel_settings(self._device) != self._settings:
             raise NotRepeatableError(self.name, "PyTorch's choice of kernels has been changed")
         products = ((slot, reference()) for slot, reference in self.products.items())
         wanted = {slot: value for slot, value in products if value and value.operation is self}
+        # Other operations may need these inputs as they are.
+        for operand in self.operands[1:] if self.name == "batch_norm" else ():
+            inputs[operand.value] = inputs[operand.value].clone()
         if self._in_place:
             inputs[self.operands[0].value] = inputs[self.operands[0].value].clone()
         made = self._call(inputs, set(wanted))
@@ -213,6 +219,9 @@ class Operation:
             undo.enter_context(torch.enable_grad())
             if self._autocast or torch.is_autocast_enabled(self._device.type):
                 kind, dtype = self._device.type, self._autocast
+                # On backward's own thread this block is outermost, and would clear the cache.
+                torch.autocast_increment_nesting()
+                undo.callback(torch.autocast_decrement_nesting)
                 undo.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
             if self._random is not None:
                 generator = self._generator()

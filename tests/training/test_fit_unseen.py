@@ -1,0 +1,142 @@
+"""Writes and transforms that the recorder does not see as plain functions."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.training.test_fit_results import WIDE, Wrapped, compare, fit, plans  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit")
+
+
+def renormalized(model, x):
+    early = (x - model.norm.running_mean).sin()
+    return model.norm(x).cos() + early
+
+
+def jacobian(model, x):
+    return torch.vmap(torch.func.grad(lambda row: model.first(row).sin().sum()))(x * 2).sin()
+
+
+def mapped(_, x):
+    y = x * 2
+    drop = torch.vmap(lambda row: functional.dropout(y[0]).sin() * row, randomness="different")
+    return drop(y).sin()
+
+
+@pytest.mark.parametrize("between", [renormalized, jacobian, mapped])
+def test_within_the_model(plans, device, between):  # noqa: F811
+    compare(lambda: Wrapped(between), device)
+    assert plans.rerun
+
+
+def clipped_between_two_passes(model, x):
+    loss = model(x)
+    model(x * 2).backward()
+    model.first.weight.data.clamp_(-0.01, 0.01)
+    return loss
+
+
+def input_changed(model, x):
+    loss = model(x)
+    x.data.mul_(0.5)
+    return loss
+
+
+def stepped_by_a_fused_optimizer(model, x):
+    loss = model(x)
+    model(x * 2).backward()
+    torch.optim.SGD(model.parameters(), lr=1, fused=True).step()
+    return loss
+
+
+def stepped_under_autocast(model, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        model(x).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        return model(x)  # with the casts of the old weights
+
+
+def graph_kept_from_before(model, x):
+    model.first.weight.data.mul_(0.9)
+    model.kept = model(x)
+    model.kept.backward(retain_graph=True)
+    return model.kept.detach()
+
+
+def batched_gradients(model, x):
+    loss, weight = model(x), model.first.weight
+    rows = torch.ones(2, device=x.device)
+    old = torch.autograd.grad(loss, weight, rows, retain_graph=True, is_grads_batched=True)[0]
+    new = torch.vmap(lambda row: torch.autograd.grad(model_loss, weight, row)[0])
+    model_loss = model(x)
+    return model(x) * (old.sum() + new(rows).sum())
+
+
+def forward_gradient(model, x):
+    return torch.func.jvp(
+        lambda x: torch.vmap(model, randomness="same")(x).sum(), (x[None],), (x[None],)
+    )[1]
+
+
+def other_kernels_later(model, x):
+    with torch.backends.cudnn.flags(enabled=model.calls < 3):
+        return model(x)
+
+
+def traced(model, x):
+    return torch.jit.trace(model.first, x)(x).sum() + model(x)
+
+
+def counted_backward(model, x):
+    loss = model(x)
+    with FlopCounterMode(display=False):
+        loss.backward()
+    return loss.detach()
+
+
+def functional_gradient(model, x):
+    weights = dict(model.named_parameters())
+    g = torch.func.grad(lambda w: torch.func.functional_call(model, w, (x,)))(weights)
+    return model(x) * g["first.bias"].sum().detach()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *(clipped_between_two_passes, input_changed),
+        *(stepped_by_a_fused_optimizer, stepped_under_autocast, graph_kept_from_before),
+        *(batched_gradients, counted_backward, functional_gradient, forward_gradient),
+        *(other_kernels_later, traced),
+    ],
+)
+def test_around_the_model(plans, device, step):  # noqa: F811
+    compare(lambda: Wrapped(lambda _, x: functional.dropout((x * 2).sin())), device, step)
+
+
+def test_evaluation_on_another_thread_takes_no_step_away(plans):  # noqa: F811
+    entered, ended = threading.Event(), threading.Event()
+
+    def between(_, x):
+        if not torch.is_grad_enabled():
+            entered.set()
+            ended.wait(10)
+        return x * 2
+
+    model, x = Wrapped(between), torch.randn(32, WIDE)
+    fitted = fit(model)
+    (thread := threading.Thread(target=torch.no_grad()(model), args=[x])).start()
+    entered.wait(10)
+    model(x).backward()
+    ended.set()
+    thread.join()
+    assert fitted.steps == 1
+
+
+def test_a_lazy_layer(plans, device):  # noqa: F811
+    compare(lambda: nn.Sequential(nn.LazyLinear(WIDE), Wrapped(lambda _, x: x * 2)), device)
+    assert plans.rerun
