@@ -208,6 +208,9 @@ def walk_like(kind: type, known: type) -> None:
 
 #: The number of the backward pass that this thread is in, or -1.
 backward_id: Callable[[], int] = _find("_current_graph_task_id")
+#: Each thread numbers the nodes of its graphs in order.
+next_node_number: Callable[[], int] = getattr(_C._autograd, "_get_sequence_nr", int)
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def after_backward(callback: Callable[[], None]) -> None:

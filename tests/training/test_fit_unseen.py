@@ -28,7 +28,23 @@ def mapped(_, x):
     return drop(y).sin()
 
 
-@pytest.mark.parametrize("between", [renormalized, jacobian, mapped])
+def binarized(_, x):
+    y = (x * 2).tanh()  # this goes on with the old data, and the sine with the new
+    early = y.sin()
+    y.data = y.data.sign()
+    return early + y.cos()
+
+
+def written_between_casts(model, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        early = model.first(x)
+        model.first.bias.detach().add_(1)
+        return (early + model.first(x * 2)).float().sin()
+
+
+@pytest.mark.parametrize(
+    "between", [renormalized, jacobian, mapped, binarized, written_between_casts]
+)
 def test_within_the_model(plans, device, between):  # noqa: F811
     compare(lambda: Wrapped(between), device)
     assert plans.rerun

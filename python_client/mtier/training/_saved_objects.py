@@ -33,6 +33,9 @@ class SavedObject:
         self._kind = type(tensor)
         self._attributes = vars(tensor) or {}
 
+    def is_of(self, tensor: torch.Tensor) -> bool:
+        return self._reference is not None and self._reference() is tensor
+
     def restore(self, unpacked: torch.Tensor) -> torch.Tensor:
         """The object itself if it still lives, else `unpacked` with its type and attributes."""
         if self._reference is not None and (itself := self._reference()) is not None:

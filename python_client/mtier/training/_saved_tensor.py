@@ -49,6 +49,10 @@ class SavedTensor:
         self.moved: tuple[View, int, Callable[[], Storage]] | None = None
         self.before_use: Callable[[SavedTensor], object] | None = None
 
+    def stands_for(self, tensor: torch.Tensor) -> bool:
+        """False while it holds the tensor itself."""
+        return isinstance(self.original, SavedObject) and self.original.is_of(tensor)
+
     def let_go(self, load: Callable[[], Storage]) -> None:
         """From now on it holds no memory, and `load` gives its storage."""
         tensor = self.tensor

@@ -15,7 +15,8 @@ _marker: WeakStorage | None = None
 
 
 def may_be_cached(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
+    is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
+    return is_weight and torch.is_autocast_enabled(tensor.device.type)
 
 
 def was_cached_before(device: torch.device) -> bool:

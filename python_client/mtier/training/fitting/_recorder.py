@@ -56,6 +56,9 @@ class Guide(Protocol):
     def place(self, number: int, value: Value, operation: Operation | None = None) -> None:
         """Does what was planned for a value of that number."""
 
+    def note_replaced(self, tensor: torch.Tensor) -> None:
+        """Its `data` has been set."""
+
 
 class _Call:
     """A call that is running, and that could be run again."""
@@ -106,6 +109,7 @@ class Recorder(TorchFunctionMode):
         self._saves: int | None = None
         self._call: _Call | None = None
         self._exposed: dict[int, WeakStorage] = {}
+        self._written: set[int] = set()
         #: Nothing else holds a dropped result until something takes it as an input.
         self._products: list[Value] = []
 
@@ -144,6 +148,8 @@ class Recorder(TorchFunctionMode):
             result = func(*args, **kwargs)
             if self._call is not None:
                 self._note_results(self._call, result)
+            elif name == "data" and len(args) > 1:
+                self._guide.note_replaced(args[0])
             return result
         finally:
             self._call = self._saves = None
@@ -166,6 +172,7 @@ class Recorder(TorchFunctionMode):
             for tensor in tensors_in(values):
                 for storage in filter(None, map(_storage.of, _storage.parts(tensor))):
                     self._held.before_write(storage)
+                    self._written.add(_torch.storage_key(storage))
                     if exposes:
                         self._exposed[_torch.storage_key(storage)] = WeakStorage(storage)
 
@@ -205,8 +212,7 @@ class Recorder(TorchFunctionMode):
             if profiler := self._held.profiler:
                 self._profile(profiler, tensors, values)
         if effect in (Effect.UPDATES, Effect.WRITES_FIRST):
-            # Autocast may go on with its cast of a weight as that was.
-            self.note_writes(tensors[:1], exposes=any(map(_autocast.may_be_cached, tensors[:1])))
+            self.note_writes(tensors[:1])
         elif effect is Effect.NORMALIZES:
             self.note_writes(tensors[1:])
         elif effect in (Effect.WRITES, Effect.EXPOSES):
@@ -238,7 +244,10 @@ class Recorder(TorchFunctionMode):
                 (storage := _storage.of(tensor)) is None
                 or storage.device != self._device
                 or tensor.is_inference()
-                or (self.has_old_casts and _autocast.may_be_cached(tensor))
+                or (
+                    (self.has_old_casts or _torch.storage_key(storage) in self._written)
+                    and _autocast.may_be_cached(tensor)
+                )
                 or _torch.storage_key(storage) in self._exposed
                 or (_storage.is_foreign(storage) and not is_weight(tensor))
             ):
