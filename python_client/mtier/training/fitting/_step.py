@@ -199,7 +199,11 @@ class Step:
     def _use(self, number: int, size: int, saved: SavedTensor) -> None:
         if (backward := _torch.backward_id()) < 0:  # the program is looking at the graph
             return
-        with self._lock, _torch.no_torch_functions(), _torch.outside_transforms():
+        if _torch.in_transform():  # asked first, since the block would slow every use
+            with _torch.outside_transforms():
+                self._use(number, size, saved)
+            return
+        with self._lock, _torch.no_torch_functions():
             if self._backward < 0:
                 self._begin_backward(backward)
             self._begin(~number, size)
