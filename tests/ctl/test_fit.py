@@ -133,8 +133,16 @@ def fitted(program):
     return ctl("run", "--", *command, env={"PYTHONPATH": str(ROOT / "python_client")})
 
 
-def test_a_loop_with_no_optimizer_is_fitted_from_its_first_call():
-    result = fitted("model(x).backward()")
+@pytest.mark.parametrize(
+    "program",
+    [
+        "model(x).backward()",
+        "torch.optim.SGD(model.parameters()).step(lambda: model(x).backward())",
+    ],
+    ids=["no optimizer", "closure"],
+)
+def test_a_model_is_fitted_from_its_first_call(program):
+    result = fitted(program)
     assert result.returncode == 0
     assert "with a budget of 1 GiB on cpu\nThe step's peak" in result.stderr
 

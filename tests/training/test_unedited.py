@@ -112,14 +112,14 @@ def test_a_run_and_its_resume_keep_to_the_budget(job, script, variant):
     assert job.fitted(f"--memory={budget}") <= budget
 
 
+@full
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("script", "variant"),
     [
-        case("lightning", "large"),
-        *(case(script, "large", full) for script in ("trainer", "trl", "accelerate")),
-        case("trl", "large checkpointing", full),
-        case("a_loop", "large reference", full),
+        *(case(script, "large") for script in LIBRARIES),
+        case("trl", "large checkpointing"),
+        case("a_loop", "large reference"),
     ],
 )
 def test_a_model_larger_than_the_budget_is_streamed(job, script, variant):
@@ -153,12 +153,13 @@ def test_a_resume_fits_where_the_weights_do_and_the_optimizer_does_not(job, scri
     assert job.fitted(f"--memory={budget}") <= budget
 
 
+@full
 @pytest.mark.parametrize(
     ("script", "variant"),
     [
         case("lightning", "batch"),
-        case("torchrun", "ddp batch", full),
-        case("a_loop", "compiled layers batch", full),
+        case("torchrun", "ddp batch"),
+        case("a_loop", "compiled layers batch"),
     ],
 )
 def test_a_run_on_the_cpu_gives_the_same_results(job, script, variant):
