@@ -34,7 +34,7 @@ STEP_LIMITS = {
 }
 GRACE = 4
 
-TRAINING = ["tests/training/test_fit_results.py", "tests/training/test_fit_budget.py"]
+TRAINING = [f"tests/training/test_fit_{name}.py" for name in ("results", "unseen", "budget")]
 TRAINING += ["tests/training/test_side_streams.py", "tests/training/test_gpu_memory.py"]
 TRAINING += ["tests/training/test_pairings.py::test_with_the_habits_of_a_loop"]
 

@@ -216,3 +216,16 @@ def test_evaluating_before_the_first_step_brings_no_weights_back(ram, device):
         if learns:
             loss.backward()
     assert in_use("peak") <= idle + 16 * MIB
+
+
+def test_autocasts_casts_of_the_weights_are_allowed_for(ram, device):
+    idle = in_use()
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(24)))
+    torch.cuda.reset_peak_memory_stats()
+    mtier.fit(model, idle + 28 * MIB, device=device)
+    for _ in range(4):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(torch.ones(4, 512, device=device)).sum()
+        loss.backward()
+        model.zero_grad()
+    assert in_use("peak") <= idle + 28 * MIB

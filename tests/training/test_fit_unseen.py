@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.training.test_fit_results import WIDE, Wrapped, compare, fit, plans  # noqa: F401
+from tests.training.support import assert_same
+from tests.training.test_fit_results import WIDE, Wrapped, compare, fit, plans, run  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit")
 
@@ -60,6 +61,25 @@ def clipped_between_two_passes(model, x):
 def input_changed(model, x):
     loss = model(x)
     x.data.mul_(0.5)
+    return loss
+
+
+def input_replaced(model, x):
+    loss = model(x)
+    x.data = x.data * 0.5
+    return loss
+
+
+def written_through_an_earlier_alias(model, x):
+    data = model.first.weight.data
+    loss = model(x)
+    data.mul_(0.5)
+    return loss
+
+
+def written_through_numpy(model, x):
+    loss = model(x)
+    model.first.weight.detach().cpu().numpy()[:] *= 0.5
     return loss
 
 
@@ -124,7 +144,8 @@ def functional_gradient(model, x):
 @pytest.mark.parametrize(
     "step",
     [
-        *(clipped_between_two_passes, input_changed),
+        *(clipped_between_two_passes, input_changed, input_replaced),
+        *(written_through_an_earlier_alias, written_through_numpy),
         *(stepped_by_a_fused_optimizer, stepped_under_autocast, graph_kept_from_before),
         *(batched_gradients, counted_backward, functional_gradient, forward_gradient),
         *(other_kernels_later, traced),
@@ -156,3 +177,19 @@ def test_evaluation_on_another_thread_takes_no_step_away(plans):  # noqa: F811
 def test_a_lazy_layer(plans, device):  # noqa: F811
     compare(lambda: nn.Sequential(nn.LazyLinear(WIDE), Wrapped(lambda _, x: x * 2)), device)
     assert plans.rerun
+
+
+def test_no_weight_moves_from_under_a_graph(ram, device):
+    def step(model, x):
+        loss = model(x)
+        if fitted:
+            fitted[0]._job.state.limit(0)
+        loss.backward(inputs=list(model.parameters()))
+        return loss.detach()
+
+    def make():
+        return Wrapped(lambda _, x: x * 2)
+
+    fitted = []
+    expected = run(make, device, id, step)
+    assert_same(run(make, device, lambda model: fitted.append(fit(model)), step), expected)

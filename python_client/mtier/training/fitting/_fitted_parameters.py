@@ -109,6 +109,16 @@ class FittedParameters:
         self._weight_pager.flush()
         self._gradient_pager.flush()
 
+    def under_graphs(self, share: Share) -> Share:
+        """Leaves those that a graph holds where they are. `autograd.grad` would not find them."""
+        streamed = set(share.streamed)
+        for place, each in enumerate(self.weights):
+            weight = each.parameter()
+            if weight is not None and weight.requires_grad and _torch.use_count(weight) > 1:
+                (streamed.add if storages_in([weight]) else streamed.discard)(place)
+        staying = sum(each.size for at, each in enumerate(self.weights) if at not in streamed)
+        return share._replace(streamed=frozenset(streamed), staying=staying)
+
     def place(self, weights: Share, gradients: Share) -> None:
         """What is to leave does so before anything comes back."""
         self._weight_pager.allow(weights.allowance, weights.largest)

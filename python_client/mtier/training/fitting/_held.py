@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, cast
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from mtier import _torch
-from mtier._weak import WeakSet, WeakValues
+from mtier._weak import WeakValues
 from mtier.training import _storage
-from mtier.training._optimizer_offloader import parameters_of
-from mtier.training._saved_tensor import is_weight, without_bytes
+from mtier.training._saved_tensor import SavedTensor, is_weight, without_bytes
 from mtier.training._storage import Storage
+from mtier.training.fitting import _late_writes
 from mtier.training.fitting._profiler import Profiler
 from mtier.training.fitting._value import Value, Witness
 from mtier.training.stats import TransferStats
@@ -22,44 +20,14 @@ from mtier.training.stats import TransferStats
 # A smaller weight is copied for the operations that may be rerun. A larger one is watched.
 _LEAST_WATCHED = 64 << 10
 
-_watching: WeakSet[HeldValues] = WeakSet()
-#: Ends the watch on optimizers and on `.data`.
-_undo = contextlib.ExitStack()
-
-
-class _WatchedData:
-    """Stands for `Tensor.data`, since a write through that has a version counter of its own."""
-
-    def __get__(self, tensor: torch.Tensor | None, kind: type) -> Any:
-        if tensor is None:  # torch functions know the attribute by this object
-            return _torch.DATA
-        data = _torch.get_data(tensor)
-        for held in _watching:
-            held.note_alias(data)
-        return data
-
-    __set__ = staticmethod(_torch.DATA.__set__)
-
-
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Fused optimizers count no versions."""
-    for held in filter(None, _watching):
-        held.note_stepped(each for each in parameters_of(optimizer) if each.grad is not None)
-
-
-def _watch(held: HeldValues) -> None:
-    if "data" not in vars(kind := cast(Any, torch.Tensor)):
-        kind.data = _WatchedData()
-        _undo.callback(delattr, kind, "data")
-        _undo.enter_context(register_optimizer_step_post_hook(_after_step))
-    _watching.add(held)
-
 
 class HeldValues:
     def __init__(self, stats: TransferStats) -> None:
         self.profiler: Profiler | None = None
         #: Is given each value that the program has let go of.
         self.on_release: Callable[[Value], object] = id
+        #: All that the step has saved, each with the number of autograd's next node at that time.
+        self.saved: list[tuple[weakref.ref[SavedTensor], int]] = []
         self._stats = stats
         #: By storage key. Weights are apart, since the program never lets go of them.
         self._values = WeakValues[int, Value]()
@@ -122,18 +90,26 @@ class HeldValues:
             value.memory, value.operation = storage, None
             if self.profiler:
                 self.profiler.note_kept(value)
-        if self._watches_any():
-            _watch(self)
+        if self:
+            _late_writes.watch(self)
 
     def end_step(self) -> None:
         """Another graph may still need them."""
-        if not self._watches_any():
-            self.stop_watching()
+        if not self:
+            _late_writes.forget(self)
 
-    def stop_watching(self) -> None:
-        _watching.discard(self)
-        if not len(_watching):
-            _undo.close()
+    def note_replaced(self, tensor: torch.Tensor) -> None:
+        """As in PyTorch, backward gets the new data, unless it was saved as its node's result."""
+        with _torch.no_torch_functions():
+            as_result = tensor.grad_fn and _torch.node_number(tensor.grad_fn) + 1
+            for reference, number in self.saved:
+                if number != as_result and (saved := reference()) and saved.stands_for(tensor):
+                    saved.tensor, saved.moved = tensor.detach(), None
+
+    def note_exposed(self, tensor: torch.Tensor) -> None:
+        with _torch.no_torch_functions():
+            if tensor.is_cpu and (storage := _storage.of(tensor)):
+                self.before_write(storage)
 
     def note_alias(self, data: torch.Tensor) -> None:
         with _torch.no_torch_functions():
@@ -148,9 +124,6 @@ class HeldValues:
     def _watched(self, tensor: torch.Tensor) -> Value | None:
         value = None if (key := _storage.key_of(tensor)) is None else self.find(key)
         return value if value and value.witnesses else None
-
-    def _watches_any(self) -> bool:
-        return len(self._weights) > 0 or any(each.witnesses for each in self._values.values())
 
     def poll(self) -> None:
         for value in self._values.values():

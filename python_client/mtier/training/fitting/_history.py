@@ -68,6 +68,10 @@ class Measured:
         ratios = (new / max(old, 1) for new, old in zip(signature.dimensions, own.dimensions))
         return max(signature.size / max(own.size, 1), 1) * max([1, *ratios])
 
+    @property
+    def last_plan(self) -> Plan | None:
+        return self._planned[2] if self._planned else None
+
     def has_plan(self, state: State, budget: int) -> bool:
         if self._planned is None or self._planned[0] != state:
             return False

@@ -15,7 +15,7 @@ from torch import nn
 from mtier import _torch
 from mtier.bank_info import BankRef
 from mtier.errors import MTierOutOfMemoryError, MTierWarning
-from mtier.training.fitting import _calls, _link, _planner, _report
+from mtier.training.fitting import _calls, _late_writes, _link, _planner, _report
 from mtier.training.fitting._history import History, Measured, Signature, inputs_in
 from mtier.training.fitting._meter import Meter
 from mtier.training.fitting._model_state import ModelState
@@ -58,6 +58,8 @@ class Job:
         self._recomputes = True
         self._is_compiled = False
         self._bytes_per_row = 1
+        #: Autocast keeps a cast of each float32 weight that learns and stays, of half its size.
+        self._castable = 0
         self._trainable: weakref.ref[torch.Tensor] | None = None
 
     def add(self, model: nn.Module) -> None:
@@ -69,6 +71,8 @@ class Job:
         for module in model.modules():
             for weight in module.parameters(recurse=False):
                 self._trainable = weakref.ref(weight) if weight.requires_grad else self._trainable
+                is_castable = weight.requires_grad and weight.dtype is torch.float32
+                self._castable += is_castable and not nn.parameter.is_lazy(weight) and weight.nbytes
                 is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
                 if not (is_table or nn.parameter.is_lazy(weight)) and weight.dim() > 1:
                     widths[max(weight.shape)] += 1
@@ -81,7 +85,7 @@ class Job:
         if self._step is not None:
             self._step.close()
         self._step = None
-        self.values.held.stop_watching()
+        _late_writes.forget(self.values.held)
         self.state.remove()
 
     def run(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -137,11 +141,11 @@ class Job:
         if self._step is not None:
             self._step.close()
         known = self._history.covering(signature)
-        plan = known and self.plan(known)
+        plan = known and self._plan(known)
         if known and plan:
             limits = self._limits[0 if signature.learns else 1]
-            limits.append(plan.state_limit)
-            self.state.limit(min(*self._limits[0], *limits, plan.state_limit))
+            limits.append(self._with_casts(plan.state_limit, known.profile.state_limit))
+            self.state.limit(min([*self._limits[0], *limits]))
             caution = self._caution(known, signature, is_new=self._strays < _SURPRISES)
         else:
             caution = self._begin_unplanned(signature, guess)
@@ -152,7 +156,7 @@ class Job:
         on_end = functools.partial(self._end, signature, known, self.values.stats.refused_bytes)
         return Step(self.values, self.device, caution, planned, profiler, on_end)
 
-    def plan(self, known: Measured) -> Plan | None:
+    def _plan(self, known: Measured) -> Plan | None:
         """The program's own tensors may take more memory now than when the step was measured."""
 
         def growth() -> int:
@@ -164,6 +168,10 @@ class Job:
         known.is_doubted |= grown < -self.budget / 16
         return known.plan(state, budget - max(grown, 0), self.link)
 
+    def plan_to_show(self, known: Measured) -> Plan | None:
+        """Within a step, other tensors are in the way of planning the next."""
+        return known.last_plan or known.plan(self.sizes(), self.budget, self.link)
+
     def _begin_unplanned(self, signature: Signature, guess: Callable[[], int]) -> Caution:
         self._meter.reclaim()
         room, known = self.budget - self._other(), self._history.nearest(signature)
@@ -173,11 +181,16 @@ class Job:
             most = max(_planner.working_sets(known.profile)) - known.profile.events[0].other
             needed = int(most * known.scale_to(signature))
         unmade = 0 if signature.learns else self.state.missing()
-        limit = min([self.sizes().limit_for(room - needed, unmade), *self._limits[0]])
+        free = self._with_casts(room - needed, 0 if known is None else known.profile.state_limit)
+        limit = min([self.sizes().limit_for(free, unmade), *self._limits[0]])
         self.state.limit(max(limit, self.state.least()))
         if known is None:
             return Caution(0, max(needed, self._half_of_the_room()))
         return self._caution(known, signature, is_new=False)
+
+    def _with_casts(self, limit: float, measured: float) -> float:
+        """Leaves room for autocast's casts of the weights that did not stay in a measured step."""
+        return limit - max(min((limit - measured) / 3, (self._castable - measured) / 2), 0)
 
     def _half_of_the_room(self) -> int:
         return (self._meter.room(self.budget) - self.state.missing()) // 2

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mtier._weak import WeakSet
 from mtier.bank_info import BankRef
 from mtier.training import _replicas
 from mtier.training._optimizer_classes import with_wrapped
@@ -36,12 +37,15 @@ class ModelState:
     def __init__(self, device: torch.device, bank: BankRef, room: Callable[[], float]) -> None:
         """`room` gives the bytes that may still be allocated on the device now."""
         self.room = room
+        #: A token of each graph that awaits backward.
+        self.graphs: WeakSet[object] = WeakSet()
         self._bank = bank
         self._parameters = FittedParameters(device, bank)
         self._optimizers: dict[weakref.ref[Optimizer], FittedOptimizer] = {}
         self._placement = Placement([], [])
         self._sizes = Sizes()
-        self._limit = math.inf
+        #: The limit.
+        self.most = math.inf
         #: The limit and the ceiling that the weights and gradients keep to.
         self._placed: tuple[float, float] | None = None
 
@@ -74,11 +78,11 @@ class ModelState:
         return sum(self.sizes()) - self.missing() - self.held()
 
     def spare(self) -> float:
-        return self._limit - sum(self.sizes())
+        return self.most - sum(self.sizes())
 
     def limit(self, most: float) -> None:
         """From now on, `held` is at most this. What fits comes back. Call it between steps."""
-        self._limit = most
+        self.most = most
         self._survey()
         self._place()
 
@@ -93,10 +97,10 @@ class ModelState:
             self._keep_state(sum(each.held for each in self._fitted()) - size)
             if (lack := size - before + self.held()) > 0:
                 self._placed = None
-                limit = min(self._limit, self.held()) - lack
+                limit = min(self.most, self.held()) - lack
                 self._parameters.stream_gradients(self._placement.within(limit, math.inf)[1])
                 self._parameters.flush()
-        self._limit = min(self._limit, before - size + self.missing())
+        self.most = min(self.most, before - size + self.missing())
         return before - self.held()
 
     def remove(self) -> None:
@@ -110,7 +114,7 @@ class ModelState:
         _optimizer_calls.forget(self)
 
     def before_replicating(self) -> None:
-        self.limit(self._limit)
+        self.limit(self.most)
 
     def claim(self, optimizer: Optimizer) -> FittedOptimizer | None:
         """Of one that wraps others, it takes those as they step. It leaves an OffloadOptimizer."""
@@ -139,13 +143,15 @@ class ModelState:
             min((each.ceiling for each in self._fitted()), default=math.inf),
             sum(self._sizes),
         )
-        left = min(self._limit, ceiling) - own
+        left = min(self.most, ceiling) - own
         with torch.inference_mode(False):
-            if (bounds := (min(self._limit, own), min(ceiling, own))) != self._placed:
+            if (bounds := (min(self.most, own), min(ceiling, own))) != self._placed:
                 if left <= 0:
                     self._keep_state(0)
-                self._parameters.place(*self._placement.within(*bounds))
-                self._placed = bounds
+                weights, gradients = self._placement.within(*bounds)
+                possible = self._parameters.under_graphs(weights) if len(self.graphs) else weights
+                self._parameters.place(possible, gradients)
+                self._placed = bounds if possible == weights else None
             self._keep_state(left)
 
     def _keep_state(self, most_bytes: float) -> None:

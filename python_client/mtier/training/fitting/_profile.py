@@ -59,6 +59,8 @@ class Profile(NamedTuple):
     operations: Mapping[int, OperationProfile]
     #: The function of every operation.
     functions: Sequence[object] = ()
+    #: The limit on the model's state while it was measured.
+    state_limit: float = float("inf")
 
     def without_operations(self) -> Profile:
         values = [dataclasses.replace(value, operation=None) for value in self.values]

@@ -57,7 +57,7 @@ class Profiler:
         self.functions: list[object] = []
         self._least_bytes = least_bytes
         self._state = state
-        self._state_held = 0
+        self._state_held, self._limit = 0, state.most
         self._value_bytes = values
         #: Each with the stretch that follows it.
         self._events: list[tuple[Event, int]] = []
@@ -168,4 +168,4 @@ class Profiler:
             values[number].seconds = count * (times[end] - times[start])
             if values[number].operation not in self._operations:
                 values[number].operation = None
-        return Profile(events, values, dict(self._operations), list(self.functions))
+        return Profile(events, values, dict(self._operations), list(self.functions), self._limit)

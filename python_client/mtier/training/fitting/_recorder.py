@@ -56,9 +56,6 @@ class Guide(Protocol):
     def place(self, number: int, value: Value, operation: Operation | None = None) -> None:
         """Does what was planned for a value of that number."""
 
-    def note_replaced(self, tensor: torch.Tensor) -> None:
-        """Its `data` has been set."""
-
 
 class _Call:
     """A call that is running, and that could be run again."""
@@ -149,7 +146,7 @@ class Recorder(TorchFunctionMode):
             if self._call is not None:
                 self._note_results(self._call, result)
             elif name == "data" and len(args) > 1:
-                self._guide.note_replaced(args[0])
+                self._held.note_replaced(args[0])
             return result
         finally:
             self._call = self._saves = None
@@ -249,11 +246,18 @@ class Recorder(TorchFunctionMode):
                     and _autocast.may_be_cached(tensor)
                 )
                 or _torch.storage_key(storage) in self._exposed
-                or (_storage.is_foreign(storage) and not is_weight(tensor))
+                or self._may_change_unseen(tensor, storage)
             ):
                 return None
             storages.append(storage)
         return storages
+
+    def _may_change_unseen(self, tensor: torch.Tensor, storage: Storage) -> bool:
+        """Another view of a weight, such as an earlier `.data`, may count its own versions."""
+        if not is_weight(tensor):
+            return _storage.is_foreign(storage)
+        own = 1 if _torch.base(tensor) is None else 2
+        return _storage.holders(storage) > own and not self._held.find(_torch.storage_key(storage))
 
     def _operand(self, tensor: torch.Tensor, storage: Storage, value: Value) -> Operand:
         value.is_operand = True

@@ -43,7 +43,7 @@ class ResidentValues:
         self._budget = budget
         self._meter = meter
         self._bank = bank
-        self._state = state
+        self.state = state
         self._warning = WarnOnce("some activations stay resident")
         self._writes = WriteQueue(self.stats, self._warning)
         self._frees = DeferredFrees()
@@ -60,6 +60,7 @@ class ResidentValues:
         self._warning.start_step()
         self._untracked = [each for each in self._untracked if each()]
         self._sent = [each for each in self._sent if each()]
+        self.held.saved = [each for each in self.held.saved if each[0]()]
         self._slack = self.shortfall = 0
 
     def end_backward(self) -> None:
@@ -128,7 +129,7 @@ class ResidentValues:
             if self._has_room(size):
                 return True
         lack = needed - size - self._slack
-        return lack <= 0 or self._state.shed(lack) >= lack
+        return lack <= 0 or self.state.shed(lack) >= lack
 
     def _has_room(self, size: int) -> bool:
         """Waits for writes if that helps. `_slack` is then what would be left."""
@@ -144,10 +145,10 @@ class ResidentValues:
 
     def _room(self) -> int:
         """Streamed weights and gradients may take the rest of their limit at any time."""
-        room, state = self._meter.room(self._budget), self._state
+        room, state = self._meter.room(self._budget), self.state
         sizes = state.sizes()
-        if (limit := state.spare() + sum(sizes)) < (streamable := sizes.weights + sizes.gradients):
-            room -= max(int(min(limit, streamable - state.missing())) - state.held(), 0)
+        if state.most < (streamable := sizes.weights + sizes.gradients):
+            room -= max(int(min(state.most, streamable - state.missing())) - state.held(), 0)
         return room
 
     def _add(self, value: Value) -> None:

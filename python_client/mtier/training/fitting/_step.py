@@ -59,14 +59,12 @@ class Step:
         self._recorder = Recorder(self, values.held, device)
         self._recorder.warns = self._plan is None
         self._recorder.records = bool(profiler or (self._plan and self._plan.rerun))
-        self._events = self._operations = self._saves = self._calls = 0
+        self._events = self._operations = self._saves = self._calls = self._saving_call = 0
         self._is_calling = False
         self._backward = -1
         self._sent = WeakValues[int, Value]()
         #: What the first call has saved. Once that has all gone, no backward pass will come.
         self._first_saves: list[weakref.ref[SavedTensor]] = []
-        #: All that it has saved, each with the number of autograd's next node at that time.
-        self._saved: list[tuple[weakref.ref[SavedTensor], int]] = []
         values.start_step()
 
     def is_open(self) -> bool:
@@ -147,19 +145,11 @@ class Step:
             value.operation, value.memory = operation, None
             operation.growth = max(operation.growth, self._profile.values[number].growth)
 
-    def note_replaced(self, tensor: torch.Tensor) -> None:
-        """As in PyTorch, backward gets the new data, unless it was saved as its node's result."""
-        as_result = tensor.grad_fn and _torch.node_number(tensor.grad_fn) + 1
-        with self._lock, _torch.no_torch_functions():
-            for reference, number in self._saved:
-                if number != as_result and (saved := reference()) and saved.stands_for(tensor):
-                    saved.tensor, saved.moved = tensor.detach(), None
-
     def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         with self._lock, _torch.no_torch_functions():
             saved, number, slot = SavedTensor(tensor), self._saves, self._recorder.next_slot()
             self._saves += 1
-            self._saved.append((weakref.ref(saved), _torch.next_node_number()))
+            self._values.held.saved.append((weakref.ref(saved), _torch.next_node_number()))
             base = base_of(tensor)
             size = base.numel() * base.element_size()
             # The first counts whatever its size, so that backward is noticed.
@@ -169,6 +159,9 @@ class Step:
                 self._save(tensor, saved, number, slot, event)
                 self._end(number, size)
                 saved.before_use = functools.partial(self._use, number, size)
+                if self._calls != self._saving_call:
+                    self._saving_call = self._calls
+                    self._values.state.graphs.add(saved)
                 if self._calls == 1:
                     self._first_saves.append(weakref.ref(saved))
             return saved

@@ -44,7 +44,7 @@ class Fitted:
         heading = _report.heading(job.budget, job.device)
         if job.latest is None:
             return f"{heading}\nIt has no plan yet. It measures the first step."
-        state, plan = job.sizes(), job.plan(job.latest)
+        state, plan = job.sizes(), job.plan_to_show(job.latest)
         lines = _report.describe(job.latest.profile, state, job.budget, plan, job.link)
         return "\n".join([heading, *lines])
 
