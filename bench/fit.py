@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
-import statistics
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtier
 from bench import fit_jobs
@@ -98,41 +95,3 @@ def budgets(effort: Effort) -> Iterator[Result]:
     if importlib.util.find_spec("transformers"):
         yield from _judged("Llama 3.2 1B", sweep(fit_jobs.llama, effort))
         yield from _judged("ResNet-50", sweep(fit_jobs.resnet, effort))
-
-
-class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    operations = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operations += 1
-        return func(*args, **(kwargs or {}))
-
-
-def _host_seconds(job: Job, effort: Effort) -> float:
-    seconds = []
-    for _ in range(3 + effort.count(9)):
-        start = time.perf_counter()
-        job.step()
-        seconds.append(time.perf_counter() - start)
-        torch.cuda.synchronize()
-    return statistics.median(seconds[3:])
-
-
-def host_time(effort: Effort) -> Iterator[Result]:
-    """It needs a GPU that takes no time, as the simulated one with shapes only."""
-    job = fit_jobs.llama(effort)
-    plain = job.cost(effort)
-    with _Counter() as counter:  # type: ignore[no-untyped-call]
-        job.step()
-    count = counter.operations
-    half = (plain.peak_bytes + idle_bytes()) // 2
-    with bank(effort):
-        for title, budget in (("fits anyway", None), ("has half its activations' room", half)):
-            added = []
-            for _ in range(effort.count(3)):
-                without = _host_seconds(job, effort)
-                with job.fitted(budget):
-                    added.append(_host_seconds(job, effort) - without)
-            detail = f"measured: a step that {title}, of {count} operations"
-            each = 1e6 * statistics.median(added) / count
-            yield Result("fit, the host's added time", each, "us an operation", detail, 10)

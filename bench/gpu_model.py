@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import mtier
-from bench import fit, fit_state, gpu_training
+from bench import fit, fit_host, fit_state, gpu_training
 from bench.measure import MIB, Effort, Result
 
 _SIM_GPU = Path(__file__).parents[1] / "tests/sim_gpu/launcher.py"
@@ -73,7 +73,7 @@ def _host_times(effort: Effort) -> Iterator[Result]:
 _Benchmark = Callable[[Effort], Iterator[Result]]
 #: For each group: what is modelled, and what is then counted or measured.
 _GROUPS: dict[str, tuple[list[_Benchmark], list[_Benchmark]]] = {
-    "fit-model": ([fit.headline, fit_state.beyond_the_gpu], [fit.host_time]),
+    "fit-model": ([fit.headline, fit_state.beyond_the_gpu], [fit_host.added_time]),
     "budgets-model": ([fit.budgets], []),
     "gpu-model": ([gpu_training.helpers], [_driver_calls, _host_times]),
 }

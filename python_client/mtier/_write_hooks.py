@@ -128,7 +128,8 @@ def _guard_aliases() -> None:
             guard(destination.get(prefix + name))
 
     def get_data(parameter: nn.Parameter) -> Any:
-        return detach(parameter) if is_tracing() else guard(data.__get__(parameter))
+        # Through `super`, since `fit` may be watching the attribute of Tensor.
+        return detach(parameter) if is_tracing() else guard(super(kind, parameter).data)
 
     kind.data = property(get_data, data.__set__)
     for name in _VIEW_METHODS.split():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
+import mtier
 from tests.training.support import assert_same
 from tests.training.test_fit_results import WIDE, Wrapped, compare, fit, plans, run  # noqa: F401
 
@@ -193,3 +194,9 @@ def test_no_weight_moves_from_under_a_graph(ram, device):
     fitted = []
     expected = run(make, device, id, step)
     assert_same(run(make, device, lambda model: fitted.append(fit(model)), step), expected)
+
+
+def test_a_write_through_data_is_seen_once_a_share_is_attached(plans):  # noqa: F811
+    mtier.publish("other", nn.Linear(2, 2))
+    mtier.attach("other", into=nn.Linear(2, 2))
+    compare(lambda: Wrapped(lambda _, x: x * 2), torch.device("cpu"), clipped_between_two_passes)

@@ -31,7 +31,7 @@ def movable_storage(tensor: torch.Tensor) -> Storage | None:
 def without_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that shares its version counter, and has no memory."""
     empty = tensor.detach()
-    empty.data = _storage.nothing_like(tensor)
+    _torch.set_data(empty, _storage.nothing_like(tensor))
     return empty
 
 
@@ -82,5 +82,5 @@ def unpack(saved: SavedTensor) -> torch.Tensor:
     if (storage := load()).nbytes() < size:
         raise RuntimeError("the storage of a tensor saved for backward has been shrunk")
     restored = tensor.detach()  # with the version counter, so a change in backward is noticed too
-    restored.data = view.on(storage)
+    _torch.set_data(restored, view.on(storage))
     return restored

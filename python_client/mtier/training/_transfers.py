@@ -73,7 +73,7 @@ class BankedStorage:
         """Drops what was read from the bank, without waiting."""
         copy, self._copy = self._copy, None
         if copy is not None and self._reading:  # `remote` keeps this tensor until a wait
-            copy.data = _storage.nothing_like(copy)
+            _torch.set_data(copy, _storage.nothing_like(copy))
 
     def evict(self) -> None:
         """Like `unload`, but the memory is free on return."""
