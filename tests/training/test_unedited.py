@@ -142,7 +142,7 @@ def test_a_model_larger_than_the_gpu_is_streamed(job):
     ("script", "variant"),
     [
         case("a_loop", "large"),
-        *(case(script, "large", full) for script in LIBRARIES),
+        *(case(script, "large", full) for script in ("trainer", "lightning", "accelerate")),
         case("a_loop", "large compiled layers", full),
     ],
 )
