@@ -196,7 +196,9 @@ def test_no_weight_moves_from_under_a_graph(ram, device):
     assert_same(run(make, device, lambda model: fitted.append(fit(model)), step), expected)
 
 
-def test_a_write_through_data_is_seen_once_a_share_is_attached(plans):  # noqa: F811
-    mtier.publish("other", nn.Linear(2, 2))
-    mtier.attach("other", into=nn.Linear(2, 2))
-    compare(lambda: Wrapped(lambda _, x: x * 2), torch.device("cpu"), clipped_between_two_passes)
+@pytest.mark.gpu
+def test_a_write_through_data_is_seen_once_a_gpus_share_is_attached(plans, connect):  # noqa: F811
+    connect("name=ram,kind=host,size=64MiB,reserve=0", "name=spare,kind=gpu,size=16MiB")
+    mtier.publish("other", nn.Linear(2, 2), "spare")
+    mtier.attach("other", into=nn.Linear(2, 2).cuda())
+    compare(lambda: Wrapped(lambda _, x: x * 2), torch.device("cuda"), clipped_between_two_passes)

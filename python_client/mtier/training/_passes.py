@@ -16,6 +16,7 @@ import torch
 
 from mtier import _torch
 from mtier._weak import WeakValues
+from mtier.training import _backward
 from mtier.training._activation import Activation, ActivationWriter, Settings
 from mtier.training._fence import DeferredFrees
 from mtier.training._memory import HeapTrimmer
@@ -180,7 +181,7 @@ class ForwardPass:
         order = list(self._profile.used_before) if fits else sorted(self._live.keys(), reverse=True)
         if self._backward is not None:  # it raised, or this one is nested in it
             self._backward.end()
-        _torch.after_backward(self._end_backward)
+        _backward.at_end(self._end_backward)
         return _BackwardPass(task, order, self._live, self._settings.in_flight_bytes)
 
     def _end_backward(self) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from mtier import _torch
 from mtier._weak import WeakValues
-from mtier.training import _saved_objects, _storage
+from mtier.training import _backward, _saved_objects, _storage
 from mtier.training._saved_tensor import SavedTensor, base_of, movable_storage, unpack
 from mtier.training.fitting import _autocast
 from mtier.training.fitting._profile import Event, OperationProfile, Plan, Profile
@@ -207,7 +207,7 @@ class Step:
 
     def _begin_backward(self, backward: int) -> None:
         self._backward = backward
-        _torch.after_backward(self._end_backward)
+        _backward.at_end(self._end_backward)
         if self.profiler and kernel_settings(self._device) != self._recorder.settings:
             self.profiler.forget_operations(range(self._operations))
 
