@@ -87,26 +87,36 @@ from torch import nn
 def resident(name):
     return int(re.findall(name + r":\\s*(\\d+)", open("/proc/self/status").read())[0]) << 10
 torch.manual_seed(0)
-model = nn.Sequential(*(m for _ in range(40) for m in (nn.Linear(64, 64), nn.GELU())))
+class Block(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        return x * (1 + torch.tanh((((x + 1) + 2) + 3) + 4 - 5 - 5))  # leaves holes in the heap
+class Head(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).logsumexp(1)  # a peak within one operation
+model = nn.Sequential(*(Block(64, 64) for _ in range(24)), Head(64, 512))
 x = torch.randn(16384, 64)
 model(x[:64]).sum().backward()
-start = resident("VmRSS")
+start, had_huge_pages = resident("VmRSS"), resident("THP_enabled")
 if sys.argv[1:]:
     mtier.fit(model, sys.argv[1])
 for _ in range(3):
     model(x).square().mean().backward()
+assert resident("THP_enabled") == had_huge_pages
 print(resident("VmHWM") - start, sum(p.grad.double().sum().item() for p in model.parameters()))
 """
 
 
+@pytest.mark.parametrize("huge_pages", [0, 1])
 def test_on_a_cpu_the_budget_bounds_resident_memory_and_the_bank_is_on_disk(
-    start_daemon, disk, monkeypatch
+    start_daemon, disk, monkeypatch, huge_pages
 ):
+    monkeypatch.setenv("GLIBC_TUNABLES", f"glibc.malloc.hugetlb={huge_pages}")
     banks = "name=ram,kind=host,size=512MiB,reserve=0", disk.replace("256MiB", "512MiB")
     monkeypatch.setenv("MTIER_SOCKET", start_daemon(*banks).socket)
     (plain, expected), (peak, result) = (
         subprocess.check_output([sys.executable, "-c", ON_A_CPU, *budget]).split()
-        for budget in ([], ["128MiB"])
+        for budget in ([], ["224MiB"])
     )
-    assert int(peak) <= 128 * MIB < int(plain) / 2
+    assert int(peak) <= 224 * MIB < int(plain) / 2
     assert result == expected

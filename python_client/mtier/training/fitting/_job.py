@@ -85,6 +85,7 @@ class Job:
         if self._step is not None:
             self._step.close()
         self._step = None
+        self._meter.use_laps(on=False)
         _late_writes.forget(self.values.held)
         self.state.remove()
 
@@ -150,7 +151,9 @@ class Job:
         else:
             caution = self._begin_unplanned(signature, guess)
         profiler = None
-        if not (known and plan and known.is_near(signature)) or known.is_doubted:
+        is_measured = not (known and plan and known.is_near(signature)) or known.is_doubted
+        self._meter.use_laps(on=is_measured)
+        if is_measured:
             profiler = Profiler(self._meter, self.state, self.values.least_bytes, self.values.bytes)
         planned = (known.profile, plan) if known and plan else None
         on_end = functools.partial(self._end, signature, known, self.values.stats.refused_bytes)
@@ -210,6 +213,7 @@ class Job:
             known.shortfall += self.values.shortfall if step.has_plan() else 0
         if step.profiler is None:
             return
+        self._meter.use_laps(on=False)
         profile = step.profiler.profile()
         if not self._recomputes:
             profile = profile.without_operations()

@@ -36,6 +36,13 @@ def _round_trip(size: int, device: torch.device, bank: BankRef, meter: Meter) ->
     return [*times, (time.process_time() - start) / _TRIES]
 
 
+def _fault_seconds(size: int, meter: Meter) -> float:
+    meter.reclaim()
+    tensor = torch.empty(size, dtype=torch.uint8, device="cpu")
+    first, again = (_timed(tensor.zero_, meter) for _ in range(2))
+    return max(first - again, 0) / size
+
+
 def measure(device: torch.device, bank: BankRef, meter: Meter, room: int) -> Link:
     """It takes at most half of `room`."""
     size = max(min(_LARGE, room // 2), 2 * _SMALL)
@@ -45,5 +52,7 @@ def measure(device: torch.device, bank: BankRef, meter: Meter, room: int) -> Lin
     except REFUSALS:
         return _UNUSABLE
     out, back, cpu = (max(more - less, more / 8) / size for less, more in zip(small, large))
-    toll = cpu / torch.get_num_threads() if device.type == "cpu" else 0
-    return Link(out, back, min(small[:2]), toll, capacity)
+    link = Link(out, back, min(small[:2]), capacity=capacity)
+    if device.type != "cpu":
+        return link
+    return link._replace(toll=cpu / torch.get_num_threads(), fault=_fault_seconds(size, meter))

@@ -40,6 +40,9 @@ class Meter(Protocol):
     def reclaim(self) -> bool:
         """Makes memory that has been freed count as free. Returns False if it always does."""
 
+    def use_laps(self, *, on: bool) -> None:
+        """Laps are right only while this is on."""
+
     def lap(self) -> tuple[int, int]:
         """The bytes in use, and their peak since the last lap."""
 
@@ -109,6 +112,9 @@ class GpuMeter:
     def reclaim(self) -> bool:
         return False
 
+    def use_laps(self, *, on: bool) -> None:
+        pass
+
     def lap(self) -> tuple[int, int]:
         statistics = _torch.memory_statistics(self._index)
         active = statistics["active_bytes"]["all"]
@@ -154,6 +160,10 @@ class CpuMeter:
         _memory.trim_heap()
         return True
 
+    def use_laps(self, *, on: bool) -> None:
+        """A lap takes each fault to be of one small page."""
+        _memory.suspend_huge_pages(suspended=on)
+
     def lap(self) -> tuple[int, int]:
         """The kernel's peak cannot be reset unnoticed. Below it, the page faults give a bound."""
         (resident, before), usage = self._last, resource.getrusage(resource.RUSAGE_SELF)
@@ -161,8 +171,7 @@ class CpuMeter:
         if usage.ru_maxrss == before.ru_maxrss:
             faulted = (usage.ru_minflt - before.ru_minflt) * mmap.PAGESIZE
             peak = max(min(peak, resident + faulted), _resident())
-        self.reclaim()
-        self._last = _resident(), resource.getrusage(resource.RUSAGE_SELF)
+        self._last = _resident(), usage
         return self._counted(self._last[0]), self._counted(peak)
 
     def now(self) -> Any:

@@ -79,6 +79,8 @@ class Link(NamedTuple):
     toll: float = 0
     #: The bytes that the bank has room for.
     capacity: float = float("inf")
+    #: On a CPU, the seconds for each byte of memory that is given back and then touched again.
+    fault: float = 0
 
 
 class Schedule(NamedTuple):

@@ -17,10 +17,14 @@ from mtier.training.fitting._value import Value, Witness
 
 
 class _Gauge:
-    """Follows the program's memory and time. What mtier does while it is paused is left out."""
+    """Follows the program's memory and time. What mtier does while it is paused is left out.
+
+    That includes reclaiming, so what malloc keeps counts as growth, as it will in a planned step.
+    """
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
+        meter.reclaim()
         self.in_use = self.peak = meter.lap()[0]
         #: The program's growth since the start, its highest since that was cleared, and the sum of
         #: the rises of all laps.
@@ -38,7 +42,7 @@ class _Gauge:
         self.level += self.in_use - before
 
     def resume(self, *, has_moved: bool = True) -> None:
-        if has_moved:
+        if self._meter.reclaim() or has_moved:
             self.in_use, peak = self._meter.lap()
             self.peak = max(self.peak, peak)
         self._start = self._meter.now()

@@ -80,12 +80,15 @@ def _recomputed(profile: Profile, plan: Plan) -> str:
     return f"Backward recomputes {names}{' and others' * (len(sizes) > _MOST_NAMES)}."
 
 
-def _cost(profile: Profile, plan: Plan) -> str:
-    seconds = plan.seconds
+def _cost(profile: Profile, plan: Plan, link: Link) -> str:
+    # A plain step would reuse its memory. A measured one has faulted it in, as a planned one will.
+    faults = link.fault * sum(event.growth for event in profile.events)
+    measured = sum(event.seconds for event in profile.events)
+    seconds, plain = plan.seconds + faults, max(measured - faults, measured / 2, 1e-9)
     time = f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
     if plan.state_seconds:  # how much of that the computation hides is not known
         return f"at most {time}"
-    return f"{time} ({seconds / max(sum(event.seconds for event in profile.events), 1e-9):.0%})"
+    return f"{time} ({seconds / plain:.0%})"
 
 
 def describe(
@@ -103,8 +106,8 @@ def describe(
     yield from _table(profile, state, plan)
     if plan.schedule.dropped:
         yield _recomputed(profile, plan)
-    yield f"That should add {_cost(profile, plan)} to each step."
+    yield f"That should add {_cost(profile, plan, link())} to each step."
     more = (budget + plain) // 2
     if better := _planner.plan(profile, state, more, link):
-        cost = _cost(profile, better)
+        cost = _cost(profile, better, link())
         yield f"With {_size(more)} it would add {cost}, and with {_size(plain, math.ceil)} nothing."
