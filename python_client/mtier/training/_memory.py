@@ -19,7 +19,6 @@ _TRANSFER_SHARE = 0.25
 _HUGE_PAGE = 2 << 20
 _LEAST_BETWEEN_TRIMS = 32 << 20
 _MADV_POPULATE_WRITE = 23
-_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 _libc = ctypes.CDLL(None)
 
@@ -77,21 +76,6 @@ def temporary_target(remote: RemoteTensor, device: torch.device) -> torch.Tensor
         pages.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE * _HUGE_PAGE)
     flat = torch.frombuffer(pages, dtype=remote.dtype, count=remote.shape.numel())
     return flat.as_strided(remote.shape, remote.stride()).detach()
-
-
-def _prctl(option: int, value: int = 0) -> int:
-    return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
-
-
-@functools.cache
-def _allows_huge_pages() -> bool:
-    """Before mtier first suspends them."""
-    return _prctl(_PR_GET_THP_DISABLE) == 0
-
-
-def suspend_huge_pages(*, suspended: bool) -> None:
-    if _allows_huge_pages():
-        _prctl(_PR_SET_THP_DISABLE, suspended)
 
 
 def trim_heap() -> None:

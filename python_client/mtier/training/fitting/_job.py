@@ -222,7 +222,7 @@ class Job:
         measured = self._history.add(signature, profile)
         if signature.learns or not (self.latest and self.latest.signature.learns):
             self.latest = measured
-        if (peak := step.profiler.gauge.peak) > self.budget:
+        if (peak := self._meter.without_margin(step.profiler.gauge.peak)) > self.budget:
             self._report_excess(measured, peak, self.values.stats.refused_bytes - refused)
 
     def _report_excess(self, measured: Measured, peak: int, refused: int) -> None:

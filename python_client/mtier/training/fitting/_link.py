@@ -10,6 +10,7 @@ import torch
 from mtier.bank_info import BankRef, memory_available
 from mtier.tensors import offload
 from mtier.training._transfers import REFUSALS
+from mtier.training.fitting import _pages
 from mtier.training.fitting._meter import Meter
 from mtier.training.fitting._profile import Link
 
@@ -37,8 +38,7 @@ def _round_trip(size: int, device: torch.device, bank: BankRef, meter: Meter) ->
 
 
 def _fault_seconds(size: int, meter: Meter) -> float:
-    meter.reclaim()
-    tensor = torch.empty(size, dtype=torch.uint8, device="cpu")
+    tensor = _pages.untouched(size)
     first, again = (_timed(tensor.zero_, meter) for _ in range(2))
     return max(first - again, 0) / size
 

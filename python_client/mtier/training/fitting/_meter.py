@@ -15,6 +15,7 @@ import torch
 from mtier import _torch
 from mtier.errors import MTierUnsupportedError
 from mtier.training import _memory
+from mtier.training.fitting import _pages
 
 # What is left of a full device for the gaps between tensors, and for libraries.
 _GAPS = 1 / 16
@@ -33,6 +34,9 @@ class Meter(Protocol):
 
     def in_use(self) -> int:
         """The bytes that count against the budget."""
+
+    def without_margin(self, counted: int) -> int:
+        """What was really in use, when so much counted."""
 
     def room(self, budget: int) -> int:
         """The bytes that may still be allocated."""
@@ -102,6 +106,9 @@ class GpuMeter:
     def in_use(self) -> int:
         return int(_torch.memory_statistics(self._index)["active_bytes"]["all"]["current"])
 
+    def without_margin(self, counted: int) -> int:
+        return counted
+
     def room(self, budget: int) -> int:
         statistics = _torch.memory_statistics(self._index)
         gaps = statistics["inactive_split_bytes"]["all"]["current"]
@@ -153,16 +160,20 @@ class CpuMeter:
     def in_use(self) -> int:
         return self._counted(_resident())
 
+    def without_margin(self, counted: int) -> int:
+        return int((counted - _CPU_MARGIN) / _HOLES)
+
     def room(self, budget: int) -> int:
         return budget - self.in_use()
 
     def reclaim(self) -> bool:
         _memory.trim_heap()
+        _pages.prefer_huge_heap()
         return True
 
     def use_laps(self, *, on: bool) -> None:
         """A lap takes each fault to be of one small page."""
-        _memory.suspend_huge_pages(suspended=on)
+        _pages.suspend_huge_pages(suspended=on)
 
     def lap(self) -> tuple[int, int]:
         """The kernel's peak cannot be reset unnoticed. Below it, the page faults give a bound."""
