@@ -118,6 +118,7 @@ def _optimizer(how: str, model: Any, _: torch.Tensor) -> Callable[[], Figures]:
         figures: Figures = {"state": 2 * sum(p.nbytes for p in model.parameters())}
         with _measured(figures):
             optimizer.step()
+        figures["peak"] -= stateless
         figures["between"] = field(_STATUS, "RssAnon") * KIB - stateless
         figures["largest"] = 2 * max(p.nbytes for p in model.parameters())
         figures["result"] = sum(p.sum().item() for p in model.parameters())

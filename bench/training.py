@@ -53,10 +53,6 @@ class _Race:
     def median(self, name: str, figure: str) -> float:
         return statistics.median(figures[figure] for figures in self._seen[name])
 
-    def resident(self, name: str, whole: float) -> float:
-        """What is left of `whole`, which the plain one holds at its peak, at this one's."""
-        return whole - (self.median("plain", "peak") - self.median(name, "peak"))
-
     def slowdown(
         self, title: str, name: str, baselines: Sequence[str], most: float | None
     ) -> Result:
@@ -113,7 +109,8 @@ def optimizer(effort: Effort) -> Iterator[Result]:
     race = _Race("optimizer", ("plain", "mtier"), 9, effort, moving=moving)
     state = race.median("plain", "state")
     yield _part("AdamW, between steps", race.median("mtier", "between"), state, "the state", 25)
-    yield _part("AdamW, at the peak", race.resident("mtier", state), state, "the state", 25)
+    yield _part("AdamW, at the peak", race.median("mtier", "peak"), state, "the state", 25)
+    yield _part("  the plain step's", race.median("plain", "peak"), state, "the state", None)
     yield _part(
         "  its largest parameter's", race.median("plain", "largest"), state, "the state", None
     )
