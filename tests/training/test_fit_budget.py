@@ -229,3 +229,16 @@ def test_autocasts_casts_of_the_weights_are_allowed_for(ram, device):
         loss.backward()
         model.zero_grad()
     assert in_use("peak") <= idle + 28 * MIB
+
+
+def test_without_autocast_the_state_is_back_by_the_second_step(ram, device):
+    idle = in_use()
+    blocks = (nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64)) for _ in range(12))
+    model = nn.Sequential(*blocks).to(device)
+    job = mtier.fit(model, idle + 12 * MIB)._job
+    limits = []
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.ones(512, 64, device=device)).sum().backward()
+        limits.append(job.state.most)
+    assert limits[0] < sum(job.state.sizes()) <= limits[1]

@@ -144,8 +144,10 @@ class Job:
         known = self._history.covering(signature)
         plan = known and self._plan(known)
         if known and plan:
-            limits = self._limits[0 if signature.learns else 1]
-            limits.append(self._with_casts(plan.state_limit, known.profile.state_limit))
+            limit, limits = plan.state_limit, self._limits[0 if signature.learns else 1]
+            if known.profile.autocasts:
+                limit = self._with_casts(limit, known.profile.state_limit)
+            limits.append(limit)
             self.state.limit(min([*self._limits[0], *limits]))
             caution = self._caution(known, signature, is_new=self._strays < _SURPRISES)
         else:

@@ -61,6 +61,8 @@ class Profile(NamedTuple):
     functions: Sequence[object] = ()
     #: The limit on the model's state while it was measured.
     state_limit: float = float("inf")
+    #: False if autocast was seen to be off throughout.
+    autocasts: bool = True
 
     def without_operations(self) -> Profile:
         values = [dataclasses.replace(value, operation=None) for value in self.values]

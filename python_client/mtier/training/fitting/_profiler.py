@@ -58,7 +58,8 @@ class Profiler:
     ) -> None:
         """`values` gives the bytes of those that only mtier holds."""
         self.gauge = _Gauge(meter)
-        self.functions: list[object] = []
+        self._functions: list[object] = []
+        self._autocasts = False
         self._least_bytes = least_bytes
         self._state = state
         self._state_held, self._limit = 0, state.most
@@ -110,13 +111,17 @@ class Profiler:
         event = Event(key, size, saves, uses, other, self._state.missing())
         self._events.append((event, len(gauge.stretches)))
 
+    def note_function(self, function: object, *, autocasts: bool) -> None:
+        self._functions.append(function)
+        self._autocasts |= autocasts
+
     def note_saved(self, number: int, saved: SavedTensor, value: Value) -> None:
         reference = weakref.ref(saved, self._ended.append)
         self._saved[number] = self._live[reference] = self._number(value)
 
     def note_operation(self, inputs: Iterable[Value]) -> None:
-        """The latest of `functions` is about to run, and could be run again."""
-        operation, numbers = len(self.functions) - 1, list(map(self._number, inputs))
+        """The latest function is about to run, and could be run again."""
+        operation, numbers = len(self._functions) - 1, list(map(self._number, inputs))
         self._operations[operation] = OperationProfile(numbers, {})
         for number in numbers:
             self._readers[number].append(operation)
@@ -126,7 +131,7 @@ class Profiler:
 
     def note_product(self, value: Value, slot: int, *, in_place: bool) -> None:
         """The gauge is paused."""
-        operation, number = len(self.functions) - 1, self._number(value)
+        operation, number = len(self._functions) - 1, self._number(value)
         if operation not in self._operations:  # it has written a saved tensor
             return
         start, risen = self._operation_start
@@ -172,4 +177,6 @@ class Profiler:
             values[number].seconds = count * (times[end] - times[start])
             if values[number].operation not in self._operations:
                 values[number].operation = None
-        return Profile(events, values, dict(self._operations), list(self.functions), self._limit)
+        operations, functions = dict(self._operations), list(self._functions)
+        autocasts = self._autocasts or not functions
+        return Profile(events, values, operations, functions, self._limit, autocasts)

@@ -119,7 +119,8 @@ class Step:
         number, functions = self._operations, self._profile.functions
         self._operations += 1
         if self.profiler:
-            self.profiler.functions.append(function)
+            autocasts = torch.is_autocast_enabled(self._device.type)
+            self.profiler.note_function(function, autocasts=autocasts)
         if (plan := self._plan) is None:
             return None
         if number >= len(functions) or functions[number] != function:
