@@ -69,8 +69,6 @@ class StateOffloader:
         self.bucket_bytes = bucket_bytes
         #: Whether one bucket loads, and another leaves, while a third steps.
         self.overlaps = True
-        #: Whether what a bucket frees goes back to the system at once, which is slower.
-        self.trims_heap = False
 
     @property
     def optimizer(self) -> Optimizer:
@@ -138,6 +136,7 @@ class StateOffloader:
         """Yields each bucket while all that it needs is in memory, and the next one is loading."""
         coming, done = collections.deque(buckets), set[tuple[int, int]]()
         del buckets  # a turn holds its storages, and a parameter's old state may be replaced
+        is_on_cpu = any(parameter.is_cpu for parameter in parameters_of(self.optimizer))
         while coming:
             bucket = coming.popleft()
             now, later = _storages(bucket), _storages(coming[0] if coming else [])
@@ -157,8 +156,8 @@ class StateOffloader:
                 paged.unload()
             for pager in dict.fromkeys([self.pager, *(paged.pager for paged in now)]):
                 pager.trim(0, later) if self.overlaps else pager.write_back(0, later)
-            if self.trims_heap:
-                _memory.trim_heap()
+            if is_on_cpu:
+                _memory.trim_heap()  # the next bucket's temporaries seldom fit this one's holes
 
     def save(self, state_dict: Function) -> dict[str, Any]:
         self.page_out()

@@ -138,7 +138,6 @@ class FittedOptimizer:
                 return bare(optimizer, *args, **options)
             offloader = self._offloading()
             offloader.bucket_bytes, offloader.overlaps = buckets
-            offloader.trims_heap = any(p.is_cpu for p in stepping)
             with offloader.stepping():
                 if is_known(type(optimizer), bare):
                     return offloader.step_in_buckets(bare, optimizer, **options)
