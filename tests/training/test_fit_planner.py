@@ -5,6 +5,7 @@ import random
 import pytest
 
 from mtier.training.fitting import _planner
+from mtier.training.fitting._history import Measured
 from mtier.training.fitting._planner import State
 from mtier.training.fitting._profile import Event, Link, OperationProfile, Profile, ValueProfile
 
@@ -52,6 +53,13 @@ def test_over_a_slow_link_the_cheapest_operations_are_redone():
     found = plan(chain([None, 5, 0.01, 5, 0.01, 5, 0.01, 5, 5, 5]), 8 * SIZE, SLOW)
     assert (found.sent, found.schedule.dropped) == (set(), {2, 4, 6})
     assert found.seconds == pytest.approx(0.03)
+
+
+def test_a_plan_that_lacks_one_byte_is_replaced_at_once():
+    known, budget = Measured(None, chain([None] * 8), is_doubted=False), 5 * SIZE
+    assert len(known.plan(State(), budget, lambda: SLOW).sent) == 4
+    known.note_shortfall(1, budget)
+    assert len(known.plan(State(), budget - known.shortfall, lambda: SLOW).sent) == 5
 
 
 def test_what_cannot_be_redone_is_sent():

@@ -80,6 +80,10 @@ class Measured:
             return budget >= own - plan.schedule.spare
         return abs(budget - own) <= abs(own) * _TOLERANCE
 
+    def note_shortfall(self, size: int, budget: int) -> None:
+        """However little a plan has lacked, that stalls a step, so the next must have another."""
+        self.shortfall += max(size, int(budget * _TOLERANCE) + 1)
+
     def plan(self, state: State, budget: int, link: Callable[[], Link]) -> Plan | None:
         if self._planned is None or not self.has_plan(state, budget):
             self._planned = state, budget, _planner.plan(self.profile, state, budget, link)

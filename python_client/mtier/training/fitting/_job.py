@@ -212,7 +212,8 @@ class Job:
         self._strays_in_a_row = run = self._strays_in_a_row + 1 if step.has_strayed else 0
         if known is not None:
             known.is_doubted = step.was_short or (run > 1 and run.bit_count() == 1)
-            known.shortfall += self.values.shortfall if step.has_plan() else 0
+            if self.values.shortfall and step.has_plan():
+                known.note_shortfall(self.values.shortfall, self.budget)
         if step.profiler is None:
             return
         self._meter.use_laps(on=False)
