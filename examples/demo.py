@@ -25,7 +25,7 @@ JOBS = 2
 STEPS = 5
 PART = 0.4
 VOCABULARY = 1024
-WIDTH = 512
+WIDTH = 256
 LAYERS = 6
 
 
@@ -79,7 +79,7 @@ def train(seed: int, device: str, budget: int | None, midway: Callable[[], None]
     optimizer = torch.optim.AdamW(model.parameters())
     fitted = None if budget is None else mtier.fit(model, budget)  # nothing else changes
 
-    tokens = torch.randint(VOCABULARY, (8, 129), device=device)
+    tokens = torch.randint(VOCABULARY, (16, 129), device=device)
     losses, seconds = [], []
     peak_since_last(device)
     # On a CPU, a budget is for what the process takes from now on.

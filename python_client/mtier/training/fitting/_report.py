@@ -87,7 +87,7 @@ def _cost(profile: Profile, plan: Plan, link: Link) -> str:
     seconds, plain = plan.seconds + faults, max(measured - faults, measured / 2, 1e-9)
     time = f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
     if plan.state_seconds:  # how much of that the computation hides is not known
-        return f"at most {time}"
+        return f"about {time}"
     return f"{time} ({seconds / plain:.0%})"
 
 
