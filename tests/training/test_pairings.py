@@ -30,7 +30,7 @@ HABITS = {
 
 
 @pytest.mark.parametrize(
-    "name", ["offload_activations", "OffloadOptimizer", "offload_weights", "park"]
+    "name", ["offload_activations", "OffloadOptimizer", "offload_weights", "park", "fit"]
 )
 def test_each_refuses_an_old_pytorch(monkeypatch, name):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.7.1"))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd import graph
 from torch.utils.hooks import RemovableHandle
 
 from mtier import _aliases, _layout, _torch
@@ -52,7 +52,7 @@ def is_hooked(weight: torch.Tensor) -> bool:
     if not (weight.requires_grad and weight.is_leaf) or _torch.use_count(weight) < _OWN_USES:
         return False
     with torch.inference_mode(False):
-        node, alone = get_gradient_edge(weight).node, object()
+        node, alone = graph.get_gradient_edge(weight).node, object()
     return sys.getrefcount(node) > sys.getrefcount(alone)
 
 
@@ -68,7 +68,7 @@ def _check_unhooked(entries: Iterable[ModelTensor]) -> None:
 
 def _pass_on(tensor: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
     if tensor.requires_grad:
-        get_gradient_edge(tensor).node(*gradients)  # type: ignore[operator]
+        graph.get_gradient_edge(tensor).node(*gradients)  # type: ignore[operator]
     return (None,)
 
 
@@ -79,7 +79,7 @@ def _replace(entry: ModelTensor, data: torch.Tensor) -> None:
         replace_data(tensor, data, entry.places)
         return
     learns = tensor.requires_grad and tensor.is_leaf
-    accumulator: Any = get_gradient_edge(tensor).node if learns else None
+    accumulator: Any = graph.get_gradient_edge(tensor).node if learns else None
     version, is_saved = _torch.version(tensor), _torch.use_count(tensor) > _OWN_USES
     replace_data(tensor, data, entry.places)
     _torch.set_version(tensor, version)
