@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,7 +12,7 @@ import torch
 import mtier
 from bench import fit_jobs
 from bench.fit_jobs import Job
-from bench.gpu_steps import Cost, compare, idle_bytes, in_use, link_rates
+from bench.gpu_steps import Cost, compare, idle_bytes, in_use, link_rates, trl_offloading
 from bench.measure import MIB, Effort, Result, duration
 
 # Between the two rates of the link that have a target.
@@ -65,8 +64,7 @@ def sweep(make: Callable[[Effort], Job], effort: Effort) -> Sweep:
     rivals = {"checkpointing some layers": checkpointed}
     rivals["save_on_cpu"] = [job.cost(effort, torch.autograd.graph.save_on_cpu(True))]
     if importlib.util.find_spec("trl"):
-        trl = importlib.import_module("trl.models.activation_offloading")
-        rivals["TRL's offloading"] = [job.cost(effort, trl.OffloadActivations())]
+        rivals["TRL's offloading"] = [job.cost(effort, trl_offloading())]
     plain, count = checkpointed[0], effort.count(10, 2)
     with bank(effort):
         least = job.least()

@@ -58,6 +58,7 @@ def added_time(effort: Effort) -> Iterator[Result]:
     with _Counter() as counter:  # type: ignore[no-untyped-call]
         job.step()
     with fit.bank(effort):
+        half = max(half, job.least())
         for title, budget in (("fits anyway", None), ("has half its activations' room", half)):
             added = []
             for _ in range(effort.count(5)):

@@ -6,9 +6,10 @@ Times are those of CUDA events, so under scripts/sim-gpu they are modelled.
 from __future__ import annotations
 
 import gc
+import importlib
 import statistics
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -87,3 +88,9 @@ def link_rates(effort: Effort) -> tuple[float, float]:
     )
     out, back = (host.numel() / min(gpu_seconds(copy) for _ in range(3)) for copy in copies)
     return out, back
+
+
+def trl_offloading() -> Any:
+    offloading = importlib.import_module("trl.models.activation_offloading").OffloadActivations()
+    offloading.virtual_memory_safe_pct = 100  # outside Accelerate, its warning about RAM raises
+    return offloading

@@ -13,7 +13,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mtier
-from bench.gpu_steps import WARM_UP, Cost, blocks, compare, cost_of, idle_bytes, link_rates
+from bench.gpu_steps import (
+    WARM_UP,
+    Cost,
+    blocks,
+    compare,
+    cost_of,
+    idle_bytes,
+    link_rates,
+    trl_offloading,
+)
 from bench.measure import Effort, Result, duration
 
 _NEAR_BOUND = 1.1
@@ -66,8 +75,7 @@ def _activations(effort: Effort, out_rate: float, back_rate: float) -> Iterator[
     yield compare("  checkpointing each block", measure(nothing, checkpointed), plain)
     yield compare("  save_on_cpu", measure(torch.autograd.graph.save_on_cpu(True)), plain)
     with contextlib.suppress(ImportError):
-        trl = importlib.import_module("trl.models.activation_offloading")
-        yield compare("  TRL's offloading", measure(trl.OffloadActivations()), plain)
+        yield compare("  TRL's offloading", measure(trl_offloading()), plain)
 
 
 def _weights(effort: Effort, back_rate: float) -> Iterator[Result]:

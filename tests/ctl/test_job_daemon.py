@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -165,6 +166,12 @@ def test_ranks_that_call_fit_share_one_that_outlives_either(start):
     assert ask(ranks[1]).stdout.readline() == boot_id != ""
     ranks[1].communicate(timeout=PATIENCE)
     assert ranks[1].returncode == 0
+
+
+def test_the_readmes_example_needs_no_daemon(start):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    printed, errors = start([sys.executable, "-c", program]).communicate()
+    assert "MiB, down from" in printed, errors
 
 
 def test_fit_starts_none_if_a_dead_socket_is_named(start, private, tmp_path):

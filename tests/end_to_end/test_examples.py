@@ -25,11 +25,6 @@ def test_python_example():
     assert "; 0 bytes are left" in run(MTIERCTL, "run", "--", sys.executable, "examples/offload.py")
 
 
-def test_readme_example_needs_no_daemon():
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "MiB, down from" in run(sys.executable, "-c", program)
-
-
 @pytest.mark.parametrize("under", [(), (*SIM_GPU, "--")], ids=["cpu", "simulated-gpu"])
 def test_demo_saves_memory_for_the_same_losses_and_shows_who_holds_what(under):
     printed = run(*under, sys.executable, "examples/demo.py")

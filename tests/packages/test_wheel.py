@@ -114,10 +114,11 @@ def test_it_has_gpu_support(venv, native):
 
 
 @pytest.mark.parametrize("prefix", [[], ["env", "PYTHONPATH="]], ids=["PYTHONPATH", "pth file"])
-def test_fit_reaches_a_script_that_does_not_know_of_mtier(venv, prefix):
+def test_fit_reaches_a_script_that_does_not_know_of_mtier(venv, prefix, tmp_path):
     ctl = venv / "bin/mtierctl"
     command = [ctl, "fit", "--", *prefix, venv / "bin/python", "-c", UNEDITED]
-    assert "fitted with" in run(ctl, "run", "--bank=kind=host,size=16MiB", "--", *command)
+    bank = f"--bank=kind=disk,size=16MiB,path={tmp_path}"
+    assert "fitted with" in run(ctl, "run", bank, "--", *command)
 
 
 def test_a_command_inherits_no_ignored_signal_from_the_launcher(venv):

@@ -93,7 +93,7 @@ def test_only_glibc_comes_from_outside(bundle):
     plugins = {path.name for path in BUILD.glob("lib/libmtier_ucx.so")}
     expected = {"mtierd", "mtierctl", "cuda_conformance", "libmtier.so", *benchmarks, *plugins}
     assert expected <= {path.name for path in binaries}
-    for binary in binaries:
+    for binary in filter(Path.is_file, binaries):
         listing = subprocess.check_output(["ldd", binary], env=bare_environment(), text=True)
         for name, place in re.findall(r"^\t(\S+) => (.*)$", listing, re.MULTILINE):
             assert GLIBC.fullmatch(name) or place.startswith(f"{bundle}/"), (binary, name, place)
