@@ -96,6 +96,8 @@ def test_python(text, connect):
         names["transformers"] = pytest.importorskip("transformers")
     if 'share="llama"' in text:
         mtier.publish("llama", build_model())
+    if "mtier.fit(" in text:
+        names["model"].cuda()
     text = text.replace("1_000_000", "100")
     exec(text, names)
 

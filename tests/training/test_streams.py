@@ -63,7 +63,8 @@ def test_an_activation_follows_the_stream_that_saved_it(gpu, bank):  # noqa: F81
         with torch.cuda.stream(producer):
             saved = offloader._pack(empty(gpu).fill_(5))
         offloader._pack(empty(gpu))  # which sends the first, from another stream
-    assert not saved.moved.activation.remote.is_ready()
+    (activation,) = saved.moved[2].args
+    assert not activation.remote.is_ready()
     gate.open()
     offloader._forward._writer.queue.wait()
     assert values(unpack(saved)) == {5}
