@@ -1,6 +1,7 @@
 // Forks, and a process's limits.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -11,24 +12,29 @@
 namespace mtier::test {
 namespace {
 
+// A thread's id is the address of its stack, and TSan ends a child that reuses the id of a thread
+// that was joinable at the fork. Any thread is, as it starts. Larger stacks cannot be reused ones.
+void DoubleThreadStacks() {
+  pthread_attr_t attributes;
+  size_t size = 0;
+  pthread_getattr_default_np(&attributes);
+  pthread_attr_getstacksize(&attributes, &size);
+  pthread_attr_setstacksize(&attributes, 2 * size);
+  pthread_setattr_default_np(&attributes);
+  pthread_attr_destroy(&attributes);
+}
+
 // The child exits with 0 if `body` returns true.
 pid_t Fork(const std::function<bool()>& body) {
   if (const pid_t child = fork()) return child;
   alarm(kPatience.count());
+  DoubleThreadStacks();
   try {
     _exit(body() ? 0 : 1);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "in the child: %s\n", error.what());
     _exit(2);
   }
-}
-
-// TSan ends a forked child whose new thread gets the id of a joinable thread of its parent's.
-std::future<void> Detached(std::function<void()> action) {
-  std::packaged_task<void()> task(std::move(action));
-  std::future<void> ended = task.get_future();
-  std::thread(std::move(task)).detach();
-  return ended;
 }
 
 int StatusOf(pid_t child) {
@@ -67,13 +73,13 @@ class Process : public testing::Test {
 TEST_F(Process, ForksWithCallsAndTransfersInFlightHarmNobody) {
   const Block kept = Stored(client_, kMiB, 1);
   std::atomic<bool> done = false;
-  auto calls = Detached([&] {
+  auto calls = InBackground([&] {
     while (!done) {
       client_.Reserve(8 * kMiB);
       client_.Trim();
     }
   });
-  auto transfers = Detached([&] {
+  auto transfers = InBackground([&] {
     std::string bytes(kMiB, '\0');
     while (!done) kept.ReadAsync(bytes.data()).Wait();
   });
