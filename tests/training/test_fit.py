@@ -120,3 +120,22 @@ def test_on_a_cpu_the_budget_bounds_resident_memory_and_the_bank_is_on_disk(
     )
     assert int(peak) <= 224 * MIB < int(plain) / 2
     assert result == expected
+
+
+AFTER_A_HIGHER_PEAK = """
+import torch, mtier
+from torch import nn
+torch.ones(1 << 28)
+model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(24)))
+x = torch.randn(1 << 16, 64)
+model(x[:64]).sum().backward()
+mtier.fit(model, "192MiB")
+for _ in range(3):
+    model(x).square().mean().backward()
+"""
+
+
+def test_on_a_cpu_an_earlier_peak_brings_no_false_warning(start_daemon, disk, monkeypatch):
+    monkeypatch.setenv("MTIER_SOCKET", start_daemon(disk.replace("256MiB", "512MiB")).socket)
+    command = [sys.executable, "-c", AFTER_A_HIGHER_PEAK]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT, text=True) == ""

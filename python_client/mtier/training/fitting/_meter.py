@@ -154,11 +154,19 @@ class CpuMeter:
         self.total = sizes["MemTotal:"]
         self.most = _less_gaps(sizes["MemAvailable:"])
         _memory.trim_heap()
-        self._start = _resident()
+        self._start, self._peak = _resident(), 0
         self._last = self._start, resource.getrusage(resource.RUSAGE_SELF)
 
     def in_use(self) -> int:
-        return self._counted(_resident())
+        """Each reading also tightens the lap's peak, which would else miss what was freed."""
+        (resident, before), usage = self._last, resource.getrusage(resource.RUSAGE_SELF)
+        now, peak = _resident(), usage.ru_maxrss << 10
+        # The kernel's peak cannot be reset unnoticed. Below it, the page faults give a bound.
+        if usage.ru_maxrss == before.ru_maxrss:
+            faulted = (usage.ru_minflt - before.ru_minflt) * mmap.PAGESIZE
+            peak = max(min(peak, resident + faulted), now)
+        self._last, self._peak = (now, usage), max(self._peak, peak)
+        return self._counted(now)
 
     def without_margin(self, counted: int) -> int:
         return int((counted - _CPU_MARGIN) / _HOLES)
@@ -176,14 +184,9 @@ class CpuMeter:
         _pages.suspend_huge_pages(suspended=on)
 
     def lap(self) -> tuple[int, int]:
-        """The kernel's peak cannot be reset unnoticed. Below it, the page faults give a bound."""
-        (resident, before), usage = self._last, resource.getrusage(resource.RUSAGE_SELF)
-        peak = usage.ru_maxrss << 10
-        if usage.ru_maxrss == before.ru_maxrss:
-            faulted = (usage.ru_minflt - before.ru_minflt) * mmap.PAGESIZE
-            peak = max(min(peak, resident + faulted), _resident())
-        self._last = _resident(), usage
-        return self._counted(self._last[0]), self._counted(peak)
+        figures = self.in_use(), self._counted(self._peak)
+        self._peak = 0
+        return figures
 
     def now(self) -> Any:
         return time.perf_counter()
