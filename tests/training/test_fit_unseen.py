@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 import mtier
@@ -48,6 +49,55 @@ def written_between_casts(model, x):
     "between", [renormalized, jacobian, mapped, binarized, written_between_casts]
 )
 def test_within_the_model(plans, device, between):  # noqa: F811
+    compare(lambda: Wrapped(between), device)
+    assert plans.rerun
+
+
+def native_write(tensor, write):
+    """As a C++ extension's, which no mode sees and no version counts."""
+    with torch._C.DisableTorchFunction():
+        write(tensor.data)
+
+
+def result_written(write):
+    def between(_, x):
+        y = x * 2
+        native_write(y, write)
+        return y.sin()
+
+    return between
+
+
+def input_written_and_dropped(_, x):
+    y = x[:, torch.arange(WIDE, device=x.device)]
+    early = y + 1
+    native_write(y, torch.Tensor.zero_)
+    del y
+    return early.sin()
+
+
+def written_natively_and_then_openly(_, x):
+    y = x * 2
+    native_write(y, torch.Tensor.neg_)
+    return y.mul_(2).sin()
+
+
+def written_through_a_capsule(_, x):
+    y = x * 2
+    torch.from_dlpack(to_dlpack(y.detach())).mul_(3)
+    return y.sin()
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        result_written(torch.Tensor.neg_),
+        result_written(lambda y: y[-1, -1].zero_()),
+        result_written(lambda y: y.copy_(y.flip(0))),
+        *(input_written_and_dropped, written_natively_and_then_openly, written_through_a_capsule),
+    ],
+)
+def test_a_write_that_nothing_announces(plans, device, between):  # noqa: F811
     compare(lambda: Wrapped(between), device)
     assert plans.rerun
 

@@ -80,6 +80,8 @@ class HeldValues:
 
     def end_call(self) -> None:
         """No later write can be seen beforehand."""
+        if self.profiler:
+            self.profiler.end_call()
         self.poll()
         for value in self._values.values():
             if (storage := value.original.get()) is None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from mtier.training._saved_tensor import SavedTensor
+from mtier.training._storage import Storage
+from mtier.training.fitting._checksums import Checksums
 from mtier.training.fitting._meter import Meter
 from mtier.training.fitting._model_state import ModelState
 from mtier.training.fitting._profile import Event, OperationProfile, Profile, ValueProfile
@@ -32,8 +35,19 @@ class _Gauge:
         #: The start and end of each stretch of the program's own work.
         self.stretches: list[tuple[Any, Any]] = []
         self._start = meter.now()
+        self._is_paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """It may be paused already."""
+        if was_running := not self._is_paused:
+            self.pause()
+        yield
+        if was_running:
+            self.resume()
 
     def pause(self) -> None:
+        self._is_paused = True
         self.stretches.append((self._start, self._meter.now()))
         before, (self.in_use, peak) = self.in_use, self._meter.lap()
         self.peak = max(self.peak, peak)
@@ -41,11 +55,11 @@ class _Gauge:
         self.risen += peak - before
         self.level += self.in_use - before
 
-    def resume(self, *, has_moved: bool = True) -> None:
-        if self._meter.reclaim() or has_moved:
-            self.in_use, peak = self._meter.lap()
-            self.peak = max(self.peak, peak)
-        self._start = self._meter.now()
+    def resume(self) -> None:
+        self._meter.reclaim()
+        self.in_use, peak = self._meter.lap()
+        self.peak = max(self.peak, peak)
+        self._start, self._is_paused = self._meter.now(), False
 
     def times(self) -> list[float]:
         """The program's seconds before each stretch, and after the last."""
@@ -59,6 +73,7 @@ class Profiler:
         """`values` gives the bytes of those that only mtier holds."""
         self.gauge = _Gauge(meter)
         self._functions: list[object] = []
+        self._checksums = Checksums()
         self._autocasts = False
         self._least_bytes = least_bytes
         self._state = state
@@ -112,21 +127,33 @@ class Profiler:
         self._events.append((event, len(gauge.stretches)))
 
     def note_function(self, function: object, *, autocasts: bool) -> None:
+        self._end_checksums(self._checksums.unused())
         self._functions.append(function)
         self._autocasts |= autocasts
+
+    def note_bytes(self, value: Value, storage: Storage) -> None:
+        """A rerun would rely on them as they are now. The gauge is paused."""
+        self._checksums.begin(self._number(value), storage)
+
+    def end_call(self) -> None:
+        self._end_checksums(list(self._checksums.open))
+
+    def _end_checksums(self, numbers: list[int]) -> None:
+        if numbers:
+            with self.gauge.paused():
+                storages = list(map(self._checksums.end, numbers))
+            storages.clear()  # only now, since it is the program that frees them
 
     def note_saved(self, number: int, saved: SavedTensor, value: Value) -> None:
         reference = weakref.ref(saved, self._ended.append)
         self._saved[number] = self._live[reference] = self._number(value)
 
     def note_operation(self, inputs: Iterable[Value]) -> None:
-        """The latest function is about to run, and could be run again."""
+        """The latest function is about to run, and could be rerun. The gauge has just resumed."""
         operation, numbers = len(self._functions) - 1, list(map(self._number, inputs))
         self._operations[operation] = OperationProfile(numbers, {})
         for number in numbers:
             self._readers[number].append(operation)
-        self.gauge.pause()
-        self.gauge.resume(has_moved=False)
         self._operation_start = len(self.gauge.stretches), self.gauge.risen
 
     def note_product(self, value: Value, slot: int, *, in_place: bool) -> None:
@@ -145,6 +172,8 @@ class Profiler:
         self._profile_of(value).operation = None
 
     def note_written(self, value: Value) -> None:
+        if (number := self._numbers.get(value.serial)) in self._checksums.open:
+            self._end_checksums([number])
         if value.is_saved and value.serial in self._numbers:
             self.note_kept(value)
             self.forget_operations(self._readers[self._numbers[value.serial]])
@@ -165,6 +194,9 @@ class Profiler:
         for number, witnesses in enumerate(self._witnesses):
             if not all(map(Witness.agrees, witnesses)):
                 self.forget_operations(self._readers[number])
+        for number in self._checksums.changed():
+            self._values[number].operation = None
+            self.forget_operations(self._readers[number])
         times, values = self.gauge.times(), list(map(dataclasses.replace, self._values))
         ends = [times[stretch] for _, stretch in self._events[1:]] + times[-1:]
         events = [

@@ -207,7 +207,7 @@ class Recorder(TorchFunctionMode):
                 in_place = call.target is not None
                 call.operation = Operation(function, name, arguments, operands, in_place=in_place)
             if profiler := self._held.profiler:
-                self._profile(profiler, tensors, values)
+                self._profile(profiler, tensors, storages, values)
         if effect in (Effect.UPDATES, Effect.WRITES_FIRST):
             self.note_writes(tensors[:1])
         elif effect is Effect.NORMALIZES:
@@ -216,10 +216,17 @@ class Recorder(TorchFunctionMode):
             self.note_writes(tensors, exposes=effect is Effect.EXPOSES)
 
     def _profile(
-        self, profiler: Profiler, tensors: list[torch.Tensor], values: list[Value]
+        self,
+        profiler: Profiler,
+        tensors: list[torch.Tensor],
+        storages: list[Storage],
+        values: list[Value],
     ) -> None:
-        for tensor, value in zip(tensors, values):
-            self._held.watch(value, tensor)
+        with profiler.gauge.paused():
+            for tensor, storage, value in zip(tensors, storages, values):
+                self._held.watch(value, tensor)
+                if not is_weight(tensor):  # which may be streamed away at any time
+                    profiler.note_bytes(value, storage)
         profiler.note_operation(values)
 
     def _repeatable_storages(
@@ -277,8 +284,10 @@ class Recorder(TorchFunctionMode):
                     self._note_product(call, self._held.value_of(tensor, storage), RESULT - place)
             elif value.serial >= call.first_serial:
                 value.version = _torch.version(tensor)
+            if profiler and (value := self._held.find(key)) and value.serial >= call.first_serial:
+                profiler.note_bytes(value, storage)
         if profiler:
-            profiler.gauge.resume(has_moved=False)
+            profiler.gauge.resume()
 
     def _note_product(self, call: _Call, value: Value, slot: int) -> None:
         if value.key in call.known or value.serial < call.first_serial:
