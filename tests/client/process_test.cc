@@ -12,8 +12,8 @@
 namespace mtier::test {
 namespace {
 
-// A thread's id is the address of its stack, and TSan ends a child that reuses the id of a thread
-// that was joinable at the fork. Any thread is, as it starts. Larger stacks cannot be reused ones.
+// TSan ends a child whose new thread reuses the stack, and so the id, of a thread that was joinable
+// at the fork. Even a detached one is, as it starts. This makes the old stacks too small to reuse.
 void DoubleThreadStacks() {
   pthread_attr_t attributes;
   size_t size = 0;

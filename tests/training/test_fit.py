@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import mtier
-from tests.harness import MIB
+from tests.harness import MIB, run_python
 from tests.training import support
 from tests.training.support import assert_same
 
@@ -135,7 +135,7 @@ for _ in range(3):
 """
 
 
-def test_on_a_cpu_an_earlier_peak_brings_no_false_warning(start_daemon, disk, monkeypatch):
-    monkeypatch.setenv("MTIER_SOCKET", start_daemon(disk.replace("256MiB", "512MiB")).socket)
-    command = [sys.executable, "-c", AFTER_A_HIGHER_PEAK]
-    assert subprocess.check_output(command, stderr=subprocess.STDOUT, text=True) == ""
+def test_on_a_cpu_an_earlier_peak_brings_no_false_warning(start_daemon, disk):
+    daemon = start_daemon(disk.replace("256MiB", "512MiB"))
+    ran = run_python(AFTER_A_HIGHER_PEAK, MTIER_SOCKET=daemon.socket)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, b"", b"")

@@ -158,7 +158,7 @@ class CpuMeter:
         self._last = self._start, resource.getrusage(resource.RUSAGE_SELF)
 
     def in_use(self) -> int:
-        """Each reading also tightens the lap's peak, which would else miss what was freed."""
+        """The lap's peak is bounded from reading to reading, so that freed pages come off it."""
         (resident, before), usage = self._last, resource.getrusage(resource.RUSAGE_SELF)
         now, peak = _resident(), usage.ru_maxrss << 10
         # The kernel's peak cannot be reset unnoticed. Below it, the page faults give a bound.
