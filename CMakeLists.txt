@@ -38,6 +38,7 @@ endif()
 add_link_options(-Wl,--as-needed)
 if(MTIER_SANITIZE)
   add_compile_options(-fsanitize=${MTIER_SANITIZE} -fno-sanitize-recover=undefined -g1)
+  add_compile_definitions(MTIER_SANITIZED)
   add_link_options(-fsanitize=${MTIER_SANITIZE})
   if(MTIER_SANITIZE MATCHES undefined)
     add_compile_options(-fno-sanitize=vptr) # it needs a pipe, and tests use up all descriptors

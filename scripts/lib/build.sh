@@ -38,7 +38,7 @@ cached() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt 2>/dev/null || :; }
 build_variant() {
   local targets
   read -ra targets <<<"$3"
-  cmake -S "$root" -B "$root/build/$1" -G Ninja --log-level=WARNING -DMTIER_TESTS=ON \
+  cmake --fresh -S "$root" -B "$root/build/$1" -G Ninja --log-level=WARNING -DMTIER_TESTS=ON \
     -DCMAKE_BUILD_TYPE=Sanitized "-DMTIER_SANITIZE=$2" -DCMAKE_INSTALL_LIBDIR=lib \
     "-DMTIER_CUDA_INCLUDE_DIR=$(cached MTIER_CUDA_INCLUDE_DIR)" \
     -DCMAKE_{C,CXX}_COMPILER_LAUNCHER=ccache "${@:4}" &&

@@ -195,7 +195,7 @@ TEST_P(Contract, ABlockFreedAfterAStreamKeepsItsViewUntilThen) {
 }
 
 TEST_P(Contract, SubmissionsDoNotWaitForAHeldEngine) {
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+#ifdef MTIER_SANITIZED
   constexpr uint64_t kCount = 1'500;  // or this takes longer than all the other tests together
 #else
   constexpr uint64_t kCount = 15'000;

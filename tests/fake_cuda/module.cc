@@ -112,7 +112,7 @@ bool Compile(const std::string& text, const fs::path& library) {
 }
 
 // A sanitizer maps so much that two small numbers side by side may look like an address.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef MTIER_SANITIZED
 constexpr bool kCanTellPointers = false;
 #else
 constexpr bool kCanTellPointers = true;
