@@ -56,7 +56,7 @@ def test_within_the_model(plans, device, between):  # noqa: F811
 def native_write(tensor, write):
     """As a C++ extension's, which no mode sees and no version counts."""
     with torch._C.DisableTorchFunction():
-        write(tensor.data)
+        write(torch._C.TensorBase.data.__get__(tensor))  # fit watches `Tensor.data`
 
 
 def result_written(write):
@@ -88,9 +88,34 @@ def written_through_a_capsule(_, x):
     return y.sin()
 
 
+def swap_two(y):
+    words = y.view(torch.int64).flatten()
+    words[[1, 2]] = words[[2, 1]]
+
+
+def doubles_negated(_, x):
+    y = x[:, :122].double() * 2  # an even number of sign bits adds up to nothing
+    native_write(y, torch.Tensor.neg_)
+    return x * y.sin().sum().float()
+
+
+def written_after_an_inner_backward(_, x):
+    y = x * 2
+    torch.autograd.grad((x * 3).sin().sum(), x)
+    native_write(y, torch.Tensor.neg_)
+    return y.sin()
+
+
+def weight_written(model, x):
+    native_write(model.first.weight, torch.Tensor.neg_)
+    return x.sin()
+
+
 @pytest.mark.parametrize(
     "between",
     [
+        *(doubles_negated, weight_written, written_after_an_inner_backward),
+        result_written(swap_two),
         result_written(torch.Tensor.neg_),
         result_written(lambda y: y[-1, -1].zero_()),
         result_written(lambda y: y.copy_(y.flip(0))),
@@ -131,6 +156,24 @@ def written_through_an_earlier_alias(model, x):
 def written_through_numpy(model, x):
     loss = model(x)
     model.first.weight.detach().cpu().numpy()[:] *= 0.5
+    return loss
+
+
+def weight_written_natively(model, x):
+    loss = model(x)
+    native_write(model.first.weight, torch.Tensor.neg_)
+    return loss
+
+
+def input_written_natively(model, x):
+    loss = model(x)
+    native_write(x, torch.Tensor.neg_)
+    return loss
+
+
+def written_natively_in_backward(model, x):
+    loss = model(x)
+    loss.register_hook(lambda _: native_write(model.first.weight, torch.Tensor.neg_))
     return loss
 
 
@@ -197,6 +240,7 @@ def functional_gradient(model, x):
     [
         *(clipped_between_two_passes, input_changed, input_replaced),
         *(written_through_an_earlier_alias, written_through_numpy),
+        *(weight_written_natively, input_written_natively, written_natively_in_backward),
         *(stepped_by_a_fused_optimizer, stepped_under_autocast, graph_kept_from_before),
         *(batched_gradients, counted_backward, functional_gradient, forward_gradient),
         *(other_kernels_later, traced),

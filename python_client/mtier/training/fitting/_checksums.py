@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
@@ -12,8 +13,6 @@ from mtier.training import _storage
 from mtier.training._storage import Storage
 
 _WORD = 8
-# A sum of all words is the same in any order, so every so many are summed too.
-_STRIDE = 61
 
 
 @contextlib.contextmanager
@@ -23,9 +22,14 @@ def _unnoticed() -> Iterator[None]:
 
 
 def _checksum(storage: Storage) -> torch.Tensor:
-    flat, whole = _storage.flat(storage), storage.nbytes() // _WORD * _WORD
-    words = flat[:whole].view(torch.int64)
-    return torch.stack([part.sum() for part in (words, words[::_STRIDE], flat[whole:])])
+    """From the sums of its words by rows and by columns, so that their order counts."""
+    flat, count = _storage.flat(storage), storage.nbytes() // _WORD
+    width = math.isqrt(count) | 1  # an even number of changed signs would add up to nothing
+    whole = count // width * width * _WORD
+    words = flat[:whole].view(torch.int64).view(count // width, width)
+    sums = torch.cat([words.sum(0), words.sum(1), flat[whole:].long()])
+    factors = torch.arange(1, 2 * len(sums), 2, device=sums.device)
+    return ((sums ^ (sums >> 29)) * factors).sum()
 
 
 class Checksums:
@@ -34,18 +38,23 @@ class Checksums:
     def __init__(self) -> None:
         #: By the value's number. Each storage is held, so that it is there to be compared.
         self.open: dict[int, tuple[Storage, torch.Tensor]] = {}
+        #: Those of `open` that the program may let go of. Weights are too many to keep asking.
+        self._passing: dict[int, Storage] = {}
         self._differences: dict[int, torch.Tensor] = {}
 
-    def begin(self, number: int, storage: Storage) -> None:
+    def begin(self, number: int, storage: Storage, *, is_weight: bool) -> None:
         if number not in self.open and number not in self._differences:
             with _unnoticed():
                 self.open[number] = storage, _checksum(storage)
+            if not is_weight:
+                self._passing[number] = storage
 
     def unused(self) -> list[int]:
-        return [n for n, (storage, _) in self.open.items() if not _storage.holders(storage)]
+        return [n for n, storage in self._passing.items() if not _storage.holders(storage)]
 
     def end(self, number: int) -> Storage:
         storage, first = self.open.pop(number)
+        self._passing.pop(number, None)
         with _unnoticed():
             self._differences[number] = _checksum(storage) - first
         return storage
@@ -53,4 +62,4 @@ class Checksums:
     def changed(self) -> list[int]:
         """This waits for the device."""
         with _unnoticed():
-            return [number for number, each in self._differences.items() if any(each.tolist())]
+            return [number for number, each in self._differences.items() if each.item()]

@@ -81,7 +81,7 @@ class HeldValues:
     def end_call(self) -> None:
         """No later write can be seen beforehand."""
         if self.profiler:
-            self.profiler.end_call()
+            self.profiler.end_unused_checksums()
         self.poll()
         for value in self._values.values():
             if (storage := value.original.get()) is None:

@@ -109,6 +109,7 @@ class Profiler:
         return ValueProfile(0) if number is None else self._values[number]
 
     def begin_event(self) -> None:
+        self.end_unused_checksums()
         self.gauge.pause()
         if self._events:  # state that has left meanwhile may have hidden as much growth
             hidden = max(self._state_held - self._state.held(), 0)
@@ -127,15 +128,18 @@ class Profiler:
         self._events.append((event, len(gauge.stretches)))
 
     def note_function(self, function: object, *, autocasts: bool) -> None:
-        self._end_checksums(self._checksums.unused())
+        self.end_unused_checksums()
         self._functions.append(function)
         self._autocasts |= autocasts
 
-    def note_bytes(self, value: Value, storage: Storage) -> None:
+    def note_bytes(self, value: Value, storage: Storage, *, is_weight: bool = False) -> None:
         """A rerun would rely on them as they are now. The gauge is paused."""
-        self._checksums.begin(self._number(value), storage)
+        self._checksums.begin(self._number(value), storage, is_weight=is_weight)
 
-    def end_call(self) -> None:
+    def end_unused_checksums(self) -> None:
+        self._end_checksums(self._checksums.unused())
+
+    def end_checksums(self) -> None:
         self._end_checksums(list(self._checksums.open))
 
     def _end_checksums(self, numbers: list[int]) -> None:

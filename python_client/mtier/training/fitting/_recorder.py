@@ -225,8 +225,7 @@ class Recorder(TorchFunctionMode):
         with profiler.gauge.paused():
             for tensor, storage, value in zip(tensors, storages, values):
                 self._held.watch(value, tensor)
-                if not is_weight(tensor):  # which may be streamed away at any time
-                    profiler.note_bytes(value, storage)
+                profiler.note_bytes(value, storage, is_weight=is_weight(tensor))
         profiler.note_operation(values)
 
     def _repeatable_storages(

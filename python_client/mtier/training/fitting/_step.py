@@ -216,6 +216,8 @@ class Step:
         with self._lock, _torch.no_torch_functions():
             self._backward = -1
             self._values.end_backward()
+            if self.profiler and not self._is_calling:
+                self.profiler.end_checksums()
             self._begin("backward")
             self._end("backward")
             if not self._is_calling:
