@@ -34,7 +34,8 @@ find_cuda_headers() {
 cached() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt 2>/dev/null || :; }
 
 # build_variant NAME SANITIZERS TARGETS [OPTION OF cmake]...: in build/NAME, once build/ is there.
-# It is not optimised, which is quicker to build.
+# It is not optimised, which is quicker to build. It is configured afresh, or CMake would keep an
+# earlier compiler.
 build_variant() {
   local targets
   read -ra targets <<<"$3"

@@ -164,3 +164,9 @@ class LateCopies:
     def close(self):
         while self._gates:
             self._gates.popitem()[1].open()
+
+
+def native_write(tensor, write):
+    """As a C++ extension's, which no mode sees and no version counts."""
+    with torch._C.DisableTorchFunction():
+        write(torch._C.TensorBase.data.__get__(tensor))  # fit watches `Tensor.data`

@@ -16,7 +16,7 @@ import mtier
 from mtier.training.fitting import _planner, _value
 from mtier.training.fitting._profile import Plan, Schedule
 from tests.training import support
-from tests.training.support import assert_same
+from tests.training.support import assert_same, native_write
 
 STEPS = 4
 WIDE = 160  # so that a weight is watched, and not copied
@@ -101,12 +101,9 @@ def compare(make, device, step=None):
 
 
 class WritesUnseen(torch.autograd.Function):
-    """As a native kernel does, which no mode sees and no version counts."""
-
     @staticmethod
     def forward(ctx, x):
-        with torch._C.DisableTorchFunction():
-            x.data.mul_(3)
+        native_write(x, lambda data: data.mul_(3))
         return x.view_as(x)
 
     @staticmethod

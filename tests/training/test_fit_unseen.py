@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 import mtier
-from tests.training.support import assert_same
+from tests.training.support import assert_same, native_write
 from tests.training.test_fit_results import WIDE, Wrapped, compare, fit, plans, run  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit")
@@ -51,12 +51,6 @@ def written_between_casts(model, x):
 def test_within_the_model(plans, device, between):  # noqa: F811
     compare(lambda: Wrapped(between), device)
     assert plans.rerun
-
-
-def native_write(tensor, write):
-    """As a C++ extension's, which no mode sees and no version counts."""
-    with torch._C.DisableTorchFunction():
-        write(torch._C.TensorBase.data.__get__(tensor))  # fit watches `Tensor.data`
 
 
 def result_written(write):

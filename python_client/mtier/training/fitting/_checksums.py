@@ -29,7 +29,7 @@ def _checksum(storage: Storage) -> torch.Tensor:
     words = flat[:whole].view(torch.int64).view(count // width, width)
     sums = torch.cat([words.sum(0), words.sum(1), flat[whole:].long()])
     factors = torch.arange(1, 2 * len(sums), 2, device=sums.device)
-    return ((sums ^ (sums >> 29)) * factors).sum()
+    return ((sums ^ (sums >> 29)) * factors).sum()  # shifted, or high bits would overflow away
 
 
 class Checksums:

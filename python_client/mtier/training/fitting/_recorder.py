@@ -280,10 +280,11 @@ class Recorder(TorchFunctionMode):
                 continue
             if (value := self._held.find(key := _torch.storage_key(storage))) is None:
                 if key not in call.known and storage.device == self._device:
-                    self._note_product(call, self._held.value_of(tensor, storage), RESULT - place)
+                    value = self._held.value_of(tensor, storage)
+                    self._note_product(call, value, RESULT - place)
             elif value.serial >= call.first_serial:
                 value.version = _torch.version(tensor)
-            if profiler and (value := self._held.find(key)) and value.serial >= call.first_serial:
+            if profiler and value and value.serial >= call.first_serial:
                 profiler.note_bytes(value, storage)
         if profiler:
             profiler.gauge.resume()
