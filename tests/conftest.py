@@ -10,8 +10,8 @@ os.environ["MTIER_LIB_PATH"] = str(BUILD / "lib" / "libmtier.so")
 os.environ["PATH"] = f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}"
 # No test may find a daemon that it did not start.
 os.environ["MTIER_SOCKET"] = os.path.join(os.devnull, "no-daemon")
-os.environ.pop("MTIER_JOB", None)
-os.environ.pop("CACHE_DIRECTORY", None)
+for name in ("MTIER_JOB", "CACHE_DIRECTORY", "SLURM_JOB_ID", "SLURM_GTIDS"):
+    os.environ.pop(name, None)
 
 
 def pytest_addoption(parser):

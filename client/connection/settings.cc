@@ -9,6 +9,7 @@
 #include "common/failure.h"
 #include "common/places.h"
 #include "common/protocol.h"
+#include "common/slurm.h"
 #include "common/text.h"
 
 namespace mtier::client {
@@ -32,6 +33,11 @@ uint64_t TimeoutFromEnvironment() {
   return static_cast<uint64_t>(std::ceil(seconds * 1000));
 }
 
+std::string JobFromEnvironment() {
+  const std::string label = Environment("MTIER_JOB");
+  return label.empty() ? SlurmJob() : label;
+}
+
 std::vector<std::string> Sockets(const char* given) {
   const std::string named = given != nullptr ? given : Environment("MTIER_SOCKET");
   if (named.size() >= PATH_MAX || (given != nullptr && named.empty())) {
@@ -46,7 +52,7 @@ std::vector<std::string> Sockets(const char* given) {
 Settings ReadSettings(const char* socket, const char* job, uint64_t timeout_ms, bool observer) {
   if (timeout_ms == 0) timeout_ms = TimeoutFromEnvironment();
   return {.sockets = Sockets(socket),
-          .job = job != nullptr ? job : Environment("MTIER_JOB"),
+          .job = job != nullptr ? job : JobFromEnvironment(),
           .timeout = std::chrono::milliseconds(std::min(timeout_ms, kMaxTimeoutSeconds * 1000)),
           .observer = observer};
 }

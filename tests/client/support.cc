@@ -17,7 +17,9 @@ constexpr int kSupervisorFd = 3;
 [[gnu::constructor]] void IsolateEnvironment() {
   setenv("MTIER_SOCKET", "/dev/null/no-daemon", 1);
   setenv("FAKE_CUDA_IMEX", "1", 1);
-  for (const char* name : {"MTIER_JOB", "MTIER_TIMEOUT", "CUDA_VISIBLE_DEVICES"}) unsetenv(name);
+  for (const char* name : {"MTIER_JOB", "SLURM_JOB_ID", "MTIER_TIMEOUT", "CUDA_VISIBLE_DEVICES"}) {
+    unsetenv(name);
+  }
 }
 
 std::vector<char*> Pointers(std::vector<std::string>& words) {

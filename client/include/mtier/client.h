@@ -54,7 +54,7 @@ typedef struct mtier_connect_options {
   uint32_t flags;
   /* NULL: $MTIER_SOCKET, else $XDG_RUNTIME_DIR/mtier/mtierd.sock, then /run/mtier/mtierd.sock. */
   const char* socket;
-  /* The label in listings. NULL: $MTIER_JOB. */
+  /* The label in listings. NULL: $MTIER_JOB, or else $SLURM_JOB_ID. */
   const char* job;
   /* How long to wait for the daemon's answers. 0: $MTIER_TIMEOUT seconds, else 30. */
   uint64_t timeout_ms;
