@@ -2,8 +2,10 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <climits>
 
 #include "common/protocol.h"
@@ -50,7 +52,9 @@ std::vector<std::string> SocketPaths(std::string named) {
   // The program may change its directory before the next connection is made.
   if (!named.empty()) return {std::filesystem::absolute(named)};
   const std::string runtime = Environment("XDG_RUNTIME_DIR");
-  if (runtime.empty()) return {kSystemSocket};
+  // A job, or a shell under su, can inherit another user's.
+  const bool foreign = access(runtime.c_str(), X_OK) != 0 && errno == EACCES;
+  if (runtime.empty() || foreign) return {kSystemSocket};
   return {runtime + kUserSocketSuffix, kSystemSocket};
 }
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.ctl.support import ctl, holder, listing, move, output
+from tests.ctl.support import ctl, holder, listing, move, output, with_tmpfs
 from tests.harness import MIB, until
 
 
@@ -77,6 +77,22 @@ def test_banks_and_clients_count_the_bytes_moved(daemon):
 def test_options_go_before_or_after_the_verb(daemon, verb):
     options = ["--socket", daemon.socket, "--json"]
     assert output(*options, verb) == output(verb, *options)
+
+
+@pytest.mark.parametrize(("given", "label"), [("", "7"), ("mine", "mine")])
+def test_a_slurm_jobs_number_is_its_label_unless_it_has_one(daemon, monkeypatch, given, label):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with holder(daemon, 1, given):
+        assert [client["job"] for client in listing(daemon, "clients")] == [label]
+
+
+def test_another_users_runtime_directory_is_passed_over(tmp_path):
+    (tmp_path / "theirs").mkdir(0)
+    powerless = with_tmpfs("/run", "1m", 'exec setpriv --bounding-set=-all "$@"')
+    variables = {"XDG_RUNTIME_DIR": str(tmp_path / "theirs"), "MTIER_SOCKET": ""}
+    result = ctl("status", env=variables, prefix=powerless)
+    assert result.returncode == 3
+    assert 'listening at "/run/mtier/mtierd.sock"' in result.stderr
 
 
 @pytest.mark.parametrize("job", ["\x1b[2J\x07", "a\nb\rc", "\u202egnp\x9b", '"},{%s{}', "\udcff"])
