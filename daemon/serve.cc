@@ -11,6 +11,7 @@
 #include "common/failure.h"
 #include "common/protocol.h"
 #include "common/signals.h"
+#include "common/slurm.h"
 #include "common/text.h"
 #include "daemon/agent/server.h"
 #include "daemon/banks/open.h"
@@ -134,8 +135,15 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   }
 
   const auto stop = [&] { loop.Stop(); };
-  const auto on_terminate = loop.OnSignal(SIGTERM, stop);
-  const auto on_interrupt = loop.OnSignal(SIGINT, stop);
+  EventLoop::Source on_terminate;
+  EventLoop::Source on_interrupt;
+  if (flags.temporary && supervisor >= 0 && !SlurmJob().empty()) {
+    // Slurm may signal every process of a job, whose program still needs its daemon to finish.
+    for (const int signal : {SIGQUIT, SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
+  } else {
+    on_terminate = loop.OnSignal(SIGTERM, stop);
+    on_interrupt = loop.OnSignal(SIGINT, stop);
+  }
   const auto on_hangup = loop.OnSignal(SIGHUP, [&] { reloader.ReloadInBackground(); });
   EventLoop::Source supervisor_watch;
   if (supervisor >= 0) supervisor_watch = loop.OnReadable(supervisor, stop);

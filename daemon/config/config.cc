@@ -12,6 +12,7 @@
 #include "common/failure.h"
 #include "common/places.h"
 #include "common/protocol.h"
+#include "common/slurm.h"
 #include "common/text.h"
 #include "daemon/config/accounts.h"
 #include "daemon/config/toml_file.h"
@@ -177,6 +178,19 @@ std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) 
           disk};
 }
 
+// As the host bank has it.
+constexpr std::string_view kDefaultHostSize = "25%";
+
+// Each task of a Slurm step has its own temporary daemon, and a percentage is for them together.
+void DivideAmongTasks(BankConfig& bank, int64_t tasks) {
+  Setting size = bank.settings.Get("size", kDefaultHostSize);
+  if (tasks == 1 || bank.kind != BankKind::kHost || !size.Text().ends_with('%')) return;
+  constexpr uint64_t kWhole = 100'000'000;
+  const uint64_t part = size.Size(kWhole) / tasks;
+  size.value = fmt::format("{:f}%", 100 * static_cast<double>(part) / kWhole);
+  bank.settings.Replace(std::move(size));
+}
+
 bool IsDirectoryFree(const BankConfig& disk, const std::vector<BankConfig>& banks) {
   const std::string path = disk.settings.Get("path", "").Text();
   return !path.empty() && std::ranges::none_of(banks, [&](const BankConfig& bank) {
@@ -230,6 +244,9 @@ Config LoadConfig(const Flags& flags) {
     config.banks = defaults;
   } else if (IsDirectoryFree(defaults.back(), config.banks)) {
     config.unlisted_default = defaults.back();
+  }
+  if (flags.temporary) {
+    for (BankConfig& bank : config.banks) DivideAmongTasks(bank, SlurmTasksOnNode());
   }
   config.agent = flags.agent ? ParseSpec(*flags.agent, "--agent") : file.agent;
   if (config.agent) {

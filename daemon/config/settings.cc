@@ -97,6 +97,11 @@ void Table::Add(Setting setting) {
   settings_.push_back(std::move(setting));
 }
 
+void Table::Replace(Setting setting) {
+  std::erase_if(settings_, [&](const Setting& old) { return old.key == setting.key; });
+  Add(std::move(setting));
+}
+
 void Table::AllowOnly(const std::vector<std::string_view>& keys, std::string_view what) const {
   for (const Setting& setting : settings_) {
     if (std::find(keys.begin(), keys.end(), setting.key) == keys.end()) {

@@ -61,6 +61,8 @@ class Table {
 
   /// Refuses a key that is already there, however it was spelled.
   void Add(Setting setting);
+  /// Adds it, in place of any with its key.
+  void Replace(Setting setting);
   /// Refuses any other key, suggesting the nearest. `what` names the table.
   void AllowOnly(const std::vector<std::string_view>& keys, std::string_view what) const;
 

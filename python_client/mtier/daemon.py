@@ -77,7 +77,8 @@ def _await_ready(supervisor: socket.socket, log: Path) -> None:
         raise error(said or "mtierd ended without saying why")
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes], supervisor: socket.socket) -> None:
+    supervisor.shutdown(socket.SHUT_RDWR)  # in a Slurm job it ignores SIGTERM
     process.terminate()
     try:
         process.wait(_STOP_SECONDS)
@@ -127,7 +128,7 @@ def local_daemon(banks: BankSpec | Iterable[BankSpec] | None = None) -> Iterator
                 stderr=log_file,
                 start_new_session=True,
             )
-        cleanup.callback(_stop, process)
+        cleanup.callback(_stop, process, supervisor)
         _await_ready(supervisor, log)
 
         cleanup.callback(_client.replace, _client.replace(None))

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 import weakref
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import mtier
-from tests.harness import MIB, MTIERCTL, until
+from tests.harness import MIB, MTIERCTL, PATIENCE, until
 
 
 def test_it_serves_this_process_and_its_children_and_leaves_nothing(daemon):
@@ -32,6 +33,15 @@ def test_it_has_a_default_bank_and_ends_on_an_exception():
         raise KeyError
     assert not Path(f"/proc/{private.pid}").exists()
     assert not mtier.is_available()
+
+
+def test_in_a_slurm_job_it_outlasts_sigterm_and_still_stops_cleanly(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("mtier.daemon._STOP_SECONDS", PATIENCE)
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda _: pytest.fail("it had to be killed"))
+    with mtier.local_daemon("kind=host,size=16MiB") as private:
+        os.kill(private.pid, signal.SIGTERM)
+        assert b"host" in subprocess.check_output([MTIERCTL, "banks"])
 
 
 def test_the_next_one_has_a_share_that_was_asked_for_on_disk(tmp_path, monkeypatch):
