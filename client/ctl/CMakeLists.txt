@@ -6,8 +6,8 @@ target_link_libraries(mtier_safetensors PUBLIC mtier_common nlohmann_json::nlohm
 add_executable(mtierctl
   admin.cc bench.cc completion/completion.cc doctor/banks.cc doctor/daemon.cc doctor/doctor.cc
   doctor/machine.cc formatting.cc job_daemon.cc listings.cc main.cc output_file.cc private_daemon.cc
-  process.cc progress.cc pull.cc push.cc row_major.cc run.cc table.cc terminal.cc top/meter.cc
-  top/top.cc top/view.cc)
+  private_directory.cc process.cc progress.cc pull.cc push.cc row_major.cc run.cc table.cc
+  terminal.cc top/meter.cc top/top.cc top/view.cc)
 if(MTIER_HAS_CUDA)
   target_sources(mtierctl PRIVATE doctor/gpus.cc)
 else()

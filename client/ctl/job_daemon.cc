@@ -1,11 +1,10 @@
 // A job's processes meet in a directory whose name each can work out. Each member holds a shared
 // lock on it. A keeper process owns the daemon, and waits for the exclusive lock, which it gets
-// once every member has gone. The directory is removed only under that lock.
+// once every member has gone.
 #include "client/ctl/job_daemon.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 
 #include <array>
 #include <cerrno>
@@ -13,8 +12,11 @@
 #include <fstream>
 
 #include "client/ctl/private_daemon.h"
+#include "client/ctl/private_directory.h"
+#include "client/ctl/process.h"
 #include "common/cgroups.h"
 #include "common/failure.h"
+#include "common/slurm.h"
 #include "common/text.h"
 
 namespace mtier::ctl {
@@ -26,48 +28,17 @@ constexpr const char* kSocketFile = "socket";
 constexpr const char* kLogFile = "log";
 
 // A scheduler ends a job by its cgroup, so a daemon must not serve another's. Slurm gives each
-// task its own. The host's name is there since nodes may share a temporary directory.
-std::string JobDirectoryName() {
-  std::string job = Environment("SLURM_JOB_ID");
+// task its own.
+std::string JobKey() {
+  std::string job = SlurmJob();
   job += job.empty() ? ReadText("/proc/self/cgroup") : "." + Environment("SLURM_STEP_ID");
-  job += ReadText("/proc/sys/kernel/hostname") + mtier_version();
-  return fmt::format("mtier-{}-{:x}", geteuid(), std::hash<std::string>()(job));
+  return job + mtier_version();
 }
 
 Fd OpenLocked(const std::filesystem::path& path, int flags, int lock) {
   Fd file(open(path.c_str(), flags | O_CLOEXEC, 0600));
   if (!file || flock(file.get(), lock) != 0) FailErrno(errno, "lock " + Quote(path.native()));
   return file;
-}
-
-bool IsStillAt(const Fd& directory, const std::filesystem::path& path) {
-  std::error_code gone;
-  return std::filesystem::equivalent(ProcPath(directory), path, gone);
-}
-
-// Empty if it has just been removed.
-Fd OpenOwnDirectory(const std::filesystem::path& path) {
-  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
-    FailErrno(errno, "create " + Quote(path.native()));
-  }
-  Fd directory(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
-  if (!directory && errno == ENOENT) return directory;
-  struct stat status {};
-  if (!directory || fstat(directory.get(), &status) != 0 || status.st_uid != geteuid() ||
-      (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    Fail(Code::kPermission,
-         "{} is not a directory that only you can use. Remove it, or set TMPDIR to another place",
-         Quote(path.native()));
-  }
-  return directory;
-}
-
-// Whether it did, which it cannot while the directory has members.
-bool RemoveIfUnused(const Fd& directory, const std::filesystem::path& path, int lock) {
-  if (flock(directory.get(), lock) != 0) return false;
-  std::error_code ignored;
-  if (IsStillAt(directory, path)) std::filesystem::remove_all(path, ignored);
-  return true;
 }
 
 }  // namespace
@@ -80,9 +51,7 @@ bool DaemonAnswers(const std::string& socket) try {
   return false;
 }
 
-JobDaemon::JobDaemon()
-    : directory_(std::filesystem::absolute(std::filesystem::temp_directory_path()) /
-                 JobDirectoryName()) {}
+JobDaemon::JobDaemon() : directory_(PrivateDirectoryPath(JobKey())) {}
 
 // The last member waits for the daemon, since a scheduler kills whatever is left after it.
 JobDaemon::~JobDaemon() {
@@ -93,12 +62,7 @@ JobDaemon::~JobDaemon() {
 }
 
 std::string JobDaemon::Join() {
-  do {
-    membership_ = OpenOwnDirectory(directory_);
-    if (membership_ && flock(membership_.get(), LOCK_SH) != 0) {
-      FailErrno(errno, "lock " + Quote(directory_.native()));
-    }
-  } while (!membership_ || !IsStillAt(membership_, directory_));
+  membership_ = HoldPrivateDirectory(directory_);
   const Fd starting = OpenLocked(directory_ / kSocketFile, O_RDWR | O_CREAT, LOCK_EX);
   const std::string socket = ReadText(directory_ / kSocketFile);
   return !socket.empty() && DaemonAnswers(socket) ? socket : StartKeeper();
@@ -121,14 +85,15 @@ std::string JobDaemon::StartKeeper() const {
 }
 
 void JobDaemon::RunKeeper(const Fd& ready) const {
-  setsid();
+  LeaveSignalsToTheJob();
+  unsetenv(kSlurmTasksVariable);  // this daemon is for them all
   try {
     // It outlives its starter, so it may keep none of that one's locks or pipes.
     const int log =
         OpenLocked(directory_ / kLogFile, O_RDWR | O_CREAT | O_TRUNC, LOCK_SH).Release();
     dup2(ready.get(), STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
-    dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
+    std::ignore = std::freopen("/dev/null", "r", stdin);
     closefrom(STDERR_FILENO + 1);
     std::signal(SIGPIPE, SIG_IGN);
     const Fd directory(open(directory_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

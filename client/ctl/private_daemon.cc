@@ -9,9 +9,10 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "client/ctl/private_directory.h"
 #include "client/ctl/process.h"
 #include "common/failure.h"
-#include "common/text.h"
+#include "common/random.h"
 
 namespace mtier::ctl {
 namespace {
@@ -34,9 +35,8 @@ PrivateDaemon::~PrivateDaemon() {
 
 std::string PrivateDaemon::Start(const Arguments& args) {
   if (args.socket.empty()) {
-    std::string name = fs::temp_directory_path() / "mtier-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr) FailErrno(errno, "create " + Quote(name));
-    directory_ = name;
+    directory_ = PrivateDirectoryPath(std::to_string(RandomId()));
+    hold_ = HoldPrivateDirectory(directory_);
   }
   std::string socket =
       fs::absolute(args.socket.empty() ? directory_ + "/mtierd.sock" : args.socket);
@@ -60,7 +60,7 @@ std::string PrivateDaemon::Start(const Arguments& args) {
 
 void PrivateDaemon::RunCleaner(const std::vector<std::string>& daemon_command) {
   supervisor_.Reset();
-  setsid();
+  LeaveSignalsToTheJob();
   try {
     waitpid(Spawn(daemon_command, ". Put it beside mtierctl or on PATH"), nullptr, 0);
   } catch (const Failure& failure) {

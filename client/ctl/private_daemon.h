@@ -28,6 +28,7 @@ class PrivateDaemon {
   void RemoveDirectory() const;
 
   std::string directory_;
+  Fd hold_;
   Fd supervisor_;
   pid_t cleaner_ = 0;
 };

@@ -40,6 +40,13 @@ pid_t Spawn(const std::vector<std::string>& command, std::string_view remedy) {
   _exit(error == ENOENT ? kNoSuchCommand : kNotExecutable);
 }
 
+void LeaveSignalsToTheJob() {
+  setsid();
+  sigset_t all;
+  sigfillset(&all);
+  sigprocmask(SIG_BLOCK, &all, nullptr);
+}
+
 int RunForwardingSignals(const std::vector<std::string>& command) {
   const sigset_t signals = SignalSet({SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2});
   std::signal(SIGCHLD, SIG_DFL);  // if it was ignored, the status would be thrown away

@@ -13,6 +13,10 @@ namespace mtier::ctl {
 /// If it cannot be run, the child prints why, followed by `remedy`.
 pid_t Spawn(const std::vector<std::string>& command, std::string_view remedy);
 
+/// For a helper that must outlast the job's program. A terminal signals its whole session, and a
+/// scheduler may signal every process of the job.
+void LeaveSignalsToTheJob();
+
 /// Runs `command` to its end, and returns its status as a shell gives it.
 int RunForwardingSignals(const std::vector<std::string>& command);
 

@@ -5,8 +5,10 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -77,6 +79,19 @@ def with_tmpfs(path, size, script='exec "$@"'):
     shell = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
     usable(*shell, mount)
     return [*shell, f"{mount} && {script}", "sh"]
+
+
+def family(pid):
+    """A process, and then its descendants."""
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [pid, *(each for child in children for each in family(int(child)))]
+
+
+def kill_at_once(pids):
+    """As a scheduler does, so that none sees another end."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in reversed(pids):
+            os.kill(pid, number)
 
 
 def leased(daemon):

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.ctl.support import ctl, output, with_tmpfs
+from tests.ctl.support import ctl, family, output, with_tmpfs
 from tests.harness import MTIERCTL, PATIENCE, ROOT, until
 
 # Each member prints its daemon's pid, then again for each line of its input.
@@ -126,6 +127,12 @@ def test_each_slurm_step_has_its_own(start):
     assert first == second != other
 
 
+def test_the_tasks_of_a_step_do_not_divide_the_bank_that_they_share(start):
+    members = [start(MEMBER, SLURM_JOB_ID=tasks, SLURM_GTIDS=tasks) for tasks in ("0", "0,1")]
+    banks = [json.loads(member.stdout.readline())[0]["banks"][0] for member in members]
+    assert banks[0]["capacity_bytes"] == banks[1]["capacity_bytes"]
+
+
 def test_a_daemon_at_the_default_socket_is_used(start, private, tmp_path):
     default = tmp_path / "runtime/mtier/mtierd.sock"
     bank = "--bank=kind=host,size=16MiB"
@@ -136,8 +143,7 @@ def test_a_daemon_at_the_default_socket_is_used(start, private, tmp_path):
 
 @pytest.mark.parametrize("kind", ["open to others", "a link", "another user's"])
 def test_a_directory_that_others_could_use_is_refused(private, alone, tmp_path, kind):
-    names = output("fit", "--", "ls", private, prefix=alone).split()
-    [path] = [private / name for name in names if name.count("-") == 2]
+    path = Path(output("fit", "--", "find", private, "-name", "log", prefix=alone)).parent
     if kind == "a link":
         (tmp_path / "own").mkdir(0o700)
         path.symlink_to(tmp_path / "own")
@@ -166,6 +172,26 @@ def test_ranks_that_call_fit_share_one_that_outlives_either(start):
     assert ask(ranks[1]).stdout.readline() == boot_id != ""
     ranks[1].communicate(timeout=PATIENCE)
     assert ranks[1].returncode == 0
+
+
+def test_a_rank_keeps_its_daemon_through_signals_and_atexit_and_then_leaves_nothing(start, private):
+    last_words = "import atexit; atexit.register(lambda: mtier.publish('w', [torch.ones(1)]))"
+    rank = start([sys.executable, "-c", last_words + RANK], SLURM_JOB_ID="7")
+    assert rank.stdout.readline() == "imported\n"
+    boot_id = ask(ask(rank)).stdout.readline()
+    for pid in family(rank.pid)[1:]:
+        os.kill(pid, signal.SIGTERM)
+    assert ask(rank).stdout.readline() == boot_id != ""
+    leave(rank)
+    assert not left_in(private)
+
+
+def test_a_rank_does_not_wait_for_a_fork_that_outlives_it(start, private):
+    fork = "import os, sys, torch, mtier; mtier.fit(torch.nn.Linear(1, 1)); os.fork() or input()"
+    rank = start([sys.executable, "-c", fork])
+    assert rank.wait(PATIENCE) == 0
+    assert left_in(private)
+    ask(rank)
 
 
 def test_the_readmes_example_needs_no_daemon(start):

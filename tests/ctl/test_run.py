@@ -3,10 +3,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.ctl.support import ctl, output
+from tests.ctl.support import ctl, family, kill_at_once, output
 from tests.harness import MIB, MTIERCTL, PATIENCE
 
 RUN = ["run", "--bank", "name=ram,kind=host,size=16MiB,reserve=0"]
@@ -105,6 +106,47 @@ def test_killing_mtierctl_ends_the_command_and_the_daemon(kill):
     process = start_waiter()
     kill(process.pid, signal.SIGKILL)
     assert finish(process) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_in_a_slurm_job_the_daemon_outlasts_a_signal_to_every_process(number, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    process = start_waiter(signal.SIGHUP)
+    helpers = [pid for pid in family(process.pid)[1:] if os.getsid(pid) != process.pid]
+    assert len(helpers) == 2
+    for pid in helpers:
+        os.kill(pid, number)
+    process.send_signal(signal.SIGHUP)
+    assert finish(process) == signal.SIGHUP + 10
+
+
+def test_the_next_run_removes_what_a_killed_job_left_and_nothing_else():
+    private = Path(os.environ["TMPDIR"])
+    (private / "mtier-source").mkdir(0o700)
+    living = start_waiter()
+    kept = set(private.iterdir())
+    killed = start_waiter()
+    kill_at_once(family(killed.pid))
+    finish(killed)
+    assert set(private.iterdir()) > kept
+    output(*RUN, "--", "true")
+    assert set(private.iterdir()) == kept
+    living.terminate()
+    finish(living)
+    (private / "mtier-source").rmdir()
+
+
+@pytest.mark.parametrize(
+    ("banks", "parts"),
+    [([], 4), (["--bank=kind=host,size=50 %"], 4), (["--bank=kind=host,size=16MiB"], 1)],
+)
+def test_slurm_tasks_divide_a_percentage_of_memory(banks, parts):
+    command = ["run", *banks, "--", "mtierctl", "banks", "--json"]
+    alone, among_four = (
+        json.loads(output(*command, env={"SLURM_GTIDS": tasks}))[0]["capacity_bytes"]
+        for tasks in ("0", "4,5,6,7")
+    )
+    assert among_four == pytest.approx(alone / parts, abs=MIB)
 
 
 def test_a_bad_spec_is_named_and_the_command_does_not_run():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
+import select
 import shutil
 import sys
 from pathlib import Path
@@ -25,28 +28,51 @@ def _mtierctl() -> str:
     )
 
 
-def _join_the_jobs_daemon() -> str:
-    """Returns its socket. `mtierctl fit` keeps that daemon for as long as its command runs.
+class _Membership:
+    """A `mtierctl fit`, which keeps the job's daemon for as long as its command runs.
 
-    This command runs until its input closes, which is when this process and its forks have ended.
+    That command runs until its input closes, which is when this process and its forks have ended.
     """
-    script = f'echo "{_READY}$MTIER_SOCKET"; read -r _'
-    command = [_mtierctl(), "fit", "--", "/bin/sh", "-c", script]
-    (stdin, _), (output, stdout) = os.pipe(), os.pipe()
-    files = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((stdin, 0), (stdout, 1), (stdout, 2))]
-    with open(output, errors="surrogateescape") as lines:
-        try:
-            # In a session of its own, so that Ctrl-C does not end it.
-            os.posix_spawn(command[0], command, os.environ, file_actions=files, setsid=True)
-        finally:
-            os.close(stdin)
-            os.close(stdout)
-        said = ""
-        for line in lines:
-            if line.startswith(_READY):
-                return line[len(_READY) : -1]
-            said += line
-    raise MTierServiceUnavailableError(said.strip() or "mtierctl ended without saying why")
+
+    _exiting = False
+
+    def __init__(self) -> None:
+        # A scheduler may signal every process of a job, whose program still needs the daemon.
+        script = f'trap "" HUP INT QUIT TERM USR1 USR2; echo "{_READY}$MTIER_SOCKET"; read -r _'
+        command = [_mtierctl(), "fit", "--", "/bin/sh", "-c", script]
+        (self._input, self._alive), (output, stdout) = os.pipe(), os.pipe()
+        ends = ((self._input, 0), (stdout, 1), (stdout, 2))
+        files = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ends]
+        with open(output, errors="surrogateescape") as lines:
+            try:
+                # In a session of its own, so that Ctrl-C does not end it.
+                self._pid = os.posix_spawn(
+                    command[0], command, os.environ, file_actions=files, setsid=True
+                )
+            finally:
+                os.close(stdout)
+            said = ""
+            for line in lines:
+                if line.startswith(_READY):
+                    self.socket = line[len(_READY) : -1]
+                    atexit.register(setattr, self, "_exiting", True)
+                    return
+                said += line
+        raise MTierServiceUnavailableError(said.strip() or "mtierctl ended without saying why")
+
+    def __del__(self) -> None:
+        """Waits for it to tidy up, since a scheduler kills whatever outlives this process.
+
+        `atexit` lets go of this only after all its functions have run, which may use the daemon.
+        """
+        if not self._exiting:
+            return
+        with contextlib.suppress(OSError):  # in a fork, it is no child
+            os.close(self._alive)
+            hang_up = select.poll()
+            hang_up.register(self._input)
+            if hang_up.poll(0):  # else a fork lives on
+                os.waitpid(self._pid, 0)
 
 
 def ensure_daemon() -> None:
@@ -58,4 +84,4 @@ def ensure_daemon() -> None:
             raise
     else:
         return
-    connect(_join_the_jobs_daemon() or None)
+    connect(_Membership().socket or None)
