@@ -15,7 +15,7 @@ import torch
 from mtier import _torch
 from mtier.errors import MTierUnsupportedError
 from mtier.training import _memory
-from mtier.training.fitting import _pages
+from mtier.training.fitting import _host_memory, _pages
 
 # What is left of a full device for the gaps between tensors, and for libraries.
 _GAPS = 1 / 16
@@ -31,6 +31,8 @@ class Meter(Protocol):
     #: The device's memory, and the highest budget that it could meet.
     total: int
     most: int
+    #: As much of that as it can take, and leave the same to the job's other tasks.
+    fair: int
 
     def in_use(self) -> int:
         """The bytes that count against the budget."""
@@ -101,7 +103,7 @@ class GpuMeter:
         _hide_resets()
         self._capacity = int(free) + self.in_use()
         self.total = torch.cuda.mem_get_info(self._index)[1]
-        self.most = _less_gaps(self._capacity)
+        self.most = self.fair = _less_gaps(self._capacity)
 
     def in_use(self) -> int:
         return int(_torch.memory_statistics(self._index)["active_bytes"]["all"]["current"])
@@ -149,12 +151,14 @@ class CpuMeter:
     """Counts the growth of resident memory since it was made."""
 
     def __init__(self) -> None:
-        lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
-        sizes = {name: int(size) << 10 for name, size, *_ in lines}
-        self.total = sizes["MemTotal:"]
-        self.most = _less_gaps(sizes["MemAvailable:"])
         _memory.trim_heap()
         self._start, self._peak = _resident(), 0
+        self.total, free = _host_memory.total_and_free()
+        self.most = self.fair = _less_gaps(free)
+        if (tasks := _host_memory.tasks_on_node()) > 1:
+            # Not a part of what is free, since the others may have begun. A daemon needs room too.
+            left = _less_gaps(self.total) // tasks - _host_memory.anonymous()
+            self.fair = _less_gaps(min(free, max(left, 0)))
         self._last = self._start, resource.getrusage(resource.RUSAGE_SELF)
 
     def in_use(self) -> int:

@@ -74,11 +74,11 @@ def _device_of(models: Sequence[nn.Module]) -> torch.device:
 
 def _budget(memory: int | str | None, meter: Meter) -> int:
     if memory is None:
-        return meter.most
+        return meter.fair
     size, part = size_or_part(memory, "memory")
     if not (size or part):
         raise MTierInvalidArgumentError("memory is 0. Give a size, or None for all that is free")
-    return min(size or int(part * meter.total), meter.most)
+    return min(size, meter.most) if size else min(int(part * meter.total), meter.fair)
 
 
 def _saving_bank() -> BankRef:
