@@ -6,11 +6,10 @@ target_link_libraries(mtier_common PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_L
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_source_files_properties(places.cc PROPERTIES COMPILE_DEFINITIONS MTIER_BIN_TO_LIB="${bin_to_lib}")
 
-# Debian's xxHash can choose the widest vectors at run time, which doubles its speed.
-include(CheckLibraryExists)
-check_library_exists("${xxhash_LINK_LIBRARIES}" XXH3_64bits_dispatch "" MTIER_XXHASH_DISPATCHES)
-if(MTIER_XXHASH_DISPATCHES)
-  set_source_files_properties(checksums.cc PROPERTIES COMPILE_DEFINITIONS MTIER_XXHASH_DISPATCHES)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_sources(mtier_common PRIVATE xxh3_avx2.cc)
+  # Optimised and without sanitizers in every kind of build, as the library is.
+  set_source_files_properties(xxh3_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-O3;-fno-sanitize=all")
 endif()
 
 add_subdirectory(wire)

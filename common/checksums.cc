@@ -1,24 +1,27 @@
 #include "common/checksums.h"
 
-#ifdef MTIER_XXHASH_DISPATCHES
-#include <xxh_x86dispatch.h>
-#else
 #include <xxhash.h>
-#endif
 
 #include <bit>
 
 #include "common/sizes.h"
+#include "common/xxh3_avx2.h"
 
 namespace mtier {
 
 static_assert(std::endian::native == std::endian::little, "checksums are stored as they lie");
 
-uint64_t Hash(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+uint64_t Hash(std::span<const std::byte> bytes) {
+#if defined(__x86_64__)
+  // Nearly twice as fast as the library, which is built for any x86-64.
+  if (__builtin_cpu_supports("avx2")) return Xxh3WithAvx2(bytes.data(), bytes.size());
+#endif
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
 
 void ChecksumPages(const std::byte* pages, std::span<Checksum> checksums) {
   for (Checksum& checksum : checksums) {
-    checksum = static_cast<Checksum>(XXH3_64bits(pages, kPageBytes));
+    checksum = static_cast<Checksum>(Hash({pages, kPageBytes}));
     pages += kPageBytes;
   }
 }
