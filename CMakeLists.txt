@@ -51,6 +51,7 @@ if(SKBUILD)
 endif()
 include(cmake/Dependencies.cmake)
 include(cmake/Embed.cmake)
+include(cmake/OldHeaders.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)

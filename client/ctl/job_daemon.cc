@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <csignal>
 #include <fstream>
+#include <vector>
 
 #include "client/ctl/private_daemon.h"
 #include "common/cgroups.h"
@@ -38,6 +39,17 @@ Fd OpenLocked(const std::filesystem::path& path, int flags, int lock) {
   Fd file(open(path.c_str(), flags | O_CLOEXEC, 0600));
   if (!file || flock(file.get(), lock) != 0) FailErrno(errno, "lock " + Quote(path.native()));
   return file;
+}
+
+// As closefrom does, which needs glibc 2.34.
+void CloseFrom(int first) {
+  std::vector<int> listed;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    listed.push_back(std::stoi(entry.path().filename()));
+  }
+  for (const int fd : listed) {
+    if (fd >= first) close(fd);
+  }
 }
 
 bool IsStillAt(const Fd& directory, const std::filesystem::path& path) {
@@ -129,7 +141,7 @@ void JobDaemon::RunKeeper(const Fd& ready) const {
     dup2(ready.get(), STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
     dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
-    closefrom(STDERR_FILENO + 1);
+    CloseFrom(STDERR_FILENO + 1);
     std::signal(SIGPIPE, SIG_IGN);
     const Fd directory(open(directory_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     PrivateDaemon daemon;
