@@ -3,7 +3,6 @@ if(SKBUILD_STATE STREQUAL editable)
   message(FATAL_ERROR "mtier has no editable install. Run scripts/setup, whose .venv imports mtier "
                       "from this checkout.")
 endif()
-find_program(PATCHELF patchelf REQUIRED)
 
 # From the build's requirements, so that every wheel has GPU support, wherever it was built.
 if(MTIER_CUDA)
@@ -19,10 +18,15 @@ function(finish_wheel)
     message(FATAL_ERROR "This wheel would lack GPU support. Install the requirements under "
                         "[build-system] in pyproject.toml, or set CMAKE_ARGS=-DMTIER_CUDA=OFF.")
   endif()
+  # These are compiled in, so no shared library may stand for them in the licence notices.
+  find_file(CLI11_HEADER CLI/CLI.hpp REQUIRED)
+  find_file(JSON_HEADER nlohmann/json.hpp REQUIRED)
+  find_file(TOML_HEADER toml++/toml.h REQUIRED)
   install(CODE "
     execute_process(COMMAND [[${Python_EXECUTABLE}]] -B
                             [[${PROJECT_SOURCE_DIR}/scripts/bundle/for_wheel.py]]
                             \"\${CMAKE_INSTALL_PREFIX}\"
+                            [[${CLI11_HEADER}]] [[${JSON_HEADER}]] [[${TOML_HEADER}]]
                     COMMAND_ERROR_IS_FATAL ANY)")
 endfunction()
 # After every other install rule.

@@ -8,12 +8,12 @@ build_packages=(
   libspdlog-dev libsystemd-dev libtomlplusplus-dev libucx-dev libunistring-dev libxxhash-dev
   nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 )
-packaging_packages=(dpkg-dev patchelf)
+packaging_packages=(dpkg-dev)
 # shellcheck disable=SC2034
 test_packages=(
   "${packaging_packages[@]}"
   libbenchmark-dev libgmock-dev libgtest-dev
-  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 shellcheck strace
+  clang-format clang-tidy e2fsprogs fio git iperf3 iproute2 patchelf shellcheck strace
   systemd ucx-utils util-linux util-linux-extra
   fish groff-base tmux zsh
 )

@@ -1,4 +1,4 @@
-"""A throw-away copy of this machine, where packages can be installed and libraries deleted."""
+"""A throw-away copy of a machine, where packages can be installed and libraries deleted."""
 
 import os
 import shutil
@@ -12,13 +12,13 @@ from tests.daemon.launchers import unshared
 from tests.harness import PATIENCE, ROOT, until
 from tests.packages.support import run
 
-PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = "/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin"
 
 
 class Machine:
     """See machine.sh. Files reach it through `mnt`."""
 
-    def __init__(self, place, cgroup=""):
+    def __init__(self, place, cgroup="", system="/"):
         if os.geteuid() != 0 or "overlay" not in Path("/proc/filesystems").read_text():
             pytest.skip("a copy of the machine needs root and overlayfs")
         unshared("--mount", "--cgroup", "--pid", "--net", "--fork")
@@ -27,7 +27,7 @@ class Machine:
         self.mnt.chmod(0o777)
         script = Path(__file__).with_name("machine.sh")
         self._process = subprocess.Popen(
-            ["sh", script, place, ROOT, sysconfig.get_path("purelib"), cgroup],
+            ["sh", script, place, ROOT, sysconfig.get_path("purelib"), system, cgroup],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -50,8 +50,19 @@ class Machine:
         for file in files:
             Path(shutil.copy(file, self.mnt)).chmod(0o644)
 
+    def install_wheel(self, wheel, python, *, user="root"):
+        """Into /mnt/venv, which borrows PyTorch from the environment of the tests."""
+        self.add(wheel)
+        self.run(
+            f"{python} -m venv --without-pip venv; cd venv/lib/*/site-packages;"
+            "echo /opt/site-packages >borrowed.pth; cd /mnt;"
+            "venv/bin/python -m pip install --no-index *.whl",
+            user=user,
+        )
+
     def run(self, script, *, user="root"):
         """Runs shell commands in /mnt, and returns all that they print."""
         enter = ["nsenter", "--target", self._init, "--mount", "--cgroup", "--pid", "--net"]
-        become = ["runuser", "-u", user, "--", "env", "-i", f"PATH={PATH}", "HOME=/mnt"]
-        return run(*enter, *become, "sh", "-ec", f"cd /mnt; {script}")
+        become = [] if user == "root" else ["runuser", "-u", user, "--"]
+        clean = ["env", "-i", f"PATH={PATH}", "HOME=/mnt"]
+        return run(*enter, *become, *clean, "sh", "-ec", f"cd /mnt; {script}")

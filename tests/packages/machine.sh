@@ -1,20 +1,21 @@
 #!/bin/sh
-# machine.sh PLACE CHECKOUT SITE_PACKAGES [CGROUP]: a throw-away copy of this machine, with no
-# network and no CHECKOUT. It sees PLACE/mnt as /mnt, and SITE_PACKAGES as /opt/site-packages. Given
-# a CGROUP, it runs a systemd. It prints a line when it is ready, and ends with its standard input.
+# machine.sh PLACE CHECKOUT SITE_PACKAGES SYSTEM [CGROUP]: a throw-away copy of the root directory
+# SYSTEM, with no network and no CHECKOUT. It sees PLACE/mnt as /mnt, and SITE_PACKAGES as
+# /opt/site-packages. Given a CGROUP, it runs a systemd. It prints a line when it is ready, and ends
+# with its standard input.
 set -eu
 
 if [ "$1" != inside ]; then
-  [ -z "${4:-}" ] || echo $$ >"$4/cgroup.procs"
+  [ -z "${5:-}" ] || echo $$ >"$5/cgroup.procs"
   exec unshare --mount --cgroup --pid --net --kill-child sh "$0" inside "$@"
 fi
-checkout=$3 site_packages=$4 cgroup=${5:-}
+checkout=$3 site_packages=$4 system=$5 cgroup=${6:-}
 
 cd "$2"
 mkdir layers cache
 mount -t tmpfs tmpfs layers
 mkdir layers/upper layers/work layers/root
-mount -t overlay overlay -o lowerdir=/,upperdir=layers/upper,workdir=layers/work layers/root
+mount -t overlay overlay -o "lowerdir=$system,upperdir=layers/upper,workdir=layers/work" layers/root
 root=layers/root
 [ ! -d "$root$checkout" ] || mount -t tmpfs tmpfs "$root$checkout"
 mount -t proc proc $root/proc
@@ -27,12 +28,12 @@ mount --bind mnt $root/mnt
 mount --bind cache $root/var/cache
 mkdir -p $root/opt/site-packages
 mount --bind -o ro "$site_packages" $root/opt/site-packages
+ip link set lo up
 cd $root
 pivot_root . .
-umount --lazy .
+umount -l .
 cd /
 
-ip link set lo up
 # Container images forbid packages to start and stop services.
 rm -f /usr/sbin/policy-rc.d
 if [ -n "$cgroup" ]; then
@@ -44,7 +45,7 @@ if [ -n "$cgroup" ]; then
   # A user's manager, but where the system's would be, and with a socket that services may write to.
   umask 0
   env -i HOME=/run XDG_RUNTIME_DIR=/run \
-    SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/lib/systemd/system \
+    SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system:/usr/lib/systemd/system \
     SYSTEMD_GENERATOR_PATH=/run/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/none \
     /usr/lib/systemd/systemd --user --unit=basic.target --log-target=console >&2 &
 fi

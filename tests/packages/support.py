@@ -1,4 +1,4 @@
-"""What the tests of the wheel and of the Debian packages share."""
+"""What the tests of the packages share."""
 
 import os
 import subprocess
@@ -43,6 +43,32 @@ model(torch.ones(8)).sum().backward()
 optimizer.step()
 assert sys.modules["mtier.training.fitting._calls"].runner_of(model)
 print("fitted with", sys.modules["mtier"].__file__)
+"""
+
+# Each side is the wheel's. Its arguments are the transport, and variables for the client alone.
+THROUGH_AN_AGENT = """
+import os, re, subprocess, sys, torch, mtier, mtier_native
+
+with open("token", "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as token:
+    token.write("a token that is long enough")
+transport = sys.argv[1]
+shared = f"token_file={os.path.abspath('token')},encrypt={str(transport == 'tcp').lower()}"
+command = [f"{mtier_native.__path__[0]}/bin/mtierd", "--config", os.devnull, "--socket=agent.sock"]
+command += [f"--agent=listen=127.0.0.1:0,{shared}", "--bank=kind=host,size=256MiB"]
+agent = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+try:
+    address = next(line for line in agent.stderr if "agent listening on" in line)
+    address = re.search("127.0.0.1:[0-9]+", address)[0]
+    with mtier.local_daemon(f"kind=dpu,address={address},transport={transport},{shared}"):
+        os.environ.update(setting.split("=") for setting in sys.argv[2:])
+        tensor = torch.randn(3 << 20)
+        assert torch.equal(mtier.offload(tensor).prefetch(), tensor)
+        print("came back, with", *set(re.findall("/.*/libucp.*", open("/proc/self/maps").read())))
+except mtier.MTierUnsupportedError as error:
+    print("caught:", error)
+finally:
+    agent.terminate()
+    assert agent.wait() == 0
 """
 
 

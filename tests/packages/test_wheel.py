@@ -1,5 +1,9 @@
-"""The wheel that pip builds from a git URL, installed far from the checkout."""
+"""The wheel that pip builds from a git URL, installed far from the checkout.
 
+scripts/test-package runs the same tests on the wheel that it names in MTIER_WHEEL.
+"""
+
+import os
 import re
 import shutil
 import sys
@@ -12,12 +16,12 @@ import pytest
 import mtier
 from tests.harness import BUILD, MIB, ROOT, on_fake_driver
 from tests.packages.machine import Machine
-from tests.packages.support import PYTHON, TRAIN, UNEDITED, attempt, run
+from tests.packages.support import PYTHON, THROUGH_AN_AGENT, TRAIN, UNEDITED, attempt, run
 
 # With an empty ccache, the first test compiles everything.
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.xdist_group("wheel")]
 
-RUNTIME = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s)|ld-linux.*)\.so\.\d+")
+RUNTIME = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|gcc_s)|ld-linux.*)\.so\.\d+")
 UCX = re.compile(r"libuc[mpst]\.so\.\d+")
 
 
@@ -44,6 +48,8 @@ def pip_wheel(repository, place, *settings, **variables):
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
+    if given := os.environ.get("MTIER_WHEEL"):
+        return Path(given)
     place = tmp_path_factory.mktemp("wheel")
     # With the flags of the build, in a directory as deep, every object comes from ccache.
     names = "CMAKE_CXX_COMPILER|CMAKE_CXX_COMPILER_LAUNCHER|MTIER_CUDA_INCLUDE_DIR|MTIER_WERROR"
@@ -75,13 +81,13 @@ def native(venv):
 
 
 def test_one_small_wheel_serves_every_python(wheel, venv):
-    assert wheel.name.startswith(f"mtier-{mtier.__version__}-cp310-abi3-linux_")
+    assert wheel.name.startswith(f"mtier-{mtier.__version__}-cp310-abi3-")
     assert mtier.__version__ in run(venv / "bin/mtierd", "--version").split()
     assert wheel.stat().st_size < 20 * MIB
     assert {"mtier/py.typed", "xmem/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
-def test_only_the_runtimes_and_ucx_come_from_outside(native):
+def test_only_the_c_runtime_and_ucx_come_from_outside(native):
     binaries = [*native.glob("bin/*"), *native.glob("lib/*.so*")]
     own = {path.name for path in binaries if "-mtier-" not in path.name}
     plugins = {path.name for path in BUILD.glob("lib/libmtier_ucx.so")}
@@ -93,13 +99,32 @@ def test_only_the_runtimes_and_ucx_come_from_outside(native):
             assert (native / "lib" / name).exists() or RUNTIME.fullmatch(name) or is_ucx, binary
 
 
+def test_no_other_library_can_stand_in_for_a_bundled_one_or_be_displaced_by_it(native):
+    def symbols(binary, kind):
+        listing = run("nm", "--dynamic", f"--{kind}-only", "--format=just-symbols", binary)
+        return set(listing.split())
+
+    libraries = list(native.glob("lib/*.so*"))
+    used = set().union(*(symbols(library, "undefined") for library in libraries))
+    of_the_machine = {name.partition("@")[0] for name in used if re.search("@(GLIBC|GCC)_", name)}
+    assert "__cxa_throw.mtier" in {name.partition("@")[0] for name in used}
+    for library in libraries:
+        defined = {name.partition("@")[0] for name in symbols(library, "defined")}
+        public = {name for name in defined - of_the_machine if not name.endswith(".mtier")}
+        assert all(re.match("(?i)mtier_|PyInit_|ucm_", name) for name in public), library
+
+
 def test_each_bundled_library_has_its_notice(native):
     listing = (native / "licenses/README").read_text()
-    sources = dict(re.findall(r"(?m)^(\S+): (\S+)=\S+$", listing))
+    sources = dict(re.findall(r"(?m)^(\S+): (\S+?)=\S+$", listing))
     assert len(sources) > len(list(native.glob("lib/*-mtier-*"))), listing
     assert "no notice" not in listing
+    assert {"CLI.hpp", "json.hpp", "toml.h"} < set(sources)
     assert all((native / f"licenses/{name}.txt").stat().st_size for name in sources.values())
-    assert (native / "licenses/common-licenses/Apache-2.0").exists()
+    notices = "".join(path.read_text("latin-1") for path in native.glob("licenses/**/*.txt"))
+    for name in re.findall(r"/usr/share/(common-licenses/(?:Apache-2.0|L?GPL-3))", notices):
+        assert (native / "licenses" / name).exists()
+    assert "GCC RUNTIME LIBRARY EXCEPTION" in notices
 
 
 def test_it_has_gpu_support(venv, native):
@@ -150,9 +175,23 @@ print("both work")
     assert "both work" in run(venv / "bin/mtierctl", *command)
 
 
+def through_an_agent(venv, place, *arguments):
+    return run(venv / "bin/python", "-c", THROUGH_AN_AGENT, *arguments, cwd=place)
+
+
+def test_a_tensor_crosses_an_encrypted_connection(venv, tmp_path):
+    assert "came back, with\n" in through_an_agent(venv, tmp_path, "tcp")
+
+
+@pytest.mark.skipif(not (BUILD / "lib/libmtier_ucx.so").exists(), reason="needs UCX")
+def test_the_plug_in_uses_the_machines_ucx_and_its_errors_are_caught(venv, tmp_path):
+    assert re.search("came back, with /usr/.*libucp", through_an_agent(venv, tmp_path, "ucx"))
+    output = through_an_agent(venv, tmp_path, "ucx", "UCX_TLS=none")
+    assert re.search("caught: .*cannot use UCX: it does not start on lo", output)
+
+
 def test_a_user_trains_on_a_machine_with_no_compiler_cuda_or_libraries(wheel, tmp_path):
     with Machine(tmp_path) as machine:
-        machine.add(wheel)
         (machine.mnt / "train.py").write_text(TRAIN)
         machine.run(
             "rm /usr/bin/cc /usr/bin/c++ /usr/bin/*gcc* /usr/bin/*g++*;"
@@ -160,12 +199,8 @@ def test_a_user_trains_on_a_machine_with_no_compiler_cuda_or_libraries(wheel, tm
             "do rm -f /usr/lib/*/lib$name*.so*; done;"
             "for cuda in /usr/local/cuda*/; do [ ! -d $cuda ] || mount -t tmpfs none $cuda; done"
         )
-        output = machine.run(
-            f"{PYTHON} -m venv --without-pip venv; cd venv/lib/*/site-packages;"
-            "echo /opt/site-packages >borrowed.pth; cd /mnt; . venv/bin/activate;"
-            "python -m pip install --no-index *.whl; mtierctl run -- python train.py",
-            user="nobody",
-        )
+        machine.install_wheel(wheel, PYTHON, user="nobody")
+        output = machine.run(". venv/bin/activate; mtierctl run -- python train.py", user="nobody")
         assert re.search("trained with /mnt/venv/.*/mtier_native/lib/libmtier.so.0", output)
 
         # mtier.fit finds the wheel's mtierctl, which is not on PATH.
@@ -192,4 +227,4 @@ def test_a_build_takes_nvidias_headers_and_names_the_packages_that_it_lacks(repo
     script = 'source scripts/lib/packages.sh; echo "${build_packages[@]}"'
     # pip brings CMake and Ninja itself.
     needless = {"ccache", "cmake", "ninja-build", "python3-venv"}
-    assert named == {"patchelf", *run("bash", "-c", script, cwd=ROOT).split()} - needless
+    assert named == set(run("bash", "-c", script, cwd=ROOT).split()) - needless
