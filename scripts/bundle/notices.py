@@ -1,4 +1,4 @@
-"""Gathers the licence notices of bundled code, from the conda or Debian packages that it came in."""
+"""Gathers the licence notices of bundled code, from its conda or Debian packages."""
 
 from __future__ import annotations
 
