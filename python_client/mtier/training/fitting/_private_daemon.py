@@ -36,8 +36,8 @@ def _join_the_jobs_daemon() -> str:
     files = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((stdin, 0), (stdout, 1), (stdout, 2))]
     with open(output, errors="surrogateescape") as lines:
         try:
-            # In a session of its own, so that Ctrl-C does not end it.
-            os.posix_spawn(command[0], command, os.environ, file_actions=files, setsid=True)
+            # In a group of its own, so that Ctrl-C does not end it. conda's Python lacks setsid.
+            os.posix_spawn(command[0], command, os.environ, file_actions=files, setpgroup=0)
         finally:
             os.close(stdin)
             os.close(stdout)
