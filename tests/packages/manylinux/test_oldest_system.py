@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.harness import ROOT
 from tests.packages.machine import Machine
 from tests.packages.manylinux.support import GLIBC_2_28, PYTHON, TOOLCHAIN
 from tests.packages.support import THROUGH_AN_AGENT, TRAIN, UNEDITED
@@ -64,6 +65,11 @@ def activated(machine, command, **scripts):
     for name, text in scripts.items():
         (machine.mnt / f"{name}.py").write_text(text)
     return machine.run(f". venv/bin/activate; {command}")
+
+
+def test_the_readmes_example_starts_its_own_daemon(machine):
+    program = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    assert "MiB, down from" in activated(machine, "python job.py", job=program)
 
 
 @pytest.mark.parametrize("order", ["ours theirs", "theirs ours theirs"])
