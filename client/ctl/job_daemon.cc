@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <csignal>
 #include <fstream>
+#include <vector>
 
 #include "client/ctl/private_daemon.h"
 #include "client/ctl/private_directory.h"
@@ -39,6 +40,17 @@ Fd OpenLocked(const std::filesystem::path& path, int flags, int lock) {
   Fd file(open(path.c_str(), flags | O_CLOEXEC, 0600));
   if (!file || flock(file.get(), lock) != 0) FailErrno(errno, "lock " + Quote(path.native()));
   return file;
+}
+
+// As closefrom does, which needs glibc 2.34.
+void CloseFrom(int first) {
+  std::vector<int> listed;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    listed.push_back(std::stoi(entry.path().filename()));
+  }
+  for (const int fd : listed) {
+    if (fd >= first) close(fd);
+  }
 }
 
 }  // namespace
@@ -93,8 +105,8 @@ void JobDaemon::RunKeeper(const Fd& ready) const {
         OpenLocked(directory_ / kLogFile, O_RDWR | O_CREAT | O_TRUNC, LOCK_SH).Release();
     dup2(ready.get(), STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
-    std::ignore = std::freopen("/dev/null", "r", stdin);
-    closefrom(STDERR_FILENO + 1);
+    dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
+    CloseFrom(STDERR_FILENO + 1);
     std::signal(SIGPIPE, SIG_IGN);
     const Fd directory(open(directory_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     PrivateDaemon daemon;
