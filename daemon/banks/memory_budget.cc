@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/failure.h"
+#include "common/mapping.h"
 #include "common/sizes.h"
 
 namespace mtier::daemon {
@@ -12,6 +13,9 @@ namespace fs = std::filesystem;
 
 // Left for the daemon itself, its page tables, and the lag in the kernel's counters.
 constexpr uint64_t kMargin = 48 * kMiB;
+// Other daemons may be under the same limit, and cannot see this one's claims. So it claims only
+// this part of what is spare at a time, or one huge page, which the margin covers many times over.
+constexpr uint64_t kClaimedPart = 32;
 
 uint64_t Figure(const std::string& text, std::string_view label = "") {
   return NumberAfter(text, label).value_or(0);
@@ -66,26 +70,48 @@ void MemoryBudget::Require(uint64_t bytes, std::optional<uint32_t> node) {
   RequireLocked(bytes, node);
 }
 
-void MemoryBudget::RequireLocked(uint64_t bytes, std::optional<uint32_t> node) const {
-  for (const Bound& bound : Bounds(node)) {
-    const uint64_t spare = bound.free - std::min(bound.free, claimed_ + kMargin);
-    if (bytes > spare) {
-      Fail(Code::kOutOfMemory, "{} more are needed, and only {} of the {} {} can be spared",
-           FormatSize(bytes), FormatSize(spare), FormatSize(bound.total), bound.what);
+uint64_t MemoryBudget::RequireLocked(uint64_t bytes, std::optional<uint32_t> node) const {
+  const Bound bound = std::ranges::min(Bounds(node), {}, &Bound::free);
+  const uint64_t spare = bound.free - std::min(bound.free, claimed_ + kMargin);
+  if (bytes > spare) {
+    Fail(Code::kOutOfMemory, "{} more are needed, and only {} of the {} {} can be spared",
+         FormatSize(bytes), FormatSize(spare), FormatSize(bound.total), bound.what);
+  }
+  return spare;
+}
+
+void MemoryBudget::Fault(uint64_t bytes, std::optional<uint32_t> node,
+                         const std::function<void(uint64_t, uint64_t)>& fault) {
+  for (uint64_t offset = 0, part = 0; offset < bytes; offset += part) {
+    part = Claim(bytes - offset, node);
+    try {
+      fault(offset, part);
+    } catch (...) {
+      Unclaim(part);
+      throw;
     }
+    Unclaim(part);
   }
 }
 
-MemoryBudget::Claim::Claim(MemoryBudget& budget, uint64_t bytes, std::optional<uint32_t> node)
-    : budget_(budget), bytes_(bytes) {
-  const MutexLock lock(budget_.mutex_);
-  budget_.RequireLocked(bytes, node);
-  budget_.claimed_ += bytes;
+uint64_t MemoryBudget::Claim(uint64_t wanted, std::optional<uint32_t> node) {
+  const MutexLock lock(mutex_);
+  while (true) {
+    const uint64_t spare = RequireLocked(wanted, node);
+    const uint64_t most = std::max(RoundDown(spare / kClaimedPart, kHugePageBytes), kHugePageBytes);
+    if (claimed_ < most) {
+      const uint64_t part = std::min(wanted, RoundUp(most - claimed_, kHugePageBytes));
+      claimed_ += part;
+      return part;
+    }
+    unclaimed_.wait(mutex_);
+  }
 }
 
-MemoryBudget::Claim::~Claim() {
-  const MutexLock lock(budget_.mutex_);
-  budget_.claimed_ -= bytes_;
+void MemoryBudget::Unclaim(uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  claimed_ -= bytes;
+  unclaimed_.notify_all();
 }
 
 }  // namespace mtier::daemon

@@ -99,12 +99,34 @@ TEST_F(Budget, ANodeBindsOnlyTheBanksOnIt) {
 
 TEST_F(Budget, TwoLeasesCannotClaimTheSameRoom) {
   MemoryBudget budget(root_.path());
-  const auto claim = [&] { const MemoryBudget::Claim second(budget, 5 * kGiB, {}); };
-  {
-    const MemoryBudget::Claim first(budget, 5 * kGiB, {});
-    EXPECT_TRUE(test::Fails(claim, Code::kOutOfMemory, {"5.0 GiB", "3.0 GiB"}));
-  }
-  EXPECT_NO_THROW(claim());
+  const auto take_the_rest = [&] { budget.Require(8 * kGiB - kMargin, {}); };
+  budget.Fault(kMiB, {}, [&](uint64_t, uint64_t) {
+    EXPECT_TRUE(test::Fails(take_the_rest, Code::kOutOfMemory, {"this machine"}));
+  });
+  EXPECT_THROW(budget.Fault(kMiB, {}, [](uint64_t, uint64_t) { throw std::bad_alloc(); }),
+               std::bad_alloc);
+  EXPECT_NO_THROW(take_the_rest());
+}
+
+// Each faults its next part just before the one that came before it does.
+TEST_F(Budget, SixteenDaemonsUnderOneLimitNeverPassIt) {
+  constexpr uint64_t kLimit = kGiB;
+  InCgroup("0::/job\n");
+  Set("job/memory.max", kLimit);
+  uint64_t used = 0;
+  const std::function<void(int)> fault = [&](int daemons) {
+    try {
+      MemoryBudget(root_.path()).Fault(32 * kMiB, {}, [&](uint64_t offset, uint64_t length) {
+        if (daemons > 1 && offset == 0) fault(daemons - 1);
+        Set("job/memory.current", used += length);
+      });
+    } catch (const Failure& failure) {
+      EXPECT_EQ(failure.code(), Code::kOutOfMemory);
+    }
+  };
+  for (int round = 0; round < 4; ++round) fault(16);
+  EXPECT_GT(used, kLimit * 3 / 4);
+  EXPECT_LE(used, kLimit);
 }
 
 TEST_F(Budget, NoProcIsAnErrorAndNotAnEndlessMachine) {

@@ -14,6 +14,7 @@
 
 #include "common/clock.h"
 #include "common/failure.h"
+#include "common/mapping.h"
 #include "common/random.h"
 #include "common/text.h"
 
@@ -157,7 +158,11 @@ Directory::Space Directory::space() const {
     return {};
   }
   const auto unit = static_cast<uint64_t>(system.f_frsize);
-  return {system.f_blocks * unit, system.f_bavail * unit, system.f_type == TMPFS_MAGIC};
+  // An overlay hides the type of its upper layer. Only tmpfs has pages for blocks, and no extents.
+  const bool over_tmpfs = system.f_type == OVERLAYFS_SUPER_MAGIC && unit == MachinePageBytes() &&
+                          feature_errors().value_or(FeatureErrors()).extent_map == EOPNOTSUPP;
+  return {system.f_blocks * unit, system.f_bavail * unit,
+          system.f_type == TMPFS_MAGIC || over_tmpfs};
 }
 
 FeatureErrors Directory::Probe() {

@@ -15,7 +15,6 @@
 #include "common/text.h"
 #include "daemon/banks/disk/file_segment.h"
 #include "daemon/banks/disk/share_file.h"
-#include "daemon/banks/memory_budget.h"
 
 namespace mtier::daemon {
 namespace {
@@ -87,8 +86,6 @@ class DiskBank final : public Bank {
            "files there",
            Quote(directory_.path()), FormatSize(Room(space)), FormatSize(size));
     }
-    std::optional<MemoryBudget::Claim> claim;
-    if (space.in_memory) claim.emplace(MemoryBudget::OfMachine(), size, std::nullopt);
     return std::make_unique<FileSegment>(directory_, size);
   }
 

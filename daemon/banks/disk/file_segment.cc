@@ -10,6 +10,7 @@
 #include "common/failure.h"
 #include "common/text.h"
 #include "daemon/banks/disk/share_file.h"
+#include "daemon/banks/memory_budget.h"
 
 namespace mtier::daemon {
 namespace {
@@ -25,7 +26,14 @@ FileSegment::FileSegment(Directory& directory, uint64_t size) : FileSegment(dire
   size_ = size;
   file_ = std::move(made.file);
   temporary_name_ = std::move(made.name);
-  Allocate(file_, size, directory.Probe());
+  const auto allocate = [&](uint64_t offset, uint64_t length) {
+    Allocate(file_, offset, length, directory.Probe());
+  };
+  if (directory.space().in_memory) {
+    MemoryBudget::OfMachine().Fault(size, std::nullopt, allocate);
+  } else {
+    allocate(0, size);
+  }
 }
 
 FileSegment::~FileSegment() {

@@ -1,6 +1,9 @@
 #include "daemon/banks/disk/files.h"
 
 #include <fcntl.h>
+#include <linux/fiemap.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -24,8 +27,9 @@ struct alignas(kPageBytes) Page {
 // A file system that is full for now has not refused anything.
 int FeatureError(bool worked) { return worked || errno == ENOSPC || errno == EDQUOT ? 0 : errno; }
 
-int Fallocate(const Fd& file, uint64_t size) {
-  return TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, static_cast<off_t>(size)));
+int Fallocate(const Fd& file, uint64_t offset, uint64_t length) {
+  return TEMP_FAILURE_RETRY(
+      fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(length)));
 }
 
 }  // namespace
@@ -34,7 +38,9 @@ FeatureErrors ProbeFeatures(const Fd& file) {
   FeatureErrors errors{.leases = TryReadLease(file)};
   const Fd plain = Reopen(file, O_RDWR);
   if (!plain) FailErrno(errno, "open a file through /proc/self/fd");
-  errors.fallocate = FeatureError(Fallocate(plain, kPageBytes) == 0);
+  errors.fallocate = FeatureError(Fallocate(plain, 0, kPageBytes) == 0);
+  fiemap extents{.fm_length = kPageBytes};
+  errors.extent_map = FeatureError(ioctl(plain.get(), FS_IOC_FIEMAP, &extents) == 0);
   // Some file systems take the flag, and then refuse the write.
   const Page page{};
   const Fd direct = Reopen(file, O_RDWR | O_DIRECT);
@@ -42,10 +48,11 @@ FeatureErrors ProbeFeatures(const Fd& file) {
   return errors;
 }
 
-void Allocate(const Fd& file, uint64_t size, const FeatureErrors& errors) {
+void Allocate(const Fd& file, uint64_t offset, uint64_t length, const FeatureErrors& errors) {
+  const uint64_t size = offset + length;
   const Fd writable = Reopen(file, O_RDWR | (errors.direct == 0 ? O_DIRECT : 0));
   if (!writable) FailErrno(errno, "open a segment's file");
-  const int result = errors.fallocate == 0 ? Fallocate(writable, size)
+  const int result = errors.fallocate == 0 ? Fallocate(writable, offset, length)
                                            : ftruncate(writable.get(), static_cast<off_t>(size));
   if (result != 0 && errno == EFBIG) {
     Fail(Code::kOutOfMemory, "a file of {} is more than its file system, or ulimit -f, allows",
@@ -54,10 +61,10 @@ void Allocate(const Fd& file, uint64_t size, const FeatureErrors& errors) {
   if (result != 0) FailErrno(errno, "allocate a segment's file");
   if (errors.fallocate == 0) return;
 
-  const std::vector<Page> pages(std::min(size, kZerosAtOnce) / kPageBytes);
+  const std::vector<Page> pages(std::min(length, kZerosAtOnce) / kPageBytes);
   const std::span<const std::byte> zeros = std::as_bytes(std::span(pages));
   const FileIo io(writable.get());
-  for (uint64_t offset = 0; offset < size; offset += zeros.size()) {
+  for (; offset < size; offset += zeros.size()) {
     io.WriteAt(offset, zeros.first(std::min<uint64_t>(zeros.size(), size - offset)));
   }
 }

@@ -13,13 +13,15 @@ struct FeatureErrors {
   int direct = 0;
   int fallocate = 0;
   int leases = 0;
+  int extent_map = 0;
 };
 
 /// Tries all but O_TMPFILE on an empty file, which is open only for reading.
 FeatureErrors ProbeFeatures(const Fd& file);
 
-/// Gives an empty file `size` bytes of real blocks, which read as zeros. Throws Failure.
-void Allocate(const Fd& file, uint64_t size, const FeatureErrors& errors);
+/// Gives a file that ends at `offset` `length` more bytes of real blocks, which read as zeros.
+/// Throws Failure.
+void Allocate(const Fd& file, uint64_t offset, uint64_t length, const FeatureErrors& errors);
 
 /// Takes a read lease and gives it back. Returns 0 if no process has the file open for writing,
 /// EAGAIN if one has, or another errno.

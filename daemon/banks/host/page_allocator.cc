@@ -123,7 +123,9 @@ void PageAllocator::Fault(int memfd, uint64_t from, uint64_t to, unsigned thread
   std::atomic<uint64_t> next = from;
   const auto work = [&] {
     for (uint64_t at = 0; (at = next.fetch_add(kStepBytes)) < to;) {
-      FaultStep(mapping.data() + at, std::min(kStepBytes, to - at));
+      budget_.Fault(std::min(kStepBytes, to - at), node_, [&](uint64_t offset, uint64_t length) {
+        FaultStep(mapping.data() + at + offset, length);
+      });
     }
   };
   const uint64_t helpers = std::min<uint64_t>(threads, (to - from + kStepBytes - 1) / kStepBytes);
@@ -141,7 +143,6 @@ void PageAllocator::Fault(int memfd, uint64_t from, uint64_t to, unsigned thread
 }
 
 void PageAllocator::FaultStep(std::byte* start, uint64_t length) {
-  const MemoryBudget::Claim claim(budget_, length, node_);
   const uint64_t whole = RoundDown(length, kHugePageBytes);
   if (huge_pages_ != HugePages::kOff && whole > 0) {
     const int error = Collapse(start, whole);
