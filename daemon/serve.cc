@@ -137,7 +137,7 @@ void Serve(const Config& config, const Flags& flags, DescriptorStore& store, int
   const auto stop = [&] { loop.Stop(); };
   EventLoop::Source on_terminate;
   EventLoop::Source on_interrupt;
-  if (flags.temporary && supervisor >= 0 && !SlurmJob().empty()) {
+  if (supervisor >= 0 && !SlurmJob().empty()) {
     // Slurm may signal every process of a job, whose program still needs its daemon to finish.
     for (const int signal : {SIGQUIT, SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
   } else {
