@@ -27,8 +27,8 @@ add_library(mtier_client STATIC
   allocator.cc base/background.cc base/kernel_library.cc base/nvtx.cc base/worker_pool.cc
   connection/agent_link.cc connection/agent_socket.cc connection/agents.cc connection/channel.cc
   connection/connection.cc connection/daemon_link.cc connection/daemon_supplier.cc
-  connection/holdings.cc connection/settings.cc engines/cast.cc engines/cast_loops.cc
-  engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/host_job.cc
+  connection/holdings.cc connection/path_chooser.cc connection/settings.cc engines/cast.cc
+  engines/cast_loops.cc engines/chunks.cc engines/copy_pool.cc engines/cpu_engine.cc engines/host_job.cc
   engines/staged_engine.cc engines/staging_buffer.cc segments/file_store.cc
   segments/host_segment.cc segments/staged_segment.cc session.cc shares/manifest.cc)
 if(MTIER_HAS_CUDA)

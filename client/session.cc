@@ -44,9 +44,9 @@ void* ViewFromGpu(const Arena::Location& place, int device) {
 }  // namespace
 
 Session::Session(const Settings& settings)
-    : connection_(settings, arena_), arena_(supplier_, sessions_made++, settings.timeout, [this] {
-        releaser_.Schedule(Clock::now() + SegmentCache::kReleasePause);
-      }) {}
+    : connection_(settings, arena_, agents_),
+      arena_(supplier_, sessions_made++, settings.timeout,
+             [this] { releaser_.Schedule(Clock::now() + SegmentCache::kReleasePause); }) {}
 
 Session::~Session() {
   connection_.ReportTraffic();

@@ -17,7 +17,7 @@ find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 find_library(UNISTRING unistring REQUIRED)
 
 if(MTIER_UCX)
-  pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx>=1.12)
+  pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx>=1.13)
 endif()
 if(MTIER_UCX AND ucx_FOUND)
   set(MTIER_HAS_UCX ON)
@@ -25,7 +25,7 @@ if(MTIER_UCX AND ucx_FOUND)
 else()
   set(MTIER_HAS_UCX OFF)
   message(STATUS "UCX plug-in: left out, so agents are reached by TCP only. It needs MTIER_UCX=ON "
-                 "and UCX 1.12 or later (libucx-dev).")
+                 "and UCX 1.13 or later (libucx-dev).")
 endif()
 
 # Any version's headers make a module that serves them all.

@@ -5,6 +5,7 @@
 
 #include "common/checksums.h"
 #include "common/sizes.h"
+#include "common/text.h"
 #include "common/wire/frames.h"
 
 namespace mtier::client {
@@ -20,6 +21,9 @@ constexpr Clock::duration kFirstRedialPause = 5ms;
 constexpr Clock::duration kLongestRedialPause = 250ms;
 // Nothing answers a release, so only the next welcome shows whether it arrived.
 constexpr size_t kRememberedReleases = 4096;
+// A report is one packet, of at most 16 KiB.
+constexpr size_t kMostFallbackBytes = 512;
+constexpr size_t kFullReportBytes = 12 << 10;
 
 void DropLostSegments(Arena& arena) {
   arena.banks().AbandonLost();
@@ -38,17 +42,18 @@ class AgentLink::DataConnection {
       link.changed_.wait(lock);
     }
     epoch_ = link.epoch_;
-    over_ucx_ =
-        ticket.transport() == v1::TRANSPORT_UCX && !(ticket.may_fall_back() && link.ucx_given_up_);
+    began_ = Clock::now();
+    const Path path = link.paths_.For(ticket);
     auto& idle = link.idle_;
-    const auto fit = std::ranges::find(idle, over_ucx_, &AgentSocket::over_ucx);
+    const auto fit = std::ranges::find(idle, path, &AgentSocket::path);
     open_ = fit != idle.end();
     if (open_) {
       socket_ = std::move(*fit);
       idle.erase(fit);
     } else {
       if (link.busy_.size() + idle.size() >= depth()) idle.pop_back();
-      socket_ = std::make_unique<AgentSocket>(link.where_, wire::TimeoutForGrace(link.grace_));
+      socket_ =
+          std::make_unique<AgentSocket>(link.where_, path, wire::TimeoutForGrace(link.grace_));
     }
     link.busy_.insert(socket_.get());
   }
@@ -59,26 +64,32 @@ class AgentLink::DataConnection {
     const Lock lock(link_.mutex_);
     link_.busy_.erase(socket_.get());
     if (open_ && epoch_ == link_.epoch_) {
-      link_.ucx_has_worked_ |= over_ucx_;
+      link_.paths_.NoteSuccess(socket_->path());
       link_.idle_.push_back(std::move(socket_));
     }
     link_.changed_.notify_all();
   }
 
-  /// Throws wire::Broken if another connection might do better.
+  /// Throws wire::Broken or UcxFailure if another connection might do better.
   void Run(const std::function<void(wire::Wire&)>& exchange) {
     try {
-      if (!open_) socket_->Open(ticket_, v1::ROLE_DATA, epoch_, over_ucx_);
+      if (!open_) socket_->Open(ticket_, v1::ROLE_DATA, epoch_);
       open_ = true;
       exchange(socket_->wire());
+    } catch (const UcxFailure& failure) {
+      // It has carried no data, so the epoch can go on.
+      const Lock lock(link_.mutex_);
+      link_.paths_.NoteFailure(socket_->path(), failure, began_, link_.grace_);
+      throw;
     } catch (const std::exception& error) {
       const auto* failure = dynamic_cast<const Failure*>(&error);
+      const bool may_pass = failure != nullptr && failure->code() == Code::kUnavailable;
       const Lock lock(link_.mutex_);
-      const bool falls_back = over_ucx_ && ticket_.may_fall_back() && !link_.ucx_has_worked_;
-      link_.ucx_given_up_ |= falls_back;
+      if (may_pass && open_ && socket_->path() == Path::kRdma) {
+        link_.paths_.NoteFailure(Path::kRdma, *failure, began_, link_.grace_);
+      }
       link_.EndEpoch(epoch_, error.what());
-      if (dynamic_cast<const wire::Broken*>(failure) != nullptr) throw;
-      if (falls_back || (failure != nullptr && failure->code() == Code::kUnavailable)) {
+      if (may_pass && dynamic_cast<const wire::Broken*>(failure) == nullptr) {
         throw wire::Broken(error.what());
       }
       throw;
@@ -89,7 +100,7 @@ class AgentLink::DataConnection {
   AgentLink& link_;
   const v1::Ticket& ticket_;
   uint64_t epoch_ = 0;
-  bool over_ucx_ = false;
+  Deadline began_;
   bool open_ = false;
   std::unique_ptr<AgentSocket> socket_;
 };
@@ -150,11 +161,11 @@ void AgentLink::ConnectControl() {
   Lock lock(mutex_);
   if (stopping_) throw wire::Broken("the client is closing");
   control_epoch_ = epoch_;
-  control_.emplace(where_, wire::TimeoutForGrace(grace_));
+  control_.emplace(where_, Path::kTcp, wire::TimeoutForGrace(grace_));
   auto stale = std::exchange(idle_, {});
   lock.unlock();
   stale.clear();
-  v1::AgentWelcome welcome = control_->Open(ticket_, v1::ROLE_CONTROL, control_epoch_, false);
+  v1::AgentWelcome welcome = control_->Open(ticket_, v1::ROLE_CONTROL, control_epoch_);
   const std::set<uint64_t> alive(welcome.lease_ids().begin(), welcome.lease_ids().end());
   pause_ = {};
   lock.lock();
@@ -206,13 +217,20 @@ void AgentLink::SendReleases() {
   if (!leases.empty()) wire::Send(control_->wire(), request);
 }
 
-AgentLink::Terms AgentLink::Adopt(uint64_t lease, const std::string& bank) {
+AgentLink::Terms AgentLink::Adopt(const v1::Ticket& ticket, const std::string& bank) {
   Lock lock(mutex_);
   banks_.insert(bank);
   // The daemon has just reached the agent, so the next dial deserves a wait.
   if (welcome_) give_up_ = std::max(give_up_, Clock::now() + kRedialMargin);
+  // Now, while no tensor depends on it.
+  if (const Path path = paths_.For(ticket); path != Path::kTcp && !paths_.HasWorked(path)) {
+    lock.unlock();
+    Use(ticket, [](wire::Wire&) {});
+    lock.lock();
+  }
+  if (ticket.may_fall_back()) banks_on_auto_.insert(bank);
   AwaitControl(lock);
-  held_[lease] = {bank, welcome_->boot_id()};
+  held_[ticket.lease_id()] = {bank, welcome_->boot_id()};
   return {std::max(RoundDown(welcome_->chunk_bytes(), kPageBytes), kPageBytes),
           std::max(welcome_->queue_depth(), 1U)};
 }
@@ -258,6 +276,16 @@ bool AgentLink::IsReplacedBy(const v1::Ticket& ticket, const std::string& bank) 
   return ticket.holder_id() != ticket_.holder_id() && banks_.contains(bank) && !published_;
 }
 
+void AgentLink::ReportPaths(v1::Report& report) const {
+  const Lock lock(mutex_);
+  for (const std::string& bank : banks_on_auto_) {
+    if (report.ByteSizeLong() > kFullReportBytes) return;
+    v1::AgentPath& path = *report.add_paths();
+    path.set_bank(bank);
+    path.set_fallback(std::string(Prefix(paths_.fallback(), kMostFallbackBytes)));
+  }
+}
+
 void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wire&)>& exchange) {
   for (std::optional<Deadline> deadline;; std::this_thread::sleep_for(kPauseBeforeRetry)) {
     const Deadline began = Clock::now();
@@ -265,6 +293,8 @@ void AgentLink::Use(const v1::Ticket& ticket, const std::function<void(wire::Wir
     DataConnection data(*this, ticket);
     try {
       return data.Run(exchange);
+    } catch (const UcxFailure&) {
+      continue;  // until the chooser gives it up
     } catch (const wire::Corrupted& corrupted) {
       Fail(Code::kDataLoss,
            "data to or from the agent at {} is damaged on the way: {}. Check the network",

@@ -8,7 +8,7 @@
 
 #include "client/arena/arena.h"
 #include "client/base/background.h"
-#include "client/connection/agent_socket.h"
+#include "client/connection/path_chooser.h"
 
 namespace mtier::client {
 
@@ -28,8 +28,8 @@ class AgentLink {
     uint64_t chunk_bytes = 0;
     unsigned queue_depth = 0;
   };
-  /// Takes charge of a lease, once the agent has been reached. Throws Failure.
-  Terms Adopt(uint64_t lease, const std::string& bank);
+  /// Takes charge of the lease, once the agent has been reached by its transport. Throws Failure.
+  Terms Adopt(const v1::Ticket& ticket, const std::string& bank);
   /// Without waiting. With `for_share` the lease is to become a share, and is not released.
   void Drop(uint64_t lease, bool for_share);
   /// The agent has said that it does not know the lease.
@@ -39,6 +39,8 @@ class AgentLink {
   /// Whether this ticket from this bank shows that the link will be given no more leases, and no
   /// share depends on it.
   bool IsReplacedBy(const v1::Ticket& ticket, const std::string& bank) const;
+  /// Adds the way that it takes for each bank that left the choice to it.
+  void ReportPaths(v1::Report& report) const;
 
   /// Runs `exchange` on a data connection for the ticket's transport. If that breaks, runs it again
   /// on a new one, waiting as long as a cut may last. Throws Failure: kDataLoss, which is worth
@@ -79,12 +81,12 @@ class AgentLink {
   bool connected_ = false;  // the control connection has been welcomed
   Deadline give_up_;        // while it is not connected
   std::string last_error_ = "it has not answered";
-  bool ucx_has_worked_ = false;
-  bool ucx_given_up_ = false;
+  PathChooser paths_{ticket_.address()};
   bool published_ = false;
   bool stopping_ = false;
   std::map<uint64_t, Held> held_;
   std::set<std::string> banks_;  // all that it has had a lease from
+  std::set<std::string> banks_on_auto_;
   std::set<uint64_t> unreleased_;
   std::deque<uint64_t> released_;  // the latest in this epoch, which may not have arrived
   std::vector<std::unique_ptr<AgentSocket>> idle_;

@@ -17,7 +17,7 @@ class AgentStore final : public Store {
         traits_{.place = "the agent at " + ticket.address(),
                 .takes_any_address = true,
                 .takes_gpu_memory = SwitchVariable("MTIER_GPU_DIRECT")} {
-    const AgentLink::Terms terms = link_->Adopt(ticket.lease_id(), bank);
+    const AgentLink::Terms terms = link_->Adopt(ticket, bank);
     traits_.most_requests = terms.queue_depth;
     traits_.most_bytes = terms.chunk_bytes;
   }
@@ -110,6 +110,11 @@ std::shared_ptr<AgentLink> Agents::LinkFor(const v1::Ticket& ticket, const std::
   });
   auto link = std::make_shared<AgentLink>(ticket, arena_);
   return links_[key] = std::move(link);
+}
+
+void Agents::ReportPaths(v1::Report& report) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, link] : links_) link->ReportPaths(report);
 }
 
 void Agents::Stop() {

@@ -13,6 +13,9 @@ class Agents {
   /// The segment that a ticket from this dpu bank names. Throws Failure.
   std::unique_ptr<Store> OpenStore(const v1::Ticket& ticket, const std::string& bank);
 
+  /// Adds the way taken to each bank whose transport is "auto".
+  void ReportPaths(v1::Report& report);
+
   /// The arena is not used afterwards.
   void Stop();
 

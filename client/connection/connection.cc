@@ -117,6 +117,7 @@ void Connection::Report(DaemonLink& link, uint64_t sequence) {
     holding.set_written_bytes(activity.written_bytes);
     holding.set_read_bytes(activity.read_bytes);
   }
+  agents_.ReportPaths(report);
   link.Report(report);
 }
 

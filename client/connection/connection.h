@@ -5,6 +5,7 @@
 
 #include "client/arena/arena.h"
 #include "client/base/background.h"
+#include "client/connection/agents.h"
 #include "client/connection/daemon_link.h"
 #include "client/connection/holdings.h"
 
@@ -18,8 +19,9 @@ class Connection {
     uint64_t epoch = 0;  // rises with each link and each reload
   };
 
-  /// It uses `arena` from the first Open until Stop.
-  Connection(Settings settings, Arena& arena) : settings_(std::move(settings)), arena_(arena) {}
+  /// It uses `arena` and `agents` from the first Open until Stop.
+  Connection(Settings settings, Arena& arena, Agents& agents)
+      : settings_(std::move(settings)), arena_(arena), agents_(agents) {}
 
   Holdings& holdings() { return holdings_; }
 
@@ -70,6 +72,7 @@ class Connection {
 
   Settings settings_;  // its sockets are guarded by `connecting_`
   Arena& arena_;
+  Agents& agents_;
   Holdings holdings_;
   std::atomic<bool> unreported_traffic_ = false;
 

@@ -48,6 +48,7 @@ StagingBuffer::StagingBuffer(uint64_t bytes, Engine& gpu) : Segment(nullptr, byt
   // After a fork, copy-on-write would part these pages from a drive or GPU that is using them.
   madvise(mapping_->data(), bytes, MADV_DONTFORK);
   madvise(mapping_->data(), bytes, MADV_HUGEPAGE);
+  long_lived_ = std::make_unique<wire::LongLivedMemory>(std::span(mapping_->data(), bytes));
   MappedAt(reinterpret_cast<uintptr_t>(mapping_->data()), kHost);
 }
 

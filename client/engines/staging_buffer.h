@@ -5,6 +5,7 @@
 #include "client/engines/chunks.h"
 #include "client/segments/gpu.h"
 #include "common/mapping.h"
+#include "common/wire/long_lived_memory.h"
 
 namespace mtier::client {
 
@@ -27,6 +28,7 @@ class StagingBuffer final : public Segment {
 
   Engine& gpu_;
   std::unique_ptr<Mapping> mapping_;
+  std::unique_ptr<wire::LongLivedMemory> long_lived_;
   std::unique_ptr<Pinning> pinning_;
   bool tried_to_pin_ = false;
 };

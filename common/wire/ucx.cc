@@ -7,11 +7,13 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 
 #include "common/places.h"
 #include "common/text.h"
 #include "common/threads.h"
+#include "common/wire/rdma.h"
 #include "common/wire/ucx_plugin/api.h"
 
 namespace mtier::wire {
@@ -53,7 +55,21 @@ void* LoadKeepingSignals(const fs::path& path) {
   return library;
 }
 
-const ucx::Plugin& LoadPlugin() {
+using Library = std::unique_ptr<void, int (*)(void*)>;
+
+Library IfLoaded(const char* name) { return {dlopen(name, RTLD_LAZY | RTLD_NOLOAD), dlclose}; }
+
+// Until cuInit has been called, the driver refuses to count the GPUs.
+bool CudaHasStarted() {
+  const Library driver = IfLoaded("libcuda.so.1");
+  if (!driver) return false;
+  const auto count = reinterpret_cast<int (*)(int*)>(dlsym(driver.get(), "cuDeviceGetCount"));
+  int gpus = 0;
+  return count != nullptr && count(&gpus) == 0;
+}
+
+const ucx::Plugin& LoadPlugin(UcxNeeds needs) {
+  const bool program_has_ucx = IfLoaded("libucs.so.0") != nullptr;
   const std::optional<fs::path> path = FindOwnLibrary(kPluginFile);
   if (!path) {
     Fail(Code::kUnsupported, "the plug-in {} is not installed. Build mtier where UCX's headers are",
@@ -66,21 +82,32 @@ const ucx::Plugin& LoadPlugin() {
     Fail(Code::kUnsupported, "{} is of version {}, not {}. Install it from the same build",
          Printable(path->string()), Printable(version), ucx::kPluginVersion);
   }
+  if (!program_has_ucx && !needs.gpu_memory && !CudaHasStarted()) entry()->leave_out_cuda();
   return *entry();
+}
+
+// The RDMA ports that this process is able to use.
+std::vector<std::string> UsablePorts(UcxNeeds needs) {
+  std::vector<std::string> ports = RdmaPorts();
+  if (ports.empty() && needs.rdma) Fail(Code::kUnsupported, "this process sees no RDMA device");
+  const std::string problem = ports.empty() ? "" : LockLimitProblem();
+  if (problem.empty()) return ports;
+  if (needs.rdma) throw Failure(Code::kUnsupported, problem);
+  if (static std::atomic_flag told; !told.test_and_set()) {
+    std::fprintf(stderr, "mtier: UCX goes over TCP: %s\n", problem.c_str());
+  }
+  return {};
 }
 
 // Packages bring the plug-in to machines that have no UCX.
 bool UcxIsInstalled() {
   // With RTLD_NOLOAD the loader searches as ever, and leaves an error only if it finds no file.
-  void* loaded = dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD);
-  if (loaded == nullptr) return dlerror() == nullptr;
-  dlclose(loaded);
-  return true;
+  return IfLoaded("libucp.so.0") || dlerror() == nullptr;
 }
 
-}  // namespace
-
-std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout) try {
+std::unique_ptr<UcxWire> OpenInPlugin(int socket, Timeout timeout, UcxNeeds needs) try {
+  const ucx::Options options = {needs, UsablePorts(needs), LongLivedMemory::RegistrationOf,
+                                MayLock};
   // A child has none of UCX's threads, and shares its parent's epoll set. This check comes before
   // the lock that guards `plugin`, which a child may have inherited held.
   static std::atomic<pid_t> loader = 0;
@@ -89,17 +116,21 @@ std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout) try {
          "this process was forked from one that had used it. Start it with spawn or exec");
   }
   const SignalsBlocked blocked;
-  static const ucx::Plugin& plugin = LoadPlugin();
-  return plugin.open(socket, timeout);
+  static const ucx::Plugin& plugin = LoadPlugin(needs);
+  return plugin.open(socket, timeout, options);
 } catch (const std::exception& error) {
   Fail(Code::kUnsupported, "cannot use UCX: {}. Or use transport=tcp", error.what());
 }
 
-bool HasUcx() { return FindOwnLibrary(kPluginFile) && UcxIsInstalled(); }
+}  // namespace
 
-bool HasRdma() {
-  std::error_code error;
-  return !fs::is_empty("/sys/class/infiniband", error) && !error;
+std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout, UcxNeeds needs) {
+  std::unique_ptr<UcxWire> wire = OpenInPlugin(socket, timeout, needs);
+  // Not kUnsupported, which would be reported as a fall-back.
+  if (!wire) Fail(Code::kInternal, "cannot use UCX: the process is exiting");
+  return wire;
 }
+
+bool HasUcx() { return FindOwnLibrary(kPluginFile) && UcxIsInstalled(); }
 
 }  // namespace mtier::wire

@@ -17,15 +17,19 @@ class UcxWire : public Wire {
   virtual void Connect(const std::string& peer_address, uint64_t tag) = 0;
 };
 
+struct UcxNeeds {
+  /// UCX may not use its own TCP transport.
+  bool rdma = false;
+  /// Parts may lie in a GPU's memory. Without this, UCX leaves CUDA alone.
+  bool gpu_memory = false;
+};
+
 /// `socket` is a TCP connection to the peer, and outlives the wire. Once Connect has been called
 /// nothing more travels on it, and its end, from either side, breaks the wire.
 /// Throws Failure with kUnsupported, saying why, where UCX cannot be used.
-std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout);
+std::unique_ptr<UcxWire> OpenUcxWire(int socket, Timeout timeout, UcxNeeds needs = {});
 
 /// Whether the plug-in and UCX are installed. Loads neither.
 bool HasUcx();
-
-/// Whether this machine has an RDMA device. Without one, a plain socket is faster than UCX.
-bool HasRdma();
 
 }  // namespace mtier::wire

@@ -15,9 +15,11 @@ Region::Region(Fd descriptor, v1::HandleType type, uint64_t size, bool writable)
   }
   mapping_.emplace(descriptor.get(), size,
                    writable ? Mapping::Access::kWritable : Mapping::Access::kReadOnly);
+  if (!writable) return;  // UCX registers memory only for writing
+  long_lived_.emplace(std::span(mapping_->data(), size));
   // A write would fault each page by itself, where a read maps many at once, and writable too.
   // A kernel before 5.14 refuses this, and is only slower.
-  if (writable) madvise(mapping_->data(), size, MADV_POPULATE_READ);
+  madvise(mapping_->data(), size, MADV_POPULATE_READ);
 }
 
 void Region::Read(uint64_t offset, std::span<std::byte> to) const {

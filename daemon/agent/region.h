@@ -6,6 +6,7 @@
 #include "common/fd.h"
 #include "common/file_io.h"
 #include "common/mapping.h"
+#include "common/wire/long_lived_memory.h"
 #include "mtier/v1/types.pb.h"
 
 namespace mtier::daemon::agent {
@@ -30,6 +31,7 @@ class Region {
   uint64_t size_;
   bool writable_;
   std::optional<Mapping> mapping_;
+  std::optional<wire::LongLivedMemory> long_lived_;
   Fd descriptor_;
   std::optional<FileIo> file_;
 };

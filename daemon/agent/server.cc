@@ -4,6 +4,7 @@
 
 #include "common/random.h"
 #include "common/threads.h"
+#include "common/wire/rdma.h"
 #include "common/wire/ucx.h"
 
 namespace mtier::daemon::agent {
@@ -48,7 +49,10 @@ v1::AgentReply MakeWelcome(const Settings& settings, const std::string& boot_id)
   welcome.set_chunk_bytes(settings.chunk);
   welcome.set_queue_depth(settings.queue_depth);
   welcome.set_has_ucx(wire::HasUcx());
-  welcome.set_has_rdma(welcome.has_ucx() && wire::HasRdma());
+  if (welcome.has_ucx() && !wire::RdmaPorts().empty()) {
+    welcome.set_rdma_problem(wire::LockLimitProblem());
+    welcome.set_has_rdma(welcome.rdma_problem().empty());
+  }
   return reply;
 }
 
@@ -60,7 +64,12 @@ void SendWelcome(std::unique_ptr<wire::Wire>& wire, int socket, const v1::AgentH
     if (hello.in_clear()) wire = std::make_unique<wire::TcpWire>(socket, timeout);
     return;
   }
-  std::unique_ptr<wire::UcxWire> ucx = wire::OpenUcxWire(socket, timeout);
+  std::unique_ptr<wire::UcxWire> ucx;
+  try {
+    ucx = wire::OpenUcxWire(socket, timeout);
+  } catch (const Failure& failure) {
+    Fail(failure.code(), "the agent {}", failure.what());
+  }
   reply.mutable_welcome()->set_ucx_address(ucx->address());
   reply.mutable_welcome()->set_ucx_tag(RandomId());
   wire::Send(*wire, reply);

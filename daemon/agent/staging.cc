@@ -50,7 +50,10 @@ StagingPool::Memory StagingPool::Take() {
   void* made = std::aligned_alloc(huge ? kHugePageBytes : kPageBytes, bytes_);
   if (made == nullptr) throw wire::Broken("there is no memory for a staging buffer");
   if (huge) madvise(made, bytes_, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(made), std::free};
+  Memory memory = {{static_cast<std::byte*>(made), std::free}};
+  memory.long_lived =
+      std::make_unique<wire::LongLivedMemory>(std::span(memory.bytes.get(), bytes_));
+  return memory;
 }
 
 }  // namespace mtier::daemon::agent

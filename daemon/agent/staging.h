@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/mutex.h"
+#include "common/wire/long_lived_memory.h"
 
 namespace mtier::daemon::agent {
 
@@ -40,7 +41,10 @@ class FairSemaphore {
 
 /// Page-aligned buffers of one size, made when first needed. Thread-safe.
 class StagingPool {
-  using Memory = std::unique_ptr<std::byte, decltype(&std::free)>;
+  struct Memory {
+    std::unique_ptr<std::byte, decltype(&std::free)> bytes;
+    std::unique_ptr<wire::LongLivedMemory> long_lived;
+  };
 
  public:
   class Buffer {
@@ -50,7 +54,7 @@ class StagingPool {
         : pool_(pool), permit_(pool.semaphore_.Acquire(cancelled)), memory_(pool.Take()) {}
     ~Buffer();
 
-    std::byte* data() const { return memory_.get(); }
+    std::byte* data() const { return memory_.bytes.get(); }
 
    private:
     StagingPool& pool_;

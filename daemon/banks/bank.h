@@ -189,6 +189,8 @@ class Bank {
   /// Brings the figures up to date in two steps, so that several agents are asked at once.
   virtual void BeginRefresh(Deadline /*began*/) const {}
   virtual void AwaitRefresh(Deadline /*began*/) const {}
+  /// Why the client reaches the agent over TCP, or "" if it does over UCX.
+  virtual void NotePath(ClientId /*client*/, const std::string& /*fallback*/) {}
   /// The client has gone, and all that it has at the agent is to end.
   virtual void ForgetClient(ClientId /*client*/) {}
   /// The daemon is stopping, and its clients are not: nothing is released from here on.

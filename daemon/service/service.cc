@@ -38,6 +38,12 @@ void Service::Report(ClientId client, const v1::Report& report) {
     state.counters[holding.bank_id()].written_bytes += holding.written_bytes();
     state.counters[holding.bank_id()].read_bytes += holding.read_bytes();
   }
+  const auto banks = catalog();
+  for (const v1::AgentPath& path : report.paths()) {
+    if (const std::optional<BankId> bank = banks->Recognise(path.bank(), v1::BANK_KIND_DPU)) {
+      banks->bank(*bank).NotePath(client, path.fallback());
+    }
+  }
   state.clients.Answered(client, report.sequence());
   state.mutex.Notify();
 }

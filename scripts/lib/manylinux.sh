@@ -11,8 +11,8 @@ conda_packages=(
   libsystemd0=257 libunistring=0.9 nlohmann_json=3 prometheus-cpp=1.3 spdlog=1.11 tomlplusplus=3
   xxhash=0.8
 )
-# The oldest that mtier supports, so that the plug-in suits whichever a machine has.
-conda_ucx=ucx=1.12.1
+# The oldest whose headers will do, so that the plug-in suits whichever a machine has.
+conda_ucx=ucx=1.13.1
 
 require_micromamba() {
   # Its installer defines a shell function and this variable, and may leave PATH as it is.

@@ -53,7 +53,8 @@ constexpr Advice kAdvice[] = {
      "fd handles serve the whole node. For fabric handles, give the daemon's user an IMEX channel "
      "and restart it."},
     {"no RDMA device", Level::kNote, "Nothing to mend, unless both ends should have RDMA."},
-    {"UCX", Level::kWarning, "Install UCX and mtier's UCX plug-in at both ends."},
+    {"UCX plug-in", Level::kWarning, "Install UCX and mtier's UCX plug-in at both ends."},
+    {"UCX", Level::kWarning, "Mend that to get RDMA. To do without, set transport = \"tcp\"."},
     {"", Level::kWarning, "See the daemon's log: journalctl -u mtierd"},
 };
 

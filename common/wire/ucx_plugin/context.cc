@@ -1,19 +1,22 @@
 #include "common/wire/ucx_plugin/context.h"
 
+#include <fmt/format.h>
 #include <ifaddrs.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <ucs/config/global_opts.h>
 #include <ucs/sys/string.h>
 
 #include <cerrno>
 #include <cstdlib>
-#include <filesystem>
 #include <map>
 #include <memory>
 #include <string_view>
+#include <tuple>
 
 #include "common/failure.h"
 #include "common/wire/ucx_plugin/log.h"
+#include "common/wire/ucx_plugin/registrar.h"
 
 namespace mtier::wire::ucx {
 namespace {
@@ -61,18 +64,6 @@ Interface InterfaceOf(int socket) {
   Fail(Code::kUnsupported, "no network interface has the connection's address");
 }
 
-// Such as ",mlx5_0:1,mlx5_1:1".
-std::string RdmaPorts() {
-  std::string ports;
-  std::error_code none;
-  for (const auto& device : std::filesystem::directory_iterator("/sys/class/infiniband", none)) {
-    for (const auto& port : std::filesystem::directory_iterator(device.path() / "ports", none)) {
-      ports += "," + device.path().filename().string() + ":" + port.path().filename().string();
-    }
-  }
-  return ports;
-}
-
 const char* UsersSetting(const std::string& name) { return std::getenv(("UCX_" + name).c_str()); }
 
 const char* UsersTcpSetting(const std::string& name) {
@@ -85,7 +76,7 @@ const char* SegmentSize() {
   return users != nullptr ? users : kSegmentSize;
 }
 
-void SetDefaults(ucp_config_t* config, const Interface& interface) {
+void SetDefaults(ucp_config_t* config, const Interface& interface, const Options& options) {
   const auto set = [config](const std::string& name, const std::string& value) {
     if (UsersSetting(name) == nullptr) ucp_config_modify(config, name.c_str(), value.c_str());
   };
@@ -95,12 +86,13 @@ void SetDefaults(ucp_config_t* config, const Interface& interface) {
     set(name, value);
     set("TCP_" + name, value);
   };
-  const std::string rdma_ports = RdmaPorts();
   // Each worker listens on every device that it is allowed.
-  set("NET_DEVICES", interface.name + rdma_ports);
+  std::vector<std::string> devices = options.rdma_ports;
+  if (!options.needs.rdma) devices.push_back(interface.name);
+  set("NET_DEVICES", fmt::to_string(fmt::join(devices, ",")));
   if (interface.ipv6) set_tcp("AF_PRIO", "inet6,inet");
   // Shared memory would reach between network namespaces, and past a firewall.
-  set("TLS", "^sm,self");
+  set("TLS", options.needs.gpu_memory ? "^sm,self" : "^sm,self,cuda");
   // The wire's own socket tells of a dead peer, and a timer would wake an idle wire.
   set("KEEPALIVE_INTERVAL", "inf");
   // A connect that blocked would outlast any timeout.
@@ -110,45 +102,63 @@ void SetDefaults(ucp_config_t* config, const Interface& interface) {
   // No zero-copy sends on TCP: if the peer dies in the middle of one, UCX 1.13 completes it twice
   // (in uct_tcp_ep_sendv), and aborts.
   set_tcp("MAX_IOV", "0");
-  if (rdma_ports.empty()) {
+  if (options.rdma_ports.empty()) {
     // Only RDMA gains from this cache.
     set("RCACHE_ENABLE", "n");
     // On TCP a rendezvous adds a round trip to each part, and saves no copy.
     set("RNDV_THRESH", "inf");
+  } else {
+    // Left to itself, UCX would count on registering each part, and would rather copy it.
+    set("RNDV_THRESH", std::to_string(kZeroCopyBytes));
+    set("ZCOPY_THRESH", std::to_string(kZeroCopyBytes));
+    // A worker has one peer, and one request at a time. The usual queues would lock 60 MiB each.
+    for (const std::string prefix : {"", "IB_"}) set(prefix + "RX_QUEUE_LEN", "512");
   }
 }
 
-Context NewContext(const Interface& interface) {
+Context NewContext(const Interface& interface, const Options& options) {
   ucp_config_t* config = nullptr;
   if (const ucs_status_t status = ucp_config_read(nullptr, nullptr, &config); status != UCS_OK) {
     Fail(Code::kUnsupported, "its settings are wrong: {}", Explain(status));
   }
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp_config_release);
-  SetDefaults(config, interface);
+  SetDefaults(config, interface, options);
 
-  Context context;
+  Context context{options};
   const ucp_params_t params{
       .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
       .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
       .mt_workers_shared = 1};
   if (const ucs_status_t status = ucp_init(&params, config, &context.handle); status != UCS_OK) {
-    Fail(Code::kUnsupported, "it does not start on {}: {}", interface.name, Explain(status));
+    Fail(Code::kUnsupported, "it does not start on {}: {}",
+         options.needs.rdma ? "the RDMA devices (a container needs /dev/infiniband)"
+                            : interface.name,
+         Explain(status));
   }
   ucp_context_attr_t attributes{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
-  context.takes_gpu_memory = ucp_context_query(context.handle, &attributes) == UCS_OK &&
+  context.takes_gpu_memory = options.needs.gpu_memory &&
+                             ucp_context_query(context.handle, &attributes) == UCS_OK &&
                              (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
   ucs_str_to_memunits(SegmentSize(), &context.segment_bytes);
+  if (!options.rdma_ports.empty())
+    context.registrar = NewRegistrar(context.handle, options.may_lock);
   return context;
 }
 
 }  // namespace
 
-const Context& ContextFor(int socket) {
-  static auto& contexts = *new std::map<Interface, Context>;
+const Context& ContextFor(int socket, const Options& options) {
+  static auto& contexts = *new std::map<std::tuple<Interface, bool, bool>, Context>;
   const Interface interface = InterfaceOf(socket);
-  auto found = contexts.find(interface);
-  if (found == contexts.end()) found = contexts.emplace(interface, NewContext(interface)).first;
+  const std::tuple key(interface, options.needs.rdma, options.needs.gpu_memory);
+  auto found = contexts.find(key);
+  if (found == contexts.end()) found = contexts.emplace(key, NewContext(interface, options)).first;
   return found->second;
+}
+
+// "gda" is a part of the InfiniBand module that links to the CUDA one.
+void LeaveOutCuda() {
+  if (UsersSetting("MODULES") == nullptr) ucs_global_opts_set_value("MODULES", "^cuda,gda");
 }
 
 }  // namespace mtier::wire::ucx

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <set>
 #include <utility>
 
@@ -26,6 +27,12 @@ struct AddressPrefix {
 };
 
 bool InProgress(void* request) { return ucp_request_check_status(request) == UCS_INPROGRESS; }
+
+ucp_request_param_t ParamsFor(const BounceBuffer::Place& place) {
+  if (place.registration == nullptr) return {};
+  return {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH,
+          .memh = static_cast<ucp_mem_h>(place.registration)};
+}
 
 // At exit UCX's libraries free their globals under any thread that is still using them, their own
 // included. So every link is stopped first.
@@ -55,12 +62,12 @@ void StopAll() {
   for (Link* link : registry.links) link->Stop();
 }
 
-std::unique_ptr<UcxWire> Open(int socket, Timeout timeout) {
+std::unique_ptr<UcxWire> Open(int socket, Timeout timeout, const Options& options) {
   const LogCapture capture = BeginCall();
   std::unique_ptr<Link> link;  // its destructor takes the lock
   const MutexLock lock(registry.mutex);
-  if (registry.exiting) Fail(Code::kUnavailable, "the process is exiting");
-  const Context& context = ContextFor(socket);
+  if (registry.exiting) return nullptr;
+  const Context& context = ContextFor(socket, options);
   // Only now, so that it runs before the handlers of the drivers that UCX has just loaded.
   [[maybe_unused]] static const int kHooked = std::atexit(StopAll);
   link = std::make_unique<Link>(context, socket, timeout);
@@ -133,13 +140,19 @@ void Link::Send(std::initializer_list<std::span<const std::byte>> parts) {
   // A send that finishes at once would never look.
   if (peer_status_ != UCS_OK || AwaitFd(socket_, POLLRDHUP, Clock::now())) Break(kClosed);
   requests_.reserve(parts.size());
-  const ucp_request_param_t params{};
   for (const auto part : parts) {
-    if (!part.empty()) Track(ucp_tag_send_nbx(endpoint_, part.data(), part.size(), tag_, &params));
+    if (part.empty()) continue;
+    const BounceBuffer::Place place = PlaceFor(part);
+    const bool bounces = place.data != part.data();
+    if (bounces) std::memcpy(place.data, part.data(), part.size());
+    const ucp_request_param_t params = ParamsFor(place);
+    Track(ucp_tag_send_nbx(endpoint_, place.data, part.size(), tag_, &params));
+    if (bounces) Finish();
   }
   Finish();
   // A send is done once UCX has copied its last segment, which moves only while the worker is
   // driven. An empty message behind it is done only when that segment has left.
+  const ucp_request_param_t params{};
   Track(ucp_tag_send_nbx(endpoint_, nullptr, 0, ~tag_, &params));
   Finish();
 }
@@ -153,17 +166,19 @@ void Link::Receive(std::span<std::byte> part) {
   requests_.reserve(1);
   DropTrailers();
   received_ = 0;
+  const BounceBuffer::Place place = PlaceFor(part);
+  ucp_request_param_t params = ParamsFor(place);
   // Some versions leave the length out of a receive that finishes at once.
-  ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                             UCP_OP_ATTR_FIELD_USER_DATA |
-                                             UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-                             .user_data = this};
+  params.op_attr_mask |=
+      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+  params.user_data = this;
   params.cb.recv = [](void*, ucs_status_t status, const ucp_tag_recv_info_t* info, void* link) {
     if (status == UCS_OK) static_cast<Link*>(link)->received_ = info->length;
   };
-  Track(ucp_tag_recv_nbx(worker_, part.data(), size, tag_, kWholeTag, &params));
+  Track(ucp_tag_recv_nbx(worker_, place.data, size, tag_, kWholeTag, &params));
   Finish();
   if (received_ != size) Break(fmt::format("{} bytes came where {} were due", received_, size));
+  if (place.data != part.data()) std::memcpy(part.data(), place.data, size);
 }
 
 bool Link::Await(Deadline deadline) {
@@ -184,6 +199,12 @@ void Link::Stop() {
   const LogCapture capture;
   const MutexLock lock(mutex_);
   TearDown();
+}
+
+BounceBuffer::Place Link::PlaceFor(std::span<const std::byte> part) try {
+  return bounce_.PlaceFor(part);
+} catch (const std::exception& error) {
+  Break(error.what());
 }
 
 // The empty messages that end each Send.
@@ -232,6 +253,8 @@ Link::Step Link::Advance(Deadline deadline) {
     const ucs_status_t status = ucp_worker_arm(worker_);
     if (status == UCS_ERR_BUSY) return Step::kWoke;
     if (status != UCS_OK) Break("UCX failed: " + Explain(status));
+    // Some RDMA devices give no event for what ended just before they were armed.
+    if (ucp_worker_progress(worker_) > 0) return Step::kMoved;
 
     std::array<pollfd, 2> watched = {{{events_, POLLIN, 0}, {socket_, POLLRDHUP, 0}}};
     {
@@ -279,6 +302,6 @@ const mtier::wire::ucx::Plugin* mtier_ucx_plugin() {
   namespace ucx = mtier::wire::ucx;
   static std::once_flag once;
   std::call_once(once, ucx::RedirectLog);
-  static constexpr ucx::Plugin kPlugin = {ucx::kPluginVersion, ucx::Open};
+  static constexpr ucx::Plugin kPlugin = {ucx::kPluginVersion, ucx::Open, ucx::LeaveOutCuda};
   return &kPlugin;
 }

@@ -14,7 +14,7 @@
 
 #include "common/mutex.h"
 #include "common/wire/ucx_plugin/api.h"
-#include "common/wire/ucx_plugin/context.h"
+#include "common/wire/ucx_plugin/bounce_buffer.h"
 
 namespace mtier::wire::ucx {
 
@@ -37,6 +37,7 @@ class Link final : public UcxWire {
  private:
   enum class Step { kMoved, kWoke, kEnded };
 
+  BounceBuffer::Place PlaceFor(std::span<const std::byte> part) REQUIRES(mutex_);
   void DropTrailers() REQUIRES(mutex_);
   void Track(ucs_status_ptr_t request) REQUIRES(mutex_);
   void Finish() REQUIRES(mutex_);
@@ -58,6 +59,7 @@ class Link final : public UcxWire {
   ucp_ep_h endpoint_ GUARDED_BY(mutex_) = nullptr;
   ucp_tag_t tag_ = 0;
   std::vector<void*> requests_ GUARDED_BY(mutex_);
+  BounceBuffer bounce_ GUARDED_BY(mutex_){context_};
   size_t received_ = 0;
   ucs_status_t peer_status_ = UCS_OK;
   bool socket_ended_ GUARDED_BY(mutex_) = false;

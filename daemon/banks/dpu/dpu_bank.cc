@@ -5,8 +5,10 @@
 #include "common/random.h"
 #include "common/sizes.h"
 #include "common/text.h"
+#include "common/wire/rdma.h"
 #include "common/wire/ucx.h"
 #include "daemon/banks/dpu/agent_client.h"
+#include "daemon/banks/dpu/client_paths.h"
 #include "daemon/banks/remote_shares.h"
 #include "daemon/config/token.h"
 
@@ -246,7 +248,13 @@ class DpuBank final : public Bank, RemoteShareStore {
     agent().watch().RequestPoll();
   }
   void AwaitRefresh(Deadline began) const override { agent().watch().AwaitPoll(began); }
-  void ForgetClient(ClientId client) override { agent().ForgetClient(client); }
+  void NotePath(ClientId client, const std::string& fallback) override {
+    paths_.Note(client, fallback);
+  }
+  void ForgetClient(ClientId client) override {
+    agent().ForgetClient(client);
+    paths_.Forget(client);
+  }
 
   std::string CheckReady(const CallContext& call) const override {
     agent().watch().AwaitEndOfSilence(Clock::now() + kReturnWait);
@@ -311,13 +319,10 @@ class DpuBank final : public Bank, RemoteShareStore {
       bank.set_detail(fmt::format("{}, unusable: {}", detail, why));
       return;
     }
-    const bool ucx = TransportTo(seen) == v1::TRANSPORT_UCX;
+    const ClientPaths::Summary path = PathTo(seen);
     bank.set_detail(fmt::format("{}, {} over {}", detail,
-                                agent().encrypts() ? "encrypted" : "in clear",
-                                ucx ? "UCX" : "TCP"));
-    if (transport_ == v1::TRANSPORT_UNSPECIFIED && !ucx) {
-      bank.add_fallbacks("TCP rather than UCX: " + WhyNotUcx(seen));
-    }
+                                agent().encrypts() ? "encrypted" : "in clear", path.transports));
+    if (!path.fallback.empty()) bank.add_fallbacks("TCP rather than UCX: " + path.fallback);
     bank.set_available_bytes(
         std::min(usage.capacity - std::min(usage.capacity, bank.leased_bytes()),
                  Sum(seen, &v1::Bank::available_bytes)));
@@ -395,11 +400,21 @@ class DpuBank final : public Bank, RemoteShareStore {
 
   // Why auto means TCP, or "".
   std::string WhyNotUcx(const RemoteBankStatus& seen) const {
-    if (!wire::HasRdma()) return "this machine has no RDMA device";
+    if (wire::RdmaPorts().empty()) return "this machine has no RDMA device";
     if (!wire::HasUcx()) return "the UCX plug-in is not installed";
     if (!seen.welcome.has_ucx()) return "the agent has no UCX plug-in";
-    if (!seen.welcome.has_rdma()) return "the agent's machine has no RDMA device";
-    return agent().encrypts() ? "UCX cannot encrypt, so it needs encrypt = false at both ends" : "";
+    const std::string& problem = seen.welcome.rdma_problem();
+    if (!seen.welcome.has_rdma() && problem.empty())
+      return "the agent's machine has no RDMA device";
+    if (agent().encrypts()) return "UCX cannot encrypt, so it needs encrypt = false at both ends";
+    return problem.empty() ? "" : "at the agent, " + Printable(problem);
+  }
+
+  ClientPaths::Summary PathTo(const RemoteBankStatus& seen) const {
+    if (transport_ == v1::TRANSPORT_TCP) return {"TCP"};
+    if (transport_ == v1::TRANSPORT_UCX) return {"UCX"};
+    const std::string why = WhyNotUcx(seen);
+    return why.empty() ? paths_.Summarize() : ClientPaths::Summary{"TCP", why};
   }
 
   v1::Transport TransportTo(const RemoteBankStatus& seen) const {
@@ -428,6 +443,7 @@ class DpuBank final : public Bank, RemoteShareStore {
   RemoteBank remote_;
   AgentWatch::Subscription subscription_;
   const v1::Transport transport_;  // unspecified for auto
+  ClientPaths paths_;
   mutable Mutex mutex_;
   Setting size_ GUARDED_BY(mutex_);
   uint64_t fixed_capacity_ GUARDED_BY(mutex_) = 0;  // 0 while the size is a part of the agent's

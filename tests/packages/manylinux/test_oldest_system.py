@@ -1,13 +1,12 @@
 """The wheel on glibc 2.28 and the libstdc++ of GCC 8, which is what RHEL 8 has."""
 
 import re
-import shutil
 
 import pytest
 
 from tests.harness import ROOT
 from tests.packages.machine import Machine
-from tests.packages.manylinux.support import GLIBC_2_28, PYTHON, TOOLCHAIN
+from tests.packages.manylinux.support import GLIBC_2_28, PYTHON
 from tests.packages.support import THROUGH_AN_AGENT, TRAIN, UNEDITED
 
 FIT_BESIDE_GRPCIO = """
@@ -101,10 +100,7 @@ def test_a_tensor_crosses_an_encrypted_connection(machine):
 
 
 def test_the_plug_in_works_with_the_oldest_ucx_and_its_errors_are_caught(machine):
-    (machine.mnt / "ucx").mkdir()
-    for library in [*TOOLCHAIN.glob("lib/libuc[mpst].so.0"), TOOLCHAIN / "lib/libnuma.so.1"]:
-        shutil.copy(library, machine.mnt / "ucx")
-    command = "LD_LIBRARY_PATH=/mnt/ucx python job.py ucx"
-    assert "came back, with /mnt/ucx/libucp" in activated(machine, command, job=THROUGH_AN_AGENT)
+    command = "LD_LIBRARY_PATH=/opt/ucx/lib python job.py ucx"
+    assert "came back, with /opt/ucx/" in activated(machine, command, job=THROUGH_AN_AGENT)
     output = activated(machine, f"{command} UCX_TLS=none")
     assert re.search("caught: .*cannot use UCX: it does not start on lo", output)

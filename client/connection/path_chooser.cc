@@ -1,0 +1,50 @@
+#include "client/connection/path_chooser.h"
+
+#include <cstdio>
+
+#include "common/text.h"
+
+namespace mtier::client {
+namespace {
+
+// For a first connection, where a very short grace period would fail it on a busy machine.
+constexpr std::chrono::milliseconds kLeastPatience(5000);
+
+// How long a path may fail before it is given up.
+std::chrono::milliseconds Patience(Path path, bool has_worked, std::chrono::milliseconds grace) {
+  if (path == Path::kUcx) return has_worked ? std::max(grace, kLeastPatience) : kLeastPatience;
+  // One time-out may be a cut of the whole network, after which RDMA works again.
+  return has_worked ? 2 * wire::TimeoutForGrace(grace) : std::chrono::milliseconds::zero();
+}
+
+}  // namespace
+
+Path PathChooser::For(const v1::Ticket& ticket) const {
+  if (ticket.transport() != v1::TRANSPORT_UCX) return Path::kTcp;
+  if (!ticket.may_fall_back()) return Path::kUcx;
+  return fallback_.empty() ? Path::kRdma : Path::kTcp;
+}
+
+void PathChooser::NoteFailure(Path path, const Failure& failure, Deadline began,
+                              std::chrono::milliseconds grace) {
+  Record& record = records_[path];
+  if (!record.failing_since) record.failing_since = began;
+  const bool may_pass = failure.code() == Code::kUnavailable;
+  if (may_pass && Clock::now() - *record.failing_since < Patience(path, record.has_worked, grace)) {
+    return;
+  }
+  std::string cause = Printable(failure.what());
+  if (may_pass) {
+    cause = fmt::format(
+        "UCX does not get through, though TCP does: {}. Check the fabric and the firewall with "
+        "ucx_perftest, or use transport=tcp",
+        cause);
+  }
+  if (path == Path::kUcx) Fail(failure.code(), "cannot use the agent at {}: {}", agent_, cause);
+  if (!fallback_.empty()) return;
+  fallback_ = cause;
+  std::fprintf(stderr, "mtier: the agent at %s is reached over TCP: %s\n", agent_.c_str(),
+               cause.c_str());
+}
+
+}  // namespace mtier::client
