@@ -13,6 +13,9 @@ os.environ["MTIER_SOCKET"] = os.path.join(os.devnull, "no-daemon")
 for name in ("MTIER_JOB", "CACHE_DIRECTORY", "SLURM_JOB_ID", "SLURM_GTIDS"):
     os.environ.pop(name, None)
 
+# scripts/vm-check names them.
+collect_ignore = ["vm"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
