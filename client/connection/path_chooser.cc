@@ -13,7 +13,6 @@ constexpr std::chrono::milliseconds kLeastPatience(5000);
 // How long a path may fail before it is given up.
 std::chrono::milliseconds Patience(Path path, bool has_worked, std::chrono::milliseconds grace) {
   if (path == Path::kUcx) return has_worked ? std::max(grace, kLeastPatience) : kLeastPatience;
-  // One time-out may be a cut of the whole network, after which RDMA works again.
   return has_worked ? 2 * wire::TimeoutForGrace(grace) : std::chrono::milliseconds::zero();
 }
 
@@ -28,11 +27,13 @@ Path PathChooser::For(const v1::Ticket& ticket) const {
 void PathChooser::NoteFailure(Path path, const Failure& failure, Deadline began,
                               std::chrono::milliseconds grace) {
   Record& record = records_[path];
-  if (!record.failing_since) record.failing_since = began;
+  const Deadline now = Clock::now();
+  if (!record.first_failure) record.first_failure = {began, now};
   const bool may_pass = failure.code() == Code::kUnavailable;
-  if (may_pass && Clock::now() - *record.failing_since < Patience(path, record.has_worked, grace)) {
+  // Tries that were under way together may all have met one cut of the whole network.
+  if (may_pass && record.has_worked && began < record.first_failure->ended) return;
+  if (may_pass && now - record.first_failure->began < Patience(path, record.has_worked, grace))
     return;
-  }
   std::string cause = Printable(failure.what());
   if (may_pass) {
     cause = fmt::format(

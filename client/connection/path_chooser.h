@@ -28,9 +28,12 @@ class PathChooser {
   const std::string& fallback() const { return fallback_; }
 
  private:
+  struct Try {
+    Deadline began, ended;
+  };
   struct Record {
     bool has_worked = false;
-    std::optional<Deadline> failing_since;
+    std::optional<Try> first_failure;  // since it last worked
   };
 
   const std::string agent_;

@@ -163,9 +163,9 @@ def test_a_long_cut_ends_in_an_error_and_frees_the_space(fabric, start_apart):
     fabric.await_packets(1000)
     with fabric.dropping(EVERYTHING):
         with pytest.raises(mtier.MTierServiceUnavailableError, match="out of reach"):
-            worker.run("moving.result()")
+            worker.run("done.set(); whole(held)")
         until(lambda: leased(cluster.agent) == 0, "the agent to free the space")
-        assert fabric.queue_pairs(cluster.agent.pid) == 0
+        until(lambda: fabric.queue_pairs(cluster.agent.pid) == 0, "its connections to end")
 
 
 def test_auto_goes_on_over_tcp_when_rdma_alone_is_cut(fabric, start_apart):
