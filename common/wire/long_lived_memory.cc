@@ -6,14 +6,15 @@ namespace mtier::wire {
 namespace {
 
 struct MemoryTable {
+  const MemoryTable* inherited;  // only so that leak checkers can still reach it
   Mutex mutex;
   std::map<const std::byte*, LongLivedMemory*> by_end GUARDED_BY(mutex);
 };
 
 // Never destroyed, since threads may outlive main. A child may have inherited its lock held.
 MemoryTable* table = [] {
-  pthread_atfork(nullptr, nullptr, [] { table = new MemoryTable; });
-  return new MemoryTable;
+  pthread_atfork(nullptr, nullptr, [] { table = new MemoryTable{table}; });
+  return new MemoryTable{nullptr};
 }();
 
 const std::byte* EndOf(std::span<const std::byte> memory) { return memory.data() + memory.size(); }

@@ -59,8 +59,9 @@ using Library = std::unique_ptr<void, int (*)(void*)>;
 
 Library IfLoaded(const char* name) { return {dlopen(name, RTLD_LAZY | RTLD_NOLOAD), dlclose}; }
 
-// Until cuInit has been called, the driver refuses to count the GPUs.
-bool CudaHasStarted() {
+// Until cuInit has been called, the driver refuses to count the GPUs. Its result is really an enum
+// from CUDA's headers, which this build may lack.
+__attribute__((no_sanitize("undefined"))) bool CudaHasStarted() {
   const Library driver = IfLoaded("libcuda.so.1");
   if (!driver) return false;
   const auto count = reinterpret_cast<int (*)(int*)>(dlsym(driver.get(), "cuDeviceGetCount"));
