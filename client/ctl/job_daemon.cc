@@ -105,7 +105,7 @@ void JobDaemon::RunKeeper(const Fd& ready) const {
         OpenLocked(directory_ / kLogFile, O_RDWR | O_CREAT | O_TRUNC, LOCK_SH).Release();
     dup2(ready.get(), STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
-    dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
+    if (const int null = open("/dev/null", O_RDONLY); null >= 0) dup2(null, STDIN_FILENO);
     CloseFrom(STDERR_FILENO + 1);
     std::signal(SIGPIPE, SIG_IGN);
     const Fd directory(open(directory_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

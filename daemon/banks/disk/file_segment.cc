@@ -24,16 +24,16 @@ constexpr std::chrono::milliseconds kWriterPause{5};
 FileSegment::FileSegment(Directory& directory, uint64_t size) : FileSegment(directory) {
   Directory::NewFile made = directory.CreateFile();
   size_ = size;
-  file_ = std::move(made.file);
   temporary_name_ = std::move(made.name);
   const auto allocate = [&](uint64_t offset, uint64_t length) {
-    Allocate(file_, offset, length, directory.Probe());
+    Allocate(made.file, offset, length, directory.Probe());
   };
   if (directory.space().in_memory) {
     MemoryBudget::OfMachine().Fault(size, std::nullopt, allocate);
   } else {
     allocate(0, size);
   }
+  file_ = std::move(made.file);
 }
 
 FileSegment::~FileSegment() {

@@ -45,7 +45,7 @@ class _Membership:
         files = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ends]
         with open(output, errors="surrogateescape") as lines:
             try:
-                # In a group of its own, so that Ctrl-C does not end it. conda's Python lacks setsid.
+                # In its own group, so that Ctrl-C does not end it. conda's Python lacks setsid.
                 self._pid = os.posix_spawn(
                     command[0], command, os.environ, file_actions=files, setpgroup=0
                 )
