@@ -178,9 +178,6 @@ std::vector<BankConfig> DefaultBanks(const std::string& socket, bool temporary) 
           disk};
 }
 
-// As the host bank has it.
-constexpr std::string_view kDefaultHostSize = "25%";
-
 // Each task of a Slurm step has its own temporary daemon, and a percentage is for them together.
 void DivideAmongTasks(BankConfig& bank, int64_t tasks) {
   Setting size = bank.settings.Get("size", kDefaultHostSize);

@@ -72,6 +72,8 @@ struct Flags {
   bool require_gpus = false;
 };
 
+inline constexpr std::string_view kDefaultHostSize = "25%";
+
 /// Where to listen if neither a flag nor the file says.
 std::string DefaultSocket();
 

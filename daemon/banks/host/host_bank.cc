@@ -11,6 +11,7 @@
 #include "common/threads.h"
 #include "daemon/banks/file_locks.h"
 #include "daemon/banks/host/reserve.h"
+#include "daemon/config/config.h"
 
 namespace mtier::daemon {
 namespace {
@@ -153,7 +154,7 @@ std::unique_ptr<Bank> OpenHostBank(const Table& settings) {
     if (!problem.empty()) node->Reject(problem);
   }
   facts.most_capacity = MemoryBudget::OfMachine().Smallest(facts.numa_node).total;
-  facts.capacity = MeasureHost(settings.Get("size", "25%"), facts);
+  facts.capacity = MeasureHost(settings.Get("size", kDefaultHostSize), facts);
 
   const Setting huge = settings.Get("huge_pages", "auto");
   const auto huge_pages = static_cast<PageAllocator::HugePages>(huge.Choice({"auto", "on", "off"}));
