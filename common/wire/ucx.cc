@@ -107,8 +107,7 @@ bool UcxIsInstalled() {
 }
 
 std::unique_ptr<UcxWire> OpenInPlugin(int socket, Timeout timeout, UcxNeeds needs) try {
-  const ucx::Options options = {needs, UsablePorts(needs), LongLivedMemory::RegistrationOf,
-                                MayLock};
+  const ucx::Options options = {needs, UsablePorts(needs), LongLivedMemory::RegistrationOf};
   // A child has none of UCX's threads, and shares its parent's epoll set. This check comes before
   // the lock that guards `plugin`, which a child may have inherited held.
   static std::atomic<pid_t> loader = 0;

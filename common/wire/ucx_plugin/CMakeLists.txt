@@ -1,4 +1,4 @@
-add_library(mtier_ucx MODULE context.cc link.cc log.cc no_hooks.cc registrar.cc)
+add_library(mtier_ucx MODULE context.cc link.cc log.cc no_hooks.cc registrar.cc ../rdma.cc)
 target_link_libraries(mtier_ucx PRIVATE mtier_common PkgConfig::ucx)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(mtier_ucx PRIVATE "LINKER:--version-script=${exports}" "LINKER:--no-undefined")

@@ -10,14 +10,13 @@
 namespace mtier::wire::ucx {
 
 /// Raise the last number with any change to this file, to UcxWire, Registrar or Failure.
-inline constexpr char kPluginVersion[] = MTIER_VERSION "/3";
+inline constexpr char kPluginVersion[] = MTIER_VERSION "/4";
 
 struct Options {
   UcxNeeds needs;
   std::vector<std::string> rdma_ports;
   /// The program's own, since the plug-in's copy would have an empty table.
   decltype(&LongLivedMemory::RegistrationOf) registration_of;
-  bool (*may_lock)(uint64_t bytes);
 };
 
 struct Plugin {

@@ -140,8 +140,7 @@ Context NewContext(const Interface& interface, const Options& options) {
                              ucp_context_query(context.handle, &attributes) == UCS_OK &&
                              (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
   ucs_str_to_memunits(SegmentSize(), &context.segment_bytes);
-  if (!options.rdma_ports.empty())
-    context.registrar = NewRegistrar(context.handle, options.may_lock);
+  if (!options.rdma_ports.empty()) context.registrar = NewRegistrar(context.handle);
   return context;
 }
 

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <shared_mutex>
 
+#include "common/wire/rdma.h"
+
 namespace mtier::wire::ucx {
 namespace {
 
@@ -31,8 +33,7 @@ void NoteExit() {
 
 class ContextRegistrar final : public Registrar {
  public:
-  ContextRegistrar(ucp_context_h context, bool (*may_lock)(uint64_t))
-      : context_(context), may_lock_(may_lock) {}
+  explicit ContextRegistrar(ucp_context_h context) : context_(context) {}
 
   std::shared_ptr<void> Register(std::span<const std::byte> memory) const override {
     const ucp_mem_map_params_t params{
@@ -41,7 +42,7 @@ class ContextRegistrar final : public Registrar {
         .length = memory.size()};
     ucp_mem_h handle = nullptr;
     ucs_status_t status = UCS_ERR_EXCEEDS_LIMIT;
-    if (may_lock_(2 * (registered_bytes += memory.size()))) {
+    if (MayLock(2 * (registered_bytes += memory.size()))) {
       UnlessExited([&] { status = ucp_mem_map(context_, &params, &handle); });
     }
     if (status != UCS_OK) {
@@ -56,15 +57,14 @@ class ContextRegistrar final : public Registrar {
 
  private:
   ucp_context_h context_;
-  bool (*may_lock_)(uint64_t);
 };
 
 }  // namespace
 
-std::unique_ptr<const Registrar> NewRegistrar(ucp_context_h context, bool (*may_lock)(uint64_t)) {
+std::unique_ptr<const Registrar> NewRegistrar(ucp_context_h context) {
   // Only now, so that it runs before the handlers of the drivers that UCX has loaded.
   [[maybe_unused]] static const int kHooked = std::atexit(NoteExit);
-  return std::make_unique<ContextRegistrar>(context, may_lock);
+  return std::make_unique<ContextRegistrar>(context);
 }
 
 }  // namespace mtier::wire::ucx
