@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def add_binary(source: Path, target: Path) -> None:
         ["patchelf", "--force-rpath", "--set-rpath", "$ORIGIN/../lib", target], check=True
     )
     target.chmod(0o755)
+
+
+def install(build: Path, root: Path, prefix: str, *flags: str) -> None:
+    """Installs a finished build under `root`, as if that were /."""
+    command = ["cmake", "--install", str(build), "--prefix", prefix, *flags]
+    variables = {**os.environ, "DESTDIR": str(root)}
+    subprocess.run(command, env=variables, stdout=subprocess.DEVNULL, check=True)
 
 
 def binaries_under(prefix: Path) -> list[Path]:

@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from binaries import binaries_under
+from binaries import binaries_under, install
 
 TEMPLATES = Path(__file__).with_name("debian")
 # Its libraries are only suggested: most machines need no UCX, and others have their vendor's.
@@ -32,15 +32,9 @@ def files_under(root: Path, pattern: str = "**/*") -> list[Path]:
     return sorted(path.relative_to(root) for path in found)
 
 
-def install(build: Path, root: Path, *flags: str) -> None:
-    command = ["cmake", "--install", str(build), "--prefix", "/usr", "--strip", *flags]
-    variables = {**os.environ, "DESTDIR": str(root)}
-    subprocess.run(command, env=variables, stdout=subprocess.DEVNULL, check=True)
-
-
 def stage(build: Path, runtime: Path, dev: Path) -> None:
-    install(build, runtime)
-    install(build, dev, "--component", "dev")
+    install(build, runtime, "/usr", "--strip")
+    install(build, dev, "/usr", "--strip", "--component", "dev")
     for name in files_under(dev):
         (runtime / name).unlink()
     for name in files_under(runtime, "**/*.abi3.so"):  # Python's module comes in the wheel

@@ -14,7 +14,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from binaries import binaries_under
+from binaries import binaries_under, install
 
 PREFIX = "usr/local"
 FROM_THE_BUILD = (
@@ -28,9 +28,7 @@ FROM_THE_BUILD = (
 
 
 def add_install(build: Path, scratch: Path, tree: Path) -> None:
-    command = ["cmake", "--install", str(build), "--prefix", f"/{PREFIX}"]
-    variables = {**os.environ, "DESTDIR": str(scratch)}
-    subprocess.run(command, env=variables, stdout=subprocess.DEVNULL, check=True)
+    install(build, scratch, f"/{PREFIX}")
     for name in FROM_THE_BUILD:
         shutil.copytree(scratch / PREFIX / name, tree / name)
     # Not in /etc, where unpacking a later version would overwrite the node's own.
