@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import signal
 
 import pytest
 
@@ -48,8 +47,7 @@ class Worker:
 
     def kill(self):
         """Does not wait for it to die."""
-        if self._process.is_alive():
-            self.signal(signal.SIGKILL)
+        self._process.kill()
 
     def join(self):
         self._process.join(PATIENCE)
