@@ -16,6 +16,13 @@ constexpr uint64_t kMargin = 48 * kMiB;
 // Other daemons may be under the same limit, and cannot see this one's claims. So it claims only
 // this part of what is spare at a time, or one huge page, which the margin covers many times over.
 constexpr uint64_t kClaimedPart = 32;
+constexpr uint64_t kMostGrowth = kGiB;
+
+// Programs under the same bound go on growing, with their staging buffers and the holes in their
+// heaps. A lease that took that room would have them killed, where it could have overflowed.
+uint64_t LessGrowth(uint64_t free, uint64_t anonymous) {
+  return free - std::min({free, anonymous / 2, kMostGrowth});
+}
 
 uint64_t Figure(const std::string& text, std::string_view label = "") {
   return NumberAfter(text, label).value_or(0);
@@ -28,7 +35,9 @@ MemoryBudget::Bound BoundOf(const Cgroup& cgroup, uint64_t limit) {
   const std::string prefix = cgroup.unified ? "\n" : "\ntotal_";
   const uint64_t cache =
       Figure(stat, prefix + "inactive_file ") + Figure(stat, prefix + "active_file ");
-  return {limit, limit + cache > used ? limit + cache - used : 0, "of the daemon's cgroup limit"};
+  const uint64_t anonymous = Figure(stat, cgroup.unified ? "\nanon " : "\ntotal_rss ");
+  const uint64_t free = limit + cache > used ? limit + cache - used : 0;
+  return {limit, LessGrowth(free, anonymous), "of the daemon's cgroup limit"};
 }
 
 }  // namespace
@@ -44,8 +53,10 @@ MemoryBudget::MemoryBudget(fs::path root)
 std::vector<MemoryBudget::Bound> MemoryBudget::Bounds(std::optional<uint32_t> node) const {
   const std::string machine = ReadText(root_ / "proc/meminfo");
   if (machine.empty()) Fail(Code::kUnsupported, "cannot read /proc/meminfo. Mount /proc");
-  std::vector<Bound> bounds = {{Figure(machine, "MemTotal:") * kKiB,
-                                Figure(machine, "MemAvailable:") * kKiB, "of this machine"}};
+  const auto bytes = [&](std::string_view label) { return Figure(machine, label) * kKiB; };
+  std::vector<Bound> bounds = {{bytes("MemTotal:"),
+                                LessGrowth(bytes("MemAvailable:"), bytes("AnonPages:")),
+                                "of this machine"}};
   for (const Cgroup& cgroup : cgroups_) {
     if (const auto limit = cgroup.Limit()) bounds.push_back(BoundOf(cgroup, *limit));
   }

@@ -56,6 +56,24 @@ TEST_F(Budget, PageCacheInACgroupIsFreeAndSharedMemoryIsNot) {
   EXPECT_TRUE(Spares(3 * kGiB, "4.0 GiB of the daemon's cgroup limit"));
 }
 
+TEST_F(Budget, ProgramsAreLeftRoomToGrowByHalfUpToAGibibyte) {
+  root_.Write("proc/meminfo",
+              "MemTotal: 16777216 kB\nMemAvailable: 8388608 kB\nAnonPages: 6291456 kB\n");
+  EXPECT_TRUE(Spares(7 * kGiB, "this machine"));
+
+  InCgroup("0::/job\n");
+  Set("job/memory.max", 4 * kGiB);
+  Set("job/memory.current", kGiB);
+  Set("job/memory.stat", fmt::format("anon {}\ninactive_anon 1\n", kGiB));
+  EXPECT_TRUE(Spares(2560 * kMiB, "cgroup"));
+
+  InCgroup("4:memory:/job\n");
+  Set("memory/job/memory.limit_in_bytes", 2 * kGiB);
+  Set("memory/job/memory.usage_in_bytes", kGiB);
+  Set("memory/job/memory.stat", fmt::format("rss 1\ntotal_rss {}\ntotal_rss_huge 1\n", kGiB));
+  EXPECT_TRUE(Spares(512 * kMiB, "cgroup"));
+}
+
 TEST_F(Budget, AParentFilledBySiblingsBinds) {
   InCgroup("0::/slice/job\n");
   Set("slice/job/memory.max", 2 * kGiB);

@@ -119,9 +119,11 @@ kept = [mtier.offload(mebibytes(8)) for _ in range(80)]
 report("daemon", [mtier._client.current().boot_id, mtier.banks()[0].capacity_bytes])
 hold()
 """
+    together = "SLURM_KILL_BAD_EXIT=1"  # else a task that is killed would be waited for
+    no_session = "XDG_RUNTIME_DIR=/run/user/1"
     jobs = [
-        Job(node, FIT, program, tasks=2),
-        Job(node, SERVICE, CALLS_FIT + program, tasks=2, variables="XDG_RUNTIME_DIR=/run/user/1"),
+        Job(node, FIT, program, tasks=2, variables=together),
+        Job(node, SERVICE, CALLS_FIT + program, tasks=2, variables=f"{together} {no_session}"),
         Job(node, FIT, program, user="bob"),
     ]
     daemons = [{tuple(report) for report in job.reports("daemon")} for job in jobs]

@@ -63,10 +63,11 @@ def test_daemons_that_grant_at_once_share_one_limit(start_daemon, connect, insid
     assert all("cgroup limit" in refusal for _, refusal in ends)
 
 
-def test_the_jobs_own_memory_is_left_to_it(start_daemon, connect, inside):
-    with hog(200 * MIB, inside):
+def test_the_job_keeps_its_own_memory_and_can_grow_by_half(start_daemon, connect, inside):
+    with hog(150 * MIB, inside):
         granted, refusal = lease_all(connect(start_daemon(BANK, prefix=inside)), 16 * MIB)
-    assert 96 * MIB <= granted < 200 * MIB
+        with hog(75 * MIB, inside):
+            assert granted >= 64 * MIB
     assert "cgroup limit" in refusal
 
 
