@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from mtier import MTierOutOfMemoryError
 from mtier.training.fitting import _host_memory, _meter
 from mtier.training.fitting.fitted import _budget
 from tests.harness import GIB
@@ -45,3 +46,14 @@ def test_tasks_divide_what_is_free_unless_they_name_a_size(tmp_path, monkeypatch
     meter = _meter.CpuMeter()
     assert _budget(None, meter) == _budget("90%", meter) == (15 * GIB // 4 - GIB) * 15 // 16
     assert _budget("8GiB", meter) == 8 * GIB
+
+
+def test_a_task_that_has_used_up_its_part_is_told_so(tmp_path, monkeypatch):
+    read = functools.partial(_host_memory.total_and_free, made_up(tmp_path, V2))
+    monkeypatch.setattr(_host_memory, "total_and_free", read)
+    monkeypatch.setattr(_host_memory, "anonymous", lambda: 4 * GIB)
+    monkeypatch.setenv("SLURM_GTIDS", "0,1,2,3")
+    meter = _meter.CpuMeter()
+    with pytest.raises(MTierOutOfMemoryError, match=r"Slurm.*--mem"):
+        _budget(None, meter)
+    assert _budget("1GiB", meter) == GIB

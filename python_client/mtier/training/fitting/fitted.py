@@ -10,7 +10,7 @@ from torch import nn
 
 from mtier import _cuda
 from mtier.bank_info import BankRef, banks, memory_allocated
-from mtier.errors import MTierInvalidArgumentError
+from mtier.errors import MTierInvalidArgumentError, MTierOutOfMemoryError
 from mtier.training import _parked_guards
 from mtier.training._util import require_recent_pytorch, size_or_part
 from mtier.training.fitting import _calls, _report
@@ -73,12 +73,17 @@ def _device_of(models: Sequence[nn.Module]) -> torch.device:
 
 
 def _budget(memory: int | str | None, meter: Meter) -> int:
-    if memory is None:
-        return meter.fair
-    size, part = size_or_part(memory, "memory")
+    size, part = (0, 1.0) if memory is None else size_or_part(memory, "memory")
     if not (size or part):
         raise MTierInvalidArgumentError("memory is 0. Give a size, or None for all that is free")
-    return min(size, meter.most) if size else min(int(part * meter.total), meter.fair)
+    if size:
+        return min(size, meter.most)
+    if meter.most > 0 >= meter.fair:
+        raise MTierOutOfMemoryError(
+            "this task already uses its equal part of the Slurm step's memory. Raise --mem, or "
+            "give fit a size"
+        )
+    return min(int(part * meter.total), meter.fair)
 
 
 def _saving_bank() -> BankRef:
