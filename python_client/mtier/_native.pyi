@@ -44,6 +44,7 @@ class Client:
     def ask_boot_id(self) -> str:
         """Does not wait for a daemon that is restarting."""
 
+    def ask_pid(self) -> int: ...
     def report_usage(self) -> None: ...
 
 @final

@@ -9,6 +9,10 @@ std::string AskBootId(const Client& client) {
   return Interruptibly([connection = client.connection] { return connection->Daemon().boot_id; });
 }
 
+uint64_t AskPid(const Client& client) {
+  return Interruptibly([connection = client.connection] { return connection->Daemon().pid; });
+}
+
 Ref Connect(PyObject* socket) {
   std::optional<std::string> path;
   if (socket != Py_None) path = FromPython<std::string>(socket);
@@ -31,12 +35,13 @@ void ReportUsage(const Client& client) { mtier_report_usage(client.get()); }
 
 void AddClient(PyObject* module) {
   AddFunctions(module, {Function<Connect>("connect")});
-  AddType<Client>(
-      module, {.methods = {Method<Allocate>("allocate"), Method<FreeUnviewed>("free_unviewed"),
-                           Method<AskBootId>("ask_boot_id"), Method<ReportUsage>("report_usage")},
-               .fields = {{"boot_id", T_OBJECT_EX, offsetof(Client, boot_id), READONLY},
-                          {"earlier", T_OBJECT_EX, offsetof(Client, earlier)},
-                          {"holds_shares", T_BOOL, offsetof(Client, holds_shares)}}});
+  AddType<Client>(module,
+                  {.methods = {Method<Allocate>("allocate"), Method<FreeUnviewed>("free_unviewed"),
+                               Method<AskBootId>("ask_boot_id"), Method<AskPid>("ask_pid"),
+                               Method<ReportUsage>("report_usage")},
+                   .fields = {{"boot_id", T_OBJECT_EX, offsetof(Client, boot_id), READONLY},
+                              {"earlier", T_OBJECT_EX, offsetof(Client, earlier)},
+                              {"holds_shares", T_BOOL, offsetof(Client, holds_shares)}}});
 }
 
 }  // namespace mtier::python

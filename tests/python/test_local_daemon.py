@@ -1,7 +1,9 @@
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import mtier
+from tests.ctl.support import family, kill_at_once
 from tests.harness import MIB, MTIERCTL, PATIENCE, until
 
 
@@ -38,10 +41,66 @@ def test_it_has_a_default_bank_and_ends_on_an_exception():
 def test_in_a_slurm_job_it_outlasts_sigterm_and_still_stops_cleanly(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr("mtier.daemon._STOP_SECONDS", PATIENCE)
-    monkeypatch.setattr(subprocess.Popen, "kill", lambda _: pytest.fail("it had to be killed"))
     with mtier.local_daemon("kind=host,size=16MiB") as private:
         os.kill(private.pid, signal.SIGTERM)
         assert b"host" in subprocess.check_output([MTIERCTL, "banks"])
+        monkeypatch.setattr(mtier.daemon, "signal", None)  # so that it cannot be killed
+    assert not Path(private.socket).parent.exists()
+
+
+def test_one_that_is_stuck_is_killed(monkeypatch):
+    monkeypatch.setattr("mtier.daemon._STOP_SECONDS", 0)
+    with mtier.local_daemon("kind=host,size=16MiB") as private:
+        client = mtier._client.current()  # else closing it would wait for the daemon
+        os.kill(private.pid, signal.SIGSTOP)
+    until(lambda: not Path(private.socket).parent.exists(), "its directory to go")
+    assert mtier._client.find_daemon(client) is None
+
+
+@pytest.mark.parametrize("whole_job", [False, True])
+def test_a_killed_program_leaves_no_directory(tmp_path, monkeypatch, whole_job):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    program = "import mtier\nwith mtier.local_daemon('kind=host,size=16MiB'): input('\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", program],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+    ) as process:
+        assert process.stdout.readline()
+        assert list(tmp_path.glob("mtier-*"))
+        kill_at_once(family(process.pid) if whole_job else [process.pid])
+        process.communicate(timeout=PATIENCE)
+
+    def is_gone():
+        if whole_job:  # none is left to remove it, until the next one
+            with mtier.local_daemon("kind=host,size=16MiB"):
+                pass
+        return not list(tmp_path.glob("mtier-*"))
+
+    until(is_gone, "its directory to go")
+
+
+def test_it_ends_with_the_block_though_a_fork_lives_on():
+    with mtier.local_daemon("kind=host,size=16MiB") as private:
+        child = multiprocessing.get_context("fork").Process(target=signal.pause)
+        child.start()
+    child.kill()
+    assert not Path(private.socket).parent.exists()
+    child.join()
+
+
+def test_no_descriptor_is_left_by_one_that_ends_or_fails():
+    def use_two():
+        with mtier.local_daemon("kind=host,size=16MiB"):
+            pass
+        with pytest.raises(mtier.MTierInvalidArgumentError), mtier.local_daemon("kind=none"):
+            pass
+
+    use_two()
+    before = len(os.listdir("/proc/self/fd"))
+    use_two()
+    until(lambda: len(os.listdir("/proc/self/fd")) <= before, "the descriptors to close")
 
 
 def test_the_next_one_has_a_share_that_was_asked_for_on_disk(tmp_path, monkeypatch):
@@ -57,6 +116,8 @@ def test_the_next_one_has_a_share_that_was_asked_for_on_disk(tmp_path, monkeypat
     ("banks", "cause"),
     [
         ("kind=host,sise=1GiB", 'Did you mean "size"'),
+        ("", "--bank"),
+        ("--help", "--bank"),
         (7, "not a bank"),
         ({"name": "a,b"}, "commas"),
     ],
