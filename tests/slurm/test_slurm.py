@@ -13,12 +13,12 @@ pytestmark = [pytest.mark.full, pytest.mark.xdist_group("slurm")]
 CONFIG = '[[bank]]\nkind = "host"\nsize = "2GiB"\nuser_quota = "1GiB"\n'
 DONE = "COMPLETED 0:0"
 CALLS_FIT = "mtier.fit(torch.nn.Linear(1, 1))\n"
-# It needs the daemon after each signal, and only SIGKILL ends it.
+# It needs the daemon after each signal, and only SIGKILL ends it. A time limit sends SIGTERM twice.
 STUBBORN = """
 kept = [mtier.offload(mebibytes(8))]
 def save(number, _):
     name = signal.Signals(number).name
-    mtier.publish(name, [mebibytes(8)], keep=name == "SIGTERM")
+    mtier.publish(name, [mebibytes(8)], keep=name == "SIGTERM", replace=True)
     report(name)
 signal.signal(signal.SIGUSR1, save)
 signal.signal(signal.SIGTERM, save)
