@@ -2,7 +2,9 @@
 
 #include <filesystem>
 #include <optional>
+#include <thread>
 
+#include "common/clock.h"
 #include "common/mapping.h"
 #include "tests/daemon/bank_contract.h"
 
@@ -18,7 +20,8 @@ uint64_t BytesInMemfds() {
   uint64_t bytes = 0;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     struct stat file {};
-    if (read_symlink(entry.path()).string().starts_with("/memfd:mtier") &&
+    std::error_code closed;
+    if (read_symlink(entry.path(), closed).string().starts_with("/memfd:mtier") &&
         stat(entry.path().c_str(), &file) == 0) {
       bytes += file.st_blocks * 512;
     }
@@ -36,6 +39,15 @@ INSTANTIATE_TEST_SUITE_P(Host, BankContract,
                                          Host("small_pages", "kind=host,reserve=0,huge_pages=off"),
                                          Host("on_a_node", "kind=host,reserve=0,numa_node=0")),
                          testing::PrintToStringParamName());
+
+TEST(HostReserve, GivesWayAlsoWhileItIsBeingFaulted) {
+  const auto bank = StartBank("kind=host,size=1GiB,reserve=256MiB");
+  const Deadline give_up = Clock::now() + std::chrono::minutes(5);
+  while (BytesInMemfds() == 0 && Clock::now() < give_up) std::this_thread::yield();
+  ASSERT_GT(BytesInMemfds(), 0);
+  bank->Shed();
+  EXPECT_EQ(BytesInMemfds(), 0);
+}
 
 class HostSegment : public testing::Test {
  protected:

@@ -68,12 +68,11 @@ void Reserve::Uncount(uint64_t size) {
 }
 
 bool Reserve::Drop() {
-  std::vector<Pages> dropped;
   const MutexLock lock(mutex_);
-  dropped.swap(pieces_);
   resume_at_ = Clock::now() + kShortagePause;
-  changed_.notify_all();
-  return !dropped.empty();
+  const bool had_pages = busy_ > 0 || !pieces_.empty();
+  while (busy_ > 0 || !pieces_.empty()) busy_ > 0 ? changed_.wait(mutex_) : FreeSmallest();
+  return had_pages;
 }
 
 uint64_t Reserve::ready_bytes() const {
@@ -99,11 +98,22 @@ Pages Reserve::Extract(std::vector<Pages>::iterator piece) {
 
 void Reserve::Rebalance() {
   changed_.notify_all();
-  while (Held() > Wanted()) {
-    Pages excess = Extract(pieces_.begin());
+  while (Held() > Wanted()) FreeSmallest();
+}
+
+void Reserve::FreeSmallest() {
+  Pages piece = Extract(pieces_.begin());
+  Unlocked([&] { piece = {}; });
+}
+
+void Reserve::Unlocked(const std::function<void()>& work) {
+  ++busy_;
+  {
     const MutexUnlock unlock(mutex_);
-    excess = {};
+    work();
   }
+  --busy_;
+  changed_.notify_all();
 }
 
 void Reserve::Refill() {
@@ -131,14 +141,14 @@ void Reserve::Refill() {
 }
 
 bool Reserve::Grow(Pages& piece, uint64_t bytes) {
-  const MutexUnlock unlock(mutex_);
-  try {
-    allocator_.Resize(piece, std::min(piece.size + bytes, kMaxPieceBytes), 1);
-    return true;
-  } catch (const std::exception&) {
-    piece = {};
-    return false;
-  }
+  Unlocked([&] {
+    try {
+      allocator_.Resize(piece, std::min(piece.size + bytes, kMaxPieceBytes), 1);
+    } catch (const std::exception&) {
+      piece = {};
+    }
+  });
+  return piece.size > 0;
 }
 
 }  // namespace mtier::daemon

@@ -6,6 +6,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <thread>
 #include <vector>
 
@@ -32,7 +33,8 @@ class Reserve {
   void Count(uint64_t size);
   /// `size` bytes that were counted are free again.
   void Uncount(uint64_t size);
-  /// Frees everything, because the machine is short. False if there was nothing.
+  /// Frees everything, because the machine is short. It waits for pages that are being faulted or
+  /// freed. False if there was nothing.
   bool Drop();
 
   uint64_t ready_bytes() const;
@@ -43,6 +45,9 @@ class Reserve {
   Pages Extract(std::vector<Pages>::iterator piece) REQUIRES(mutex_);
   /// Follows each change: wakes the thread, and frees what no longer fits, with the lock released.
   void Rebalance() REQUIRES(mutex_);
+  void FreeSmallest() REQUIRES(mutex_);
+  /// For slow work on a piece that has been extracted. It must not throw.
+  void Unlocked(const std::function<void()>& work) REQUIRES(mutex_);
   void Refill();
   /// Faults with the lock released. False if the machine is short.
   bool Grow(Pages& piece, uint64_t bytes) REQUIRES(mutex_);
@@ -55,6 +60,7 @@ class Reserve {
   uint64_t capacity_ GUARDED_BY(mutex_);
   std::vector<Pages> pieces_ GUARDED_BY(mutex_);  // smallest first
   uint64_t leased_ GUARDED_BY(mutex_) = 0;
+  unsigned busy_ GUARDED_BY(mutex_) = 0;  // calls of Unlocked in progress
   Deadline resume_at_ GUARDED_BY(mutex_);
   bool stopping_ GUARDED_BY(mutex_) = false;
   std::thread thread_;
