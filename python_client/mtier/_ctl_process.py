@@ -93,8 +93,7 @@ class CtlProcess:
             raise MTierServiceUnavailableError(
                 f"mtierd did not start in {_START_SECONDS} s. If it has a gpu bank, run nvidia-smi"
             )
-        with open(self._output, "rb", closefd=False) as lines:
-            return os.fsdecode(lines.readline())
+        return os.fsdecode(os.read(self._output, select.PIPE_BUF))
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):  # SIGCHLD may be ignored
