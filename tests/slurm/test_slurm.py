@@ -95,7 +95,7 @@ mtier.attach("bob/bob")
     assert "usermod -aG mtier" in outsider.output()
 
 
-@pytest.mark.parametrize(("size", "most"), [("50%", 1024 * MIB), ("100%", 2048 * MIB)])
+@pytest.mark.parametrize(("size", "most"), [("50%", 2048 * MIB), ("100%", 4096 * MIB)])
 def test_tasks_that_fill_their_banks_are_refused_and_not_killed(node, size, most):
     program = """
 report("ready")
@@ -103,7 +103,7 @@ wait_for(lambda: all(os.path.exists(f"ready.{task}") for task in range(3)))
 report("full", [fill(kept := []), mtier.banks()[0].capacity_bytes])
 hold()
 """
-    job = Job(node, RUN.replace("50%", size), program, "--mem=2G", tasks=3)
+    job = Job(node, RUN.replace("50%", size), program, "--mem=4G", tasks=3)
     refusals, sizes = zip(*job.reports("full"))
     assert sum(sizes) == pytest.approx(most, abs=MIB)
     assert all('bank "host"' in refusal for refusal in refusals)
