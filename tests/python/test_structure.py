@@ -17,11 +17,11 @@ MODULES = {
     for path in (*SOURCE.rglob("*.py"), *SOURCE.rglob("*.pyi"))
 }
 
-# What the helpers use of these works on tensors and modules, and knows nothing of banks.
+# What the helpers use of these works on tensors and modules, or runs mtierctl, and reaches no bank.
 UTILITIES = {
     f"mtier._{name}"
     for name in (
-        *("aliases", "assign", "cuda", "dtypes", "dynamo"),
+        *("aliases", "assign", "ctl_process", "cuda", "dtypes", "dynamo"),
         *("graphs", "layout", "lazy", "replace", "torch", "weak"),
     )
 }
