@@ -19,9 +19,8 @@ class MemoryBudget {
  public:
   struct Bound {
     uint64_t total = 0;
-    uint64_t free =
-        0;             // counts page cache that the kernel can drop, and not programs' room to grow
-    std::string what;  // "of this machine"
+    uint64_t free = 0;  // with page cache, and less the room for programs to grow
+    std::string what;   // "of this machine"
   };
 
   /// One for all host banks, and disk banks on tmpfs: they draw on the same memory.

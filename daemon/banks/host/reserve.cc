@@ -71,7 +71,13 @@ bool Reserve::Drop() {
   const MutexLock lock(mutex_);
   resume_at_ = Clock::now() + kShortagePause;
   const bool had_pages = busy_ > 0 || !pieces_.empty();
-  while (busy_ > 0 || !pieces_.empty()) busy_ > 0 ? changed_.wait(mutex_) : FreeSmallest();
+  while (busy_ > 0 || !pieces_.empty()) {
+    if (busy_ > 0) {
+      changed_.wait(mutex_);
+    } else {
+      FreeSmallest();
+    }
+  }
   return had_pages;
 }
 

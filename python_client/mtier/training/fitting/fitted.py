@@ -78,7 +78,7 @@ def _budget(memory: int | str | None, meter: Meter) -> int:
         raise MTierInvalidArgumentError("memory is 0. Give a size, or None for all that is free")
     if size:
         return min(size, meter.most)
-    if meter.most > 0 >= meter.fair:
+    if meter.most > 0 and meter.fair <= 0:
         raise MTierOutOfMemoryError(
             "this task already uses its equal part of the Slurm step's memory. Raise --mem, or "
             "give fit a size"
